@@ -1,0 +1,104 @@
+"""A step as the runtime and the backends see it: slots, segments, cuts and phases.
+
+A segment's graph is functional and has value semantics: no node changes another, and strides mean
+nothing, so a backend may lay any value out as it likes. Its nodes are placeholders, operator
+overloads (`aten`, `abele.ops`, custom ops), `operator.getitem` and the output. Each has
+`meta["val"]`, which gives the shape and dtype of its result, and may have `meta["scope"]` (the
+layer's path) and `meta["source"]` (the user's line). A node that `abele.graph.has_effect` must run,
+in order, even when nothing uses its result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import fx
+
+if TYPE_CHECKING:
+    from abele.runtime.frame import Frame
+
+
+class Role(Enum):
+    """Who fills a slot, and how long its contents last."""
+
+    STATE = auto()  # Lasts from call to call: weights, moments, hyper-parameters, constants.
+    INPUT = auto()  # Bound to the caller's tensor for one call.
+    OUTPUT = auto()  # Bound to a fresh tensor for one call.
+    SCRATCH = auto()  # Carries a value from one segment or cut to another.
+
+
+class Place(NamedTuple):
+    """One micro-batch of one replica, within a call."""
+
+    iteration: int
+    micro_batch: int
+    replica: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Memory outside any segment: a stack of contiguous pieces, each of `shape`.
+
+    The piece that a place uses is `place . steps`, so with all steps zero every place shares one.
+    No two slots that a program writes overlap.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    role: Role
+    steps: tuple[int, int, int] = (0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Work that one replica does without outside help.
+
+    Placeholder i is the slot `reads[i]`, and output i is stored in the slot `writes[i]`. The graph
+    sees the old contents of every slot. If it fails, the slots that it both reads and writes are as
+    they were.
+    """
+
+    graph: fx.Graph
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
+Steps = tuple["int | Cut", ...]
+"""Work to do in order: segments, by their index in the program, and cuts."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Work that the runtime does between segments, for all the places in lockstep at once.
+
+    `run` takes the frame, those places, and a function that runs nested steps at some places.
+    """
+
+    name: str
+    run: Callable[["Frame", Sequence[Place], Callable[[Steps, Sequence[Place]], None]], None]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of an iteration: for each micro-batch, each step runs for each replica in turn."""
+
+    steps: Steps
+    micro_batches: int = 1
+    replicas: int = 1
+
+
+@dataclass(frozen=True)
+class Program:
+    """One iteration, which is its phases in order."""
+
+    slots: tuple[Slot, ...]
+    segments: tuple[Segment, ...]
+    phases: tuple[Phase, ...]
+
+    @cached_property
+    def has_cuts(self) -> bool:
+        return any(isinstance(step, Cut) for phase in self.phases for step in phase.steps)

@@ -1,0 +1,1 @@
+"""Holds a program's state and runs its loop."""

@@ -1,0 +1,42 @@
+"""The environment variables that steer the engine, each read when it is needed."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+import platformdirs
+
+from abele.errors import AbeleError
+
+Backend = Literal["auto", "native", "replay"]
+
+TIMINGS, GRAPHS, CODE = 1, 2, 3
+
+
+def backend() -> Backend:
+    """The value of ABELE_BACKEND."""
+    name = os.environ.get("ABELE_BACKEND", "").strip().lower() or "auto"
+    if name not in get_args(Backend):
+        raise AbeleError(f"ABELE_BACKEND is {name!r}. Set it to auto, native or replay.")
+    return cast(Backend, name)
+
+
+def cache_dir() -> Path:
+    """Where compiled code is kept: ABELE_CACHE_DIR, or the user's own cache folder."""
+    chosen = os.environ.get("ABELE_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("abele")
+
+
+def debugging(level: int) -> bool:
+    """Whether ABELE_DEBUG asks for `level`: TIMINGS, GRAPHS or CODE."""
+    text = os.environ.get("ABELE_DEBUG", "").strip() or "0"
+    if not text.isdecimal():
+        raise AbeleError(f"ABELE_DEBUG is {text!r}. Set it to 1 (timings), 2 (graphs) or 3 (code).")
+    return int(text) >= level
+
+
+def debug(level: int, text: object) -> None:
+    """Print `text` to stderr if ABELE_DEBUG asks for `level`."""
+    if debugging(level):
+        print(f"[abele] {text}", file=sys.stderr)

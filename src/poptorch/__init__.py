@@ -1,0 +1,1 @@
+"""The PopTorch API, on the Abele engine."""
