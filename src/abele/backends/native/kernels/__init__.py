@@ -1,0 +1,1 @@
+"""The C++ kernels that generated programs call: kernels.h declares them."""

@@ -1,0 +1,114 @@
+// The kernels that generated programs call. All data is float32, and strides count elements.
+//
+// Every thread of a team makes the same call, and does its part. A kernel neither starts nor ends
+// with a barrier: its inputs must be complete when any thread enters, and its results are complete
+// after the caller's next barrier. Small work is faster as `if (team.rank == 0) f(team.alone())`.
+// Results do not depend on the size of the team. No result may overlap an input. Any alignment
+// works, and 64 bytes is fastest. library.py names the sources that each kernel needs, and sizes
+// the `packed` and `shared` buffers.
+#pragma once
+
+#include "team.h"
+
+namespace abele {
+
+// A finished part of a result: element (row + i, column + j) is at data[i * stride + j].
+struct Block {
+  long batch, row, rows, column, columns;
+  float* data;
+  long stride;
+};
+
+// Work on a result while it is still in cache. Each element is in exactly one block, which `run`
+// gets on the thread that computed it, and may change in place. It must not wait at a barrier.
+struct Epilogue {
+  void (*run)(void* context, const Block& block) = nullptr;
+  void* context = nullptr;
+};
+
+// ---- Matrix products ----------------------------------------------------------------------------
+
+// c[batch, m, n] = a[batch, m, k] b[batch, k, n]. The strides of a and b may be anything, zero too.
+struct Gemm {
+  long batch, m, n, k;
+  long a_batch, a_row, a_column;
+  long b_batch, b_row, b_column;
+  long c_batch, c_row;      // The elements of a row of c are adjacent.
+  bool packed = false;      // b is what gemm_pack wrote.
+  bool accumulate = false;  // Add to what c holds. There is no bias then.
+};
+
+// `bias` is n adjacent floats added to each row, or null. With an epilogue `c` may be null, and
+// then the product exists only as the blocks that the epilogue sees.
+void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, const float* bias,
+          float* c, Epilogue epilogue = {});
+
+// Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
+void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
+
+// ---- Convolution --------------------------------------------------------------------------------
+
+struct Axis {
+  long input, output, kernel, stride, padding, dilation;
+};
+
+// x is dense [batch, height.input, width.input, in_channels], and y is dense
+// [batch, height.output, width.output, out_channels]. The weight is as in PyTorch: dense
+// [out_channels, in_channels / groups, height.kernel, width.kernel], with at most kMaxTaps
+// positions. One dimension is a height of {1, 1, 1, 1, 0, 1}. An epilogue sees the result as one
+// matrix, with a row for each pixel of the batch and a column for each channel.
+struct Conv {
+  long batch, in_channels, out_channels, groups;
+  Axis height, width;
+  bool packed = false;  // For conv_forward: the weight is what conv_pack wrote.
+};
+
+constexpr long kMaxTaps = 1024;
+
+// `bias` is out_channels floats, or null.
+void conv_forward(const Team& team, const Conv& shape, const float* x, const float* weight,
+                  const float* bias, float* y, Epilogue epilogue = {});
+
+// Lays out a weight that many forward passes will use.
+void conv_pack(const Team& team, const Conv& shape, const float* weight, float* packed);
+
+// With a `bias` of in_channels floats, this is also a transposed convolution from dy to dx.
+void conv_input_grad(const Team& team, const Conv& shape, const float* dy, const float* weight,
+                     const float* bias, float* dx, Epilogue epilogue = {});
+
+// `shared` is scratch memory, the same for all threads. There may be a barrier inside. An epilogue
+// sees dw as one matrix, with a row for each output channel, and `dw` may be null if there is one.
+void conv_weight_grad(const Team& team, const Conv& shape, const float* x, const float* dy,
+                      float* dw, float* shared, Epilogue epilogue = {});
+
+// ---- Attention ----------------------------------------------------------------------------------
+
+// A tensor [batch, head, row, column] whose columns are adjacent. Other strides may be zero in
+// an input.
+template <class Element>
+struct Heads {
+  Element* data;
+  long batch, head, row;
+  Element* at(long b, long h, long r) const { return data + b * batch + h * head + r * row; }
+};
+using HeadsIn = Heads<const float>;
+using HeadsOut = Heads<float>;
+
+// softmax(scale q k' + mask) v. Keys and values have `key_heads` heads, which divides `heads`.
+// Under `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+struct Attention {
+  long batch, heads, key_heads, queries, keys, depth;
+  float scale;
+  bool causal;
+};
+
+// `mask` is [batch, heads, queries, keys], or has null data. `logsumexp` is dense
+// [batch, heads, queries].
+void attention_forward(const Team& team, const Attention& shape, HeadsIn q, HeadsIn k, HeadsIn v,
+                       HeadsIn mask, HeadsOut out, float* logsumexp);
+
+void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out, HeadsIn q,
+                        HeadsIn k, HeadsIn v, HeadsIn mask, HeadsIn out, const float* logsumexp,
+                        HeadsOut dq, HeadsOut dk, HeadsOut dv);
+
+}  // namespace abele

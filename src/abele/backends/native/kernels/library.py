@@ -1,0 +1,56 @@
+"""What a program must compile and set aside in order to call the kernels of kernels.h."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from pathlib import Path
+
+DIRECTORY = Path(__file__).parent
+
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC")
+"""How to compile the sources, beside the choice of processor."""
+
+THREAD_SCRATCH = 1 << 19
+"""The floats that `Team::scratch` points to."""
+
+MAX_TAPS = 1024
+"""The most positions that a convolution's kernel may have."""
+
+_GEMM = ("tile", "gemm")
+_SOURCES = {
+    "gemm": _GEMM,
+    "gemm_pack": _GEMM,
+    "conv_forward": (*_GEMM, "conv"),
+    "conv_pack": (*_GEMM, "conv"),
+    "conv_input_grad": (*_GEMM, "conv"),
+    "conv_weight_grad": (*_GEMM, "conv_weight_grad"),
+    "attention_forward": (*_GEMM, "attention"),
+    "attention_backward": (*_GEMM, "attention"),
+}
+
+
+def sources(kernels: Iterable[str]) -> list[Path]:
+    """The files to compile and link for a program that calls the functions named `kernels`."""
+    names = {name for kernel in kernels for name in _SOURCES[kernel]}
+    return [DIRECTORY / f"{name}.cpp" for name in sorted(names)]
+
+
+def gemm_packed_size(batch: int, k: int, n: int) -> int:
+    """The floats that `gemm_pack` may write."""
+    return batch * k * _whole_vectors(n)
+
+
+def conv_packed_size(weight_shape: Sequence[int], groups: int) -> int:
+    """The floats that `conv_pack` may write."""
+    out_channels, group_inputs, *kernel = weight_shape
+    if group_inputs == 1 and groups == out_channels:
+        return _whole_vectors(out_channels) * prod(kernel)
+    return groups * _whole_vectors(out_channels // groups) * group_inputs * prod(kernel)
+
+
+def conv_weight_grad_shared_size(weight_shape: Sequence[int]) -> int:
+    """The floats that `conv_weight_grad` needs as `shared`."""
+    return min(16 * prod(weight_shape), 1 << 19)
+
+
+def _whole_vectors(count: int) -> int:
+    return -(-count // 16) * 16
