@@ -1,0 +1,243 @@
+// Vectors of the processor's own width, and the mathematics on them.
+//
+// They are the compiler's vector types, so + - * / & | ^ << >> < == ?: and v[lane] all work, and a
+// comparison gives a `vi` of -1 and 0. No system header is included, which keeps compiles short.
+// Functions are within a few units in the last place, and treat NaN and infinity as libm does.
+#pragma once
+
+#define ABELE_INLINE inline __attribute__((always_inline))
+
+namespace abele {
+
+#if defined(__AVX512F__)
+constexpr int W = 16;
+#elif defined(__AVX2__)
+constexpr int W = 8;
+#else
+constexpr int W = 4;
+#endif
+
+template <class T>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(W * sizeof(T))));
+  typedef T InMemory __attribute__((vector_size(W * sizeof(T)), aligned(sizeof(T)), may_alias));
+};
+
+using vf = Lanes<float>::Vector;
+using vi = Lanes<int>::Vector;
+using vu = Lanes<unsigned>::Vector;
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNaN = __builtin_nanf("");
+
+ABELE_INLINE vf splat(float x) { return x - vf{}; }
+ABELE_INLINE vi splat(int x) { return x + vi{}; }
+ABELE_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+ABELE_INLINE vi to_int(vf x) { return __builtin_convertvector(x, vi); }
+
+// 0, 1, 2...
+ABELE_INLINE vi lane_numbers() {
+#if defined(__AVX512F__)
+  return vi{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif defined(__AVX2__)
+  return vi{0, 1, 2, 3, 4, 5, 6, 7};
+#else
+  return vi{0, 1, 2, 3};
+#endif
+}
+
+// ---- Memory. With a count `n` of 0 to W, only n elements are touched, and other lanes load as 0.
+
+ABELE_INLINE vf load(const float* p) { return *(const Lanes<float>::InMemory*)p; }
+ABELE_INLINE void store(float* p, vf x) { *(Lanes<float>::InMemory*)p = x; }
+
+ABELE_INLINE vf load(const float* p, int n) {
+  if (__builtin_constant_p(n) && n == W) return load(p);
+#if defined(__AVX512F__)
+  return __builtin_ia32_loadups512_mask(p, vf{}, (1u << n) - 1);
+#else
+  if (n == W) return load(p);
+#if defined(__AVX2__)
+  return __builtin_ia32_maskloadps256((const vf*)p, lane_numbers() < n);
+#else
+  return vf{n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
+#endif
+#endif
+}
+
+ABELE_INLINE void store(float* p, vf x, int n) {
+  if (__builtin_constant_p(n) && n == W) return store(p, x);
+#if defined(__AVX512F__)
+  __builtin_ia32_storeups512_mask(p, x, (1u << n) - 1);
+#else
+  if (n == W) return store(p, x);
+#if defined(__AVX2__)
+  __builtin_ia32_maskstoreps256((vf*)p, lane_numbers() < n, x);
+#else
+  if (n > 0) p[0] = x[0];
+  if (n > 1) p[1] = x[1];
+  if (n > 2) p[2] = x[2];
+#endif
+#endif
+}
+
+// ---- Arithmetic ---------------------------------------------------------------------------------
+
+// a * b + c, rounded once where the processor can.
+ABELE_INLINE vf fma(vf a, vf b, vf c) {
+#if defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+ABELE_INLINE vf sqrt(vf x) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+#elif defined(__AVX2__) && !defined(__clang__)
+  return __builtin_ia32_sqrtps256(x);
+#else
+  for (int i = 0; i < W; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
+ABELE_INLINE vf abs(vf x) { return (vf)((vi)x & 0x7fffffff); }
+ABELE_INLINE vf copysign(vf x, vf sign) { return (vf)((vu)abs(x) | ((vu)sign & 0x80000000u)); }
+
+// The larger or smaller, for scalars too. A NaN in either gives NaN.
+template <class T>
+ABELE_INLINE T maximum(T a, T b) { return b != b ? b : b > a ? b : a; }
+template <class T>
+ABELE_INLINE T minimum(T a, T b) { return b != b ? b : b < a ? b : a; }
+
+// To the nearest integer, with ties to even.
+ABELE_INLINE vf round(vf x) {
+  constexpr float kWhole = 0x1p23f;
+  return abs(x) < kWhole ? copysign((abs(x) + kWhole) - kWhole, x) : x;
+}
+ABELE_INLINE vf floor(vf x) { return round(x) > x ? round(x) - 1.0f : round(x); }
+ABELE_INLINE vf ceil(vf x) { return -floor(-x); }
+ABELE_INLINE vf trunc(vf x) { return copysign(floor(abs(x)), x); }
+
+// ---- Across lanes -------------------------------------------------------------------------------
+
+// Lane i gets lane i ^ distance.
+template <int distance, class V>
+ABELE_INLINE V exchange(V x) {
+#define ABELE_FOUR(i) (i) ^ distance, (i + 1) ^ distance, (i + 2) ^ distance, (i + 3) ^ distance
+#if !defined(__clang__)
+  return __builtin_shuffle(x, lane_numbers() ^ distance);
+#elif defined(__AVX512F__)
+  return __builtin_shufflevector(x, x, ABELE_FOUR(0), ABELE_FOUR(4), ABELE_FOUR(8), ABELE_FOUR(12));
+#elif defined(__AVX2__)
+  return __builtin_shufflevector(x, x, ABELE_FOUR(0), ABELE_FOUR(4));
+#else
+  return __builtin_shufflevector(x, x, ABELE_FOUR(0));
+#endif
+#undef ABELE_FOUR
+}
+
+#define ABELE_ACROSS(name, combined)                                   \
+  template <class V, int distance = W / 2>                             \
+  ABELE_INLINE auto name(V a) {                                        \
+    const V b = exchange<distance>(a), both = combined;                \
+    if constexpr (distance > 1) return name<V, distance / 2>(both);    \
+    else return +both[0];                                              \
+  }
+ABELE_ACROSS(sum_lanes, a + b)
+ABELE_ACROSS(product_lanes, a * b)
+ABELE_ACROSS(max_lanes, maximum(a, b))
+ABELE_ACROSS(min_lanes, minimum(a, b))
+#undef ABELE_ACROSS
+
+// ---- Elementary functions -----------------------------------------------------------------------
+
+// Horner's rule, with the highest power's coefficient first.
+template <class... Rest>
+ABELE_INLINE vf polynomial(vf x, float highest, Rest... rest) {
+  vf sum = splat(highest);
+  ((sum = fma(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// x * 2^n, for a whole n of at most 250 either way.
+ABELE_INLINE vf scale(vf x, vf n) {
+#if defined(__AVX512F__)
+  return __builtin_ia32_scalefps512_mask(x, n, x, -1, 4);
+#else
+  const vi whole = to_int(n), half = whole >> 1;
+  return x * (vf)((half + 127) << 23) * (vf)((whole - half + 127) << 23);
+#endif
+}
+
+ABELE_INLINE vf clamp(vf x, float low, float high) {
+  x = splat(low) > x ? splat(low) : x;
+  return splat(high) < x ? splat(high) : x;
+}
+
+// log(2) in two parts, the first short enough that its products with small integers are exact.
+constexpr float kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
+
+// Returns f and sets n so that e^x = 2^n (1 + f).
+ABELE_INLINE vf exp_parts(vf x, vf& n) {
+  constexpr float kWhole = 0x1.8p23f;
+  n = fma(x, splat(1.44269504f), splat(kWhole)) - kWhole;
+  const vf r = fma(n, splat(-kLog2Low), fma(n, splat(-kLog2High), x));
+  return fma(polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f), r * r, r);
+}
+
+ABELE_INLINE vf exp(vf x) {
+  vf n;
+  const vf f = exp_parts(clamp(x, -105.0f, 89.0f), n);
+  return scale(f + 1.0f, n);
+}
+
+ABELE_INLINE vf expm1(vf x) {
+  vf n;
+  const vf f = exp_parts(clamp(x, -30.0f, 89.0f), n);
+  const vf half_power = scale(splat(0.5f), n);  // 2^n itself may overflow when the result does not.
+  return n == 0.0f ? f : 2.0f * fma(half_power, f, half_power - 0.5f);
+}
+
+ABELE_INLINE vf log(vf x) {
+  const vi tiny = x < 0x1p-126f;
+  const vi bits = (vi)(tiny ? x * 0x1p24f : x);
+  const vi exponent = (vi)((vu)bits - 0x3f3504f3u) >> 23;  // Leaves a factor within sqrt(2) of 1.
+  const vf f = (vf)((vu)bits - ((vu)exponent << 23)) - 1.0f;
+  const vf n = to_float(exponent - (tiny & 24));
+  // log(1 + f) = 2 atanh(s) = f - s (f - odd terms).
+  const vf s = f / (f + 2.0f), z = s * s;
+  const vf series = fma(s, fma(z, polynomial(z, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3), -f), f);
+  const vf finite = fma(n, splat(kLog2High), fma(n, splat(kLog2Low), series));
+  const vf positive = x < kInfinity ? finite : x;
+  return x > 0.0f ? positive : x == 0.0f ? splat(-kInfinity) : splat(kNaN);
+}
+
+ABELE_INLINE vf log1p(vf x) {
+  const vf sum = x + 1.0f;
+  const vf corrected = log(sum) * (x / (sum - 1.0f));
+  return sum == 1.0f ? x : x == kInfinity ? x : corrected;
+}
+
+ABELE_INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exp(-x)); }
+
+ABELE_INLINE vf tanh(vf x) {
+  const vf t = expm1(clamp(2.0f * abs(x), 0.0f, 20.0f));
+  return copysign(t / (t + 2.0f), x);
+}
+
+// A minimax rational function, up to where erf rounds to 1.
+ABELE_INLINE vf erf(vf x) {
+  const vf z = x * x;
+  const vf p = polynomial(z, 2.050087487e-06f, 2.848832034e-04f, 3.765630245e-03f,
+                          5.274876521e-02f, 1.904067516e-01f, 1.128379146e+00f);
+  const vf q = polynomial(z, 3.809174206e-05f, 1.162539057e-03f, 1.496924325e-02f,
+                          1.141092334e-01f, 5.020763310e-01f, 1.0f);
+  return z > 14.5f ? copysign(splat(1.0f), x) : clamp(x * p / q, -1.0f, 1.0f);
+}
+
+}  // namespace abele
