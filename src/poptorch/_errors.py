@@ -1,0 +1,33 @@
+"""The exceptions that `poptorch` raises."""
+
+
+class Error(Exception):
+    """Something that PopTorch cannot do. `message` names the cause and the cure."""
+
+    def __init__(self, message: str = "", type: str = "poptorch_py_error", location: str = ""):
+        super().__init__(message)
+        self.message = message
+        self.type = type
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"'{self.type}': {self.message}"
+
+
+class RecoverableError(Error):
+    """A device fault that `recovery_action` cures. Only IPU hardware has these."""
+
+    recovery_action = ""
+
+
+class UnrecoverableError(Error):
+    """A device fault with no cure. Only IPU hardware has these."""
+
+
+class ConfigFileError(Exception):
+    """A file given to `Options.loadFromFile` cannot be read as options."""
+
+
+def createPoptorchError(msg: str) -> Error:
+    """An `Error` with the message `msg`."""
+    return Error(msg)

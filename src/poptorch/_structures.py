@@ -1,0 +1,96 @@
+"""Finding and replacing the tensors in nested arguments, results and batches."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+
+class ICustomArgParser(ABC):
+    """Teaches PopTorch where the tensors are in a type of the user's own."""
+
+    @abstractmethod
+    def yieldTensors(self, struct: Any) -> Iterable[Tensor]:
+        """Yield the tensors of `struct`, always in the same order."""
+
+    @abstractmethod
+    def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
+        """Build an object like `original_structure` from the next tensors of the iterator."""
+
+
+_parsers: dict[type, ICustomArgParser] = {}
+
+
+def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | None) -> None:
+    """Use `arg_parser` for inputs, outputs and batches of a type. `None` stops using one."""
+    if arg_parser is None:
+        _parsers.pop(arg_data_type, None)
+    elif isinstance(arg_parser, ICustomArgParser):
+        _parsers[arg_data_type] = arg_parser
+    else:
+        raise TypeError(
+            f"arg_parser must inherit from poptorch.ICustomArgParser, but it is {arg_parser!r}."
+        )
+
+
+def parser_for(obj: object) -> ICustomArgParser | None:
+    """The parser registered for the type of `obj`, or else for a type that it is an instance of."""
+    if type(obj) in _parsers:
+        return _parsers[type(obj)]
+    return next((parser for kind, parser in _parsers.items() if isinstance(obj, kind)), None)
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    """The tensors in `structure`, depth first, with dicts in their own key order."""
+    if parser := parser_for(structure):
+        return list(parser.yieldTensors(structure))
+    if isinstance(structure, Tensor):
+        return [structure]
+    if isinstance(structure, dict):
+        structure = list(structure.values())
+    if isinstance(structure, list | tuple):
+        return [tensor for item in structure for tensor in tensors_in(item)]
+    return []
+
+
+def rebuild(structure: Any, tensor_iterator: Iterator[Any]) -> Any:
+    """A copy of `structure` that holds the iterator's next items where `tensors_in` finds tensors.
+
+    Containers keep their classes, and every other leaf is shared with `structure`.
+    """
+    if parser := parser_for(structure):
+        return parser.reconstruct(structure, tensor_iterator)
+    if isinstance(structure, Tensor):
+        return next(tensor_iterator)
+    if isinstance(structure, dict):
+        return _dict_like(structure, {k: rebuild(v, tensor_iterator) for k, v in structure.items()})
+    if isinstance(structure, list | tuple):
+        return _sequence_like(structure, [rebuild(item, tensor_iterator) for item in structure])
+    return structure
+
+
+def _dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    if type(original) is dict:
+        return items
+    # A subclass's constructor can take anything, so copy the object and overwrite its items.
+    result = copy.copy(original)
+    attributes = getattr(result, "__dict__", {})
+    for key, value in items.items():
+        if key in attributes and attributes[key] is original[key]:
+            attributes[key] = value
+        result[key] = value
+    return result
+
+
+def _sequence_like(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    if isinstance(original, list):
+        result = copy.copy(original)
+        result[:] = items
+        return result
+    if all(new is old for new, old in zip(items, original, strict=True)):
+        return original
+    if hasattr(original, "n_fields"):  # A C struct sequence, such as the result of torch.max.
+        return type(original)(items)
+    return tuple.__new__(type(original), items)
