@@ -5,6 +5,16 @@ from poptorch import enums as enums
 from poptorch import optim as optim
 from poptorch import options as options
 from poptorch import profiling as profiling
+from poptorch._attachment import ipuHardwareIsAvailable as ipuHardwareIsAvailable
+from poptorch._attachment import ipuHardwareVersion as ipuHardwareVersion
+from poptorch._blocks import BeginBlock as BeginBlock
+from poptorch._blocks import Block as Block
+from poptorch._blocks import BlockFunction as BlockFunction
+from poptorch._blocks import module_repr as module_repr
+from poptorch._blocks import print as print
+from poptorch._blocks import removeBlocks as removeBlocks
+from poptorch._data.accessor import AsynchronousDataAccessor as AsynchronousDataAccessor
+from poptorch._data.loader import DataLoader as DataLoader
 from poptorch._errors import Error as Error
 from poptorch._errors import RecoverableError as RecoverableError
 from poptorch._errors import UnrecoverableError as UnrecoverableError

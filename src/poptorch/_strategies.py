@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
+from poptorch._errors import Error
 from poptorch._option_store import member, whole_number
 from poptorch.enums import AutoStage, Liveness
 
@@ -64,6 +65,7 @@ class ExecutionStrategy:
     """What every strategy has: stages that are found by the ids of their blocks."""
 
     _execution_mode: ClassVar[int]
+    _auto_stage: AutoStage | None = None
 
     def __init__(self, stages: Sequence[Stage]):
         self._stages = list(stages)
@@ -83,6 +85,15 @@ class ExecutionStrategy:
             )
         return self._stage_of[block_id]
 
+    def _ipu_of(self, block_id: str, ipu_id: int | None) -> int:
+        """Where a listed block runs: its stage's choice comes before its own."""
+        stage = self.stage(block_id)
+        choices = (stage._ipu, ipu_id, self._default_ipu(stage))
+        return next(ipu for ipu in choices if ipu is not None)
+
+    def _default_ipu(self, stage: Stage) -> int:
+        return self._stages.index(stage)
+
 
 class PipelinedExecution(ExecutionStrategy):
     """Stages that work on different micro-batches at once. This is the default strategy.
@@ -93,7 +104,6 @@ class PipelinedExecution(ExecutionStrategy):
     _execution_mode = 0
 
     def __init__(self, *args: Any):
-        self._auto_stage: AutoStage | None = None
         if not args or (len(args) == 1 and isinstance(args[0], AutoStage)):
             self._auto_stage = args[0] if args else AutoStage.SameAsIpu
             args = ()
@@ -133,6 +143,12 @@ class _PhasedExecution(ExecutionStrategy):
         self._separate_backward_phase = bool(use)
         return self
 
+    def _phase_number(self, stage: Stage) -> int:
+        return next(number for number, phase in enumerate(self._phases) if stage in phase.stages)
+
+    def _default_ipu(self, stage: Stage) -> int:
+        return self._phases[self._phase_number(stage)].stages.index(stage)
+
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({_listed(self._phases)}, liveness={self._liveness.name}, "
@@ -162,6 +178,19 @@ class ParallelPhasedExecution(_PhasedExecution):
         """Stored; it has no effect here."""
         self._liveness = Liveness.OffChipAfterFwd if off_chip else Liveness.AlwaysLive
         return self
+
+    def _default_ipu(self, stage: Stage) -> int:
+        return 2 * super()._default_ipu(stage) + self._phase_number(stage) % 2
+
+    def _ipu_of(self, block_id: str, ipu_id: int | None) -> int:
+        ipu = super()._ipu_of(block_id, ipu_id)
+        phase = self._phase_number(self.stage(block_id))
+        if ipu % 2 != phase % 2:
+            raise Error(
+                f"Block {block_id!r} is in phase {phase} and on IPU {ipu}, but in parallel phased "
+                "execution even phases must run on even IPUs and odd phases on odd IPUs."
+            )
+        return ipu
 
 
 def _spread(item: Any) -> Sequence[Any]:

@@ -65,13 +65,14 @@ def rebuild(structure: Any, tensor_iterator: Iterator[Any]) -> Any:
     if isinstance(structure, Tensor):
         return next(tensor_iterator)
     if isinstance(structure, dict):
-        return _dict_like(structure, {k: rebuild(v, tensor_iterator) for k, v in structure.items()})
+        return dict_like(structure, {k: rebuild(v, tensor_iterator) for k, v in structure.items()})
     if isinstance(structure, list | tuple):
-        return _sequence_like(structure, [rebuild(item, tensor_iterator) for item in structure])
+        return sequence_like(structure, [rebuild(item, tensor_iterator) for item in structure])
     return structure
 
 
-def _dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+def dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """A dict of the same class as `original`, with new values for its keys."""
     if type(original) is dict:
         return items
     # A subclass's constructor can take anything, so copy the object and overwrite its items.
@@ -84,7 +85,8 @@ def _dict_like(original: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any
     return result
 
 
-def _sequence_like(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+def sequence_like(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """A list or tuple of the same class and length as `original` that holds `items`."""
     if isinstance(original, list):
         result = copy.copy(original)
         result[:] = items

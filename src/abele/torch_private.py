@@ -1,0 +1,114 @@
+"""Every private torch API that the project uses, so that a new torch breaks one file at most."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _python_dispatch
+from torch.utils._mode_utils import no_dispatch
+
+Operator = OpOverload
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+without_function_modes: Any = torch._C.DisableTorchFunction
+without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+replaying_views: Any = torch.autograd._force_original_view_tracking
+"""Makes autograd differentiate a change to a view by replaying the view, not by `as_strided`."""
+copy_each: Any = torch._foreach_copy_
+"""Copies a list of tensors into another in one call, so that no signal handler runs part-way."""
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees every operator below autograd, without importing Dynamo as torch's own class does."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def hollow_tensor(cls: type[Subclass], like: Tensor) -> Subclass:
+    """An instance of `cls` on the CPU with the geometry of `like` and no memory."""
+    made: Any = Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+    )
+    return made
+
+
+def reshape_hollow(tensor: Tensor, like: Tensor) -> None:
+    """Give a hollow tensor the geometry of `like`, in place."""
+    with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        storage: Any = tensor.untyped_storage()
+        tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def schema(operator: Operator) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def operator_name(operator: Operator) -> str:
+    """The name without its namespace and overload, such as `add_`."""
+    return operator._schema.name.partition("::")[2]
+
+
+@cache
+def is_composite(operator: Operator) -> bool:
+    """Whether torch defines `operator` only in terms of others."""
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
+
+
+def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the C++ definition of a composite operator."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def fast_callable(operator: Any) -> Any:
+    """What `operator(...)` forwards to, which saves a Python frame."""
+    return operator._op if isinstance(operator, Operator) else operator
+
+
+def newest_autograd_number() -> int:
+    """The number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """The number of the autograd node whose backward pass is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+@contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """Stop `torch.distributions` from reading its arguments' values to check them."""
+    before = torch.distributions.Distribution._validate_args
+    torch.distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(before)
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """The live table of a module's own forward pre-hooks."""
+    return module._forward_pre_hooks
