@@ -111,4 +111,23 @@ void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out,
                         HeadsIn k, HeadsIn v, HeadsIn mask, HeadsIn out, const float* logsumexp,
                         HeadsOut dq, HeadsOut dk, HeadsOut dv);
 
+// ---- Recurrent layers ---------------------------------------------------------------------------
+
+enum class Cell { lstm, gru, tanh, relu };
+
+struct Recurrence {
+  Cell cell;
+  long steps, batch, hidden;
+};
+
+// The operators of abele/recurrent.py, on dense tensors. `shared` is scratch memory, the same for
+// all threads. There may be barriers inside.
+void recurrent_forward(const Team& team, const Recurrence& shape, const float* inputs,
+                       const float* initial, const float* weight, const float* bias, float* states,
+                       float* gates, float* shared);
+
+void recurrent_backward(const Team& team, const Recurrence& shape, const float* d_hidden,
+                        const float* d_final, const float* states, const float* gates,
+                        const float* weight, float* d_gates, float* d_initial, float* shared);
+
 }  // namespace abele

@@ -15,16 +15,19 @@ THREAD_SCRATCH = 1 << 19
 MAX_TAPS = 1024
 """The most positions that a convolution's kernel may have."""
 
-_GEMM = ("tile", "gemm")
+_GEMM = ("tile", "pack", "gemm")
+_CONV = (*_GEMM, "tile_lanewise")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
-    "conv_forward": (*_GEMM, "conv"),
-    "conv_pack": (*_GEMM, "conv"),
-    "conv_input_grad": (*_GEMM, "conv"),
-    "conv_weight_grad": (*_GEMM, "conv_weight_grad"),
+    "conv_forward": (*_CONV, "conv"),
+    "conv_pack": (*_CONV, "conv"),
+    "conv_input_grad": (*_CONV, "conv"),
+    "conv_weight_grad": (*_CONV, "conv_weight_grad"),
     "attention_forward": (*_GEMM, "attention"),
     "attention_backward": (*_GEMM, "attention"),
+    "recurrent_forward": (*_GEMM, "recurrent"),
+    "recurrent_backward": (*_GEMM, "recurrent"),
 }
 
 
@@ -50,6 +53,12 @@ def conv_packed_size(weight_shape: Sequence[int], groups: int) -> int:
 def conv_weight_grad_shared_size(weight_shape: Sequence[int]) -> int:
     """The floats that `conv_weight_grad` needs as `shared`."""
     return min(16 * prod(weight_shape), 1 << 19)
+
+
+def recurrent_shared_size(weight_shape: Sequence[int]) -> int:
+    """The floats that the recurrent kernels need as `shared`."""
+    rows, hidden = weight_shape
+    return rows * _whole_vectors(hidden)
 
 
 def _whole_vectors(count: int) -> int:

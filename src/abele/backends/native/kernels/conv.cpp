@@ -1,0 +1,222 @@
+// The forward pass and the input gradient. Both gather from a source image into a result image, as
+// products whose rows are pixels and whose sums run over taps and channels.
+#include "conv_geometry.h"
+
+namespace abele {
+namespace {
+
+using namespace geometry;
+
+constexpr long kPackedWeights = 1 << 17;  // Floats of the weight in use at once, in the L2 cache.
+constexpr long kBoxPixels = 1024;
+static_assert(kPackedWeights >= kMaxTaps * kPanel && kPackedWeights <= kThreadScratch);
+
+struct Image {
+  long height, width, channels;
+};
+
+// A panel of one group's result channels, and the source channels that one pass adds to it.
+struct Slice {
+  long group;
+  Range results, sources;
+  long stride() const { return round_up(results.size(), kLanes); }
+};
+
+class Gather {
+ public:
+  Gather(const Conv& conv, bool backward)
+      : conv_(conv),
+        channels_(conv),
+        backward_(backward),
+        source_{conv.height.input, conv.width.input, conv.in_channels},
+        result_{conv.height.output, conv.width.output, conv.out_channels},
+        sources_(channels_.inputs),
+        results_(channels_.outputs),
+        weight_source_(channels_.taps),
+        weight_result_(channels_.inputs * channels_.taps) {
+    if (backward) std::swap(source_, result_);
+    if (backward && !channels_.lanewise) {
+      std::swap(sources_, results_), std::swap(weight_source_, weight_result_);
+    }
+    panels_ = ceil_div(results_, kPanel);
+    chunk_ = even_piece(sources_, kPackedWeights / (channels_.taps * kPanel));
+  }
+
+  void run(const Team& team, const float* source, const float* weight, const float* bias,
+           float* result, Epilogue epilogue) const {
+    const long cuts = pixel_cuts(team.size), across = team.size / cuts;
+    const Range pixels = split_pixels(lines(), result_.width, cuts, team.rank / across);
+    if (!pixels.size()) return;
+    by_slice(
+        split(channels_.groups * panels_, across, team.rank % across), [&](const Slice& slice) {
+          const bool packed = conv_.packed && !backward_;
+          if (!packed) pack_slice(slice, weight, team.scratch);
+          const float* taps = packed ? weight + packed_offset(slice) : team.scratch;
+          const long column = slice.group * results_ + slice.results.begin;
+          const float* from =
+              source + (channels_.lanewise ? column : slice.group * sources_ + slice.sources.begin);
+          const Panel panel{0,
+                            slice.results.size(),
+                            0,
+                            from,
+                            {},
+                            1,
+                            taps,
+                            slice.stride(),
+                            result + column,
+                            {},
+                            slice.sources.begin > 0,
+                            bias ? bias + column : nullptr};
+          by_box(pixels, result_.height, result_.width, kBoxPixels, [&](const Box& box) {
+            run_box(panel, slice.sources.size(), box);
+            if (!epilogue.run || slice.sources.end < sources_) return;
+            epilogue.run(epilogue.context,
+                         {0, box.first, box.size(), column, panel.columns,
+                          panel.c + box.first * result_.channels, result_.channels});
+          });
+        });
+  }
+
+  void pack_all(const Team& team, const float* weight, float* packed) const {
+    by_slice(team.share(channels_.groups * panels_),
+             [&](const Slice& slice) { pack_slice(slice, weight, packed + packed_offset(slice)); });
+  }
+
+ private:
+  long lines() const { return conv_.batch * result_.height; }
+
+  // How many ways to cut the pixels, when the rest of the team's size cuts the channels.
+  long pixel_cuts(long parts) const {
+    long best = 1, least = -1;
+    for (long cuts = parts; cuts >= 1; --cuts) {
+      if (parts % cuts) continue;
+      const long pixels = ceil_div(lines() * result_.width, cuts);
+      const long panels = ceil_div(channels_.groups * panels_, parts / cuts);
+      const long columns = min(panels * min(kPanel, results_), result_.channels);
+      const long cost = (pixels + 32) * columns * sources_ * channels_.taps +
+                        (cuts < parts ? 32 * pixels * (sources_ + columns) : 0);
+      if (least < 0 || cost < least) best = cuts, least = cost;
+    }
+    return best;
+  }
+
+  template <class Visit>
+  void by_slice(Range panels, Visit visit) const {
+    for (long index = panels.begin; index < panels.end; ++index) {
+      const long column = index % panels_ * kPanel;
+      for (long done = 0; done < sources_; done += chunk_) {
+        visit(Slice{index / panels_,
+                    {column, min(column + kPanel, results_)},
+                    {done, min(done + chunk_, sources_)}});
+      }
+    }
+  }
+
+  long packed_offset(const Slice& slice) const {
+    const long columns_before = slice.group * round_up(results_, kLanes) + slice.results.begin;
+    return (columns_before * sources_ + slice.sources.begin * slice.stride()) * channels_.taps;
+  }
+
+  // Writes [tap, source channel, result channel].
+  void pack_slice(const Slice& slice, const float* weight, float* to) const {
+    const long taps = channels_.taps, count = slice.sources.size(), stride = slice.stride();
+    weight += slice.group * sources_ * results_ * taps + slice.results.begin * weight_result_ +
+              slice.sources.begin * weight_source_;
+    if (taps == 1) {
+      return pack(weight, weight_source_, weight_result_, count, slice.results.size(), to, stride);
+    }
+    for (long j = 0; j < slice.results.size(); j += kLanes) {
+      for (long c = 0; c < count; ++c) {
+        pack(weight + c * weight_source_ + j * weight_result_, 1, weight_result_, taps,
+             min(kLanes, slice.results.size() - j), to + c * stride + j, count * stride);
+      }
+    }
+  }
+
+  template <class Visit>
+  void by_span(const Axis& axis, Range positions, Visit visit) const {
+    for (long i = 0; i < (backward_ ? min(axis.stride, positions.size()) : 1); ++i) {
+      by_position(backward_ ? backward_span(axis, positions.begin + i, positions.end)
+                            : forward_span(axis, positions),
+                  backward_ ? axis.output : axis.input, visit);
+    }
+  }
+
+  void run_box(const Panel& panel, long depth, const Box& box) const {
+    by_span(conv_.height, box.rows, [&](const Span& y) {
+      by_span(conv_.width, box.columns,
+              [&](const Span& x) { run_rectangle(panel, depth, box.images, y, x); });
+    });
+  }
+
+  void run_rectangle(Panel panel, long depth, Range images, const Span& y, const Span& x) const {
+    long from[kBoxPixels + kFillSlack], to[kBoxPixels + kFillSlack];
+    for (long image = images.begin; image < images.end; ++image) {
+      for (long i = 0; i < y.count; ++i, panel.rows += x.count) {
+        const long source_line = image * source_.height + y.source + i * y.source_step;
+        const long result_line = image * result_.height + y.first + i * y.step;
+        fill(from + panel.rows, x.count,
+             (source_line * source_.width + x.source) * source_.channels,
+             x.source_step * source_.channels);
+        fill(to + panel.rows, x.count, (result_line * result_.width + x.first) * result_.channels,
+             x.step * result_.channels);
+      }
+    }
+    // The taps of a row are one run if both operands step evenly through them.
+    const long a_tap = x.source_tap * source_.channels, b_tap = depth * panel.b_step;
+    const bool joined = depth == 1 || (a_tap == depth && x.tap_step == 1);
+    Run runs[kMaxTaps];
+    panel.run_count = 0;
+    for (long u = 0; u < y.taps; ++u) {
+      for (long v = 0; v < (joined ? 1 : x.taps); ++v) {
+        const long tap = (y.tap + u * y.tap_step) * conv_.width.kernel + x.tap + v * x.tap_step;
+        runs[panel.run_count++] = {u * y.source_tap * source_.width * source_.channels + v * a_tap,
+                                   tap * b_tap};
+      }
+    }
+    if (depth == 1) panel.a_step = a_tap, panel.b_step *= x.tap_step;
+    panel.depth = joined ? depth * x.taps : depth;
+    panel.a_rows.offsets = from, panel.c_rows.offsets = to, panel.runs = runs;
+    channels_.run(panel);
+  }
+
+  const Conv& conv_;
+  const Channels channels_;
+  const bool backward_;
+  Image source_, result_;
+  long sources_, results_;              // Channels of each group.
+  long weight_source_, weight_result_;  // The weight's strides along them.
+  long panels_, chunk_;
+};
+
+Gemm product(const Conv& c, long columns, long depth, long weight_row, long weight_column) {
+  return {1,          c.batch * c.height.input * c.width.input,
+          columns,    depth,
+          0,          depth,
+          1,          0,
+          weight_row, weight_column,
+          0,          columns};
+}
+
+}  // namespace
+
+void conv_forward(const Team& team, const Conv& c, const float* x, const float* weight,
+                  const float* bias, float* y, Epilogue epilogue) {
+  if (!is_product(c)) return Gather(c, false).run(team, x, weight, bias, y, epilogue);
+  Gemm shape = product(c, c.out_channels, c.in_channels, 1, c.in_channels);
+  shape.packed = c.packed;  // With one tap, the two packed layouts are the same.
+  gemm(team, shape, x, weight, bias, y, epilogue);
+}
+
+void conv_pack(const Team& team, const Conv& c, const float* weight, float* packed) {
+  Gather(c, false).pack_all(team, weight, packed);
+}
+
+void conv_input_grad(const Team& team, const Conv& c, const float* dy, const float* weight,
+                     const float* bias, float* dx, Epilogue epilogue) {
+  if (!is_product(c)) return Gather(c, true).run(team, dy, weight, bias, dx, epilogue);
+  gemm(team, product(c, c.in_channels, c.out_channels, c.in_channels, 1), dy, weight, bias, dx,
+       epilogue);
+}
+
+}  // namespace abele

@@ -1,0 +1,180 @@
+// The weight gradient, as products whose rows are input channels and taps, and whose sums run over
+// pixels. A small weight has too few slices to share, so its pixels are also cut into parts, whose
+// number depends on the shape alone.
+#include "conv_geometry.h"
+
+namespace abele {
+namespace {
+
+using namespace geometry;
+
+constexpr long kShared = 1 << 19, kMaxParts = 16;  // As library.py has them.
+constexpr long kBoxPixels = 512;
+constexpr long kSums = kMaxTaps * kPanel;
+static_assert(2 * kSums + kBoxPixels * kPanel <= kThreadScratch);
+
+// A panel of one group's output channels, and some of its input channels.
+struct Slice {
+  long group;
+  Range outputs, inputs;
+  long stride() const { return round_up(outputs.size(), kLanes); }
+};
+
+class WeightGrad {
+ public:
+  WeightGrad(const Team& team, const Conv& conv, float* dw, Epilogue epilogue)
+      : team_(team),
+        conv_(conv),
+        channels_(conv),
+        dw_(dw),
+        epilogue_(epilogue),
+        row_(channels_.inputs * channels_.taps),
+        panels_(ceil_div(channels_.outputs, kPanel)),
+        chunk_(min(64, kMaxTaps / channels_.taps)),
+        chunks_(ceil_div(channels_.inputs, chunk_)) {}
+
+  void run(const float* x, const float* dy, float* shared) const {
+    const long slices = channels_.groups * panels_ * chunks_, size = conv_.out_channels * row_;
+    const long lines = conv_.batch * conv_.height.output, width = conv_.width.output;
+    long parts = 1;
+    while (parts * slices < kMaxParts && 2 * parts * size <= kShared &&
+           256 * parts <= lines * width) {
+      parts *= 2;
+    }
+    const Range items = team_.share(parts * slices);
+    for (long item = items.begin; item < items.end; ++item) {
+      const Slice slice = nth_slice(item % slices);
+      sum_slice(slice, split_pixels(lines, width, parts, item / slices), x, dy);
+      const Block to = block(parts > 1 ? shared + item / slices * size : dw_,
+                             slice.group * channels_.outputs + slice.outputs.begin,
+                             slice.outputs.size(), slice.inputs.begin * channels_.taps,
+                             slice.inputs.size() * channels_.taps);
+      copy_matrix(sums(), 1, slice.stride(), to.rows, to.columns, to.data, to.stride);
+      if (parts == 1) finish(to);
+    }
+    if (parts == 1) return;
+    team_.barrier();
+    add_parts(shared, parts, size);
+  }
+
+ private:
+  float* sums() const { return team_.scratch; }  // [input channel, tap, output channel]
+  float* held() const { return team_.scratch + kSums; }
+  float* packed_dy() const { return team_.scratch + 2 * kSums; }
+
+  Slice nth_slice(long index) const {
+    const long input = index % chunks_ * chunk_, output = index / chunks_ % panels_ * kPanel;
+    return {index / chunks_ / panels_,
+            {output, min(output + kPanel, channels_.outputs)},
+            {input, min(input + chunk_, channels_.inputs)}};
+  }
+
+  Block block(float* weight, long row, long rows, long column, long columns) const {
+    if (!weight) return {0, row, rows, column, columns, held(), columns};
+    return {0, row, rows, column, columns, weight + row * row_ + column, row_};
+  }
+
+  void finish(const Block& block) const {
+    if (epilogue_.run) epilogue_.run(epilogue_.context, block);
+  }
+
+  // Leaves the total in the first part, if the gradient has no memory of its own.
+  void add_parts(float* shared, long parts, long size) const {
+    const Range rows = team_.share(conv_.out_channels);
+    float* total = dw_ ? dw_ : shared;
+    for (long i = rows.begin * row_; i < rows.end * row_; i += kLanes) {
+      const First valid(rows.end * row_ - i);
+      Vec sum{};
+      for (long part = 0; part < parts; ++part) sum += valid.load(shared + part * size + i);
+      valid.store(total + i, sum);
+    }
+    if (rows.size()) finish(block(total, rows.begin, rows.size(), 0, row_));
+  }
+
+  void sum_slice(const Slice& slice, Range pixels, const float* x, const float* dy) const {
+    const long column = slice.group * channels_.outputs + slice.outputs.begin;
+    x += channels_.lanewise ? column : slice.group * channels_.inputs + slice.inputs.begin;
+    __builtin_memset(sums(), 0,
+                     slice.inputs.size() * channels_.taps * slice.stride() * sizeof(float));
+    by_box(pixels, conv_.height.output, conv_.width.output, kBoxPixels, [&](const Box& box) {
+      Panel panel{0,
+                  slice.outputs.size(),
+                  0,
+                  x,
+                  {},
+                  0,
+                  dy + box.first * conv_.out_channels + column,
+                  conv_.out_channels,
+                  sums(),
+                  {},
+                  true};
+      if (!channels_.lanewise && conv_.out_channels > kPanel) {
+        pack(panel.b, panel.b_step, 1, box.size(), panel.columns, packed_dy(), slice.stride());
+        panel.b = packed_dy(), panel.b_step = slice.stride();
+      }
+      by_span(conv_.height, box.rows, [&](const Span& y) {
+        by_span(conv_.width, box.columns,
+                [&](const Span& across) { sum_rectangle(panel, slice, box, y, across); });
+      });
+    });
+  }
+
+  // With few input channels, it takes several taps to fill a tile.
+  template <class Visit>
+  void by_span(const Axis& axis, Range positions, Visit visit) const {
+    const Span all = forward_span(axis, positions);
+    channels_.inputs < 8 ? by_position(all, axis.input, visit) : by_tap(all, axis.input, visit);
+  }
+
+  void sum_rectangle(Panel panel, const Slice& slice, const Box& box, const Span& y,
+                     const Span& x) const {
+    const long pixel = conv_.in_channels, line = conv_.width.input * pixel;
+    const long inputs = slice.inputs.size(), stride = slice.stride();
+    long from[kMaxTaps + kFillSlack], to[kMaxTaps + kFillSlack];
+    for (long u = 0; u < y.taps; ++u) {
+      for (long v = 0; v < x.taps; ++v, panel.rows += inputs) {
+        const long tap = (y.tap + u) * conv_.width.kernel + x.tap + v;
+        fill(from + panel.rows, inputs, u * y.source_tap * line + v * x.source_tap * pixel, 1);
+        fill(to + panel.rows, inputs, tap * stride, channels_.taps * stride);
+      }
+    }
+    Run runs[kBoxPixels];
+    panel.run_count = 0;
+    for (long n = 0; n < box.images.size(); ++n) {
+      for (long i = 0; i < y.count; ++i) {
+        const long source = (box.images.begin + n) * conv_.height.input + y.source +
+                            i * y.source_step;
+        const long result = n * box.rows.size() + y.first - box.rows.begin + i;
+        runs[panel.run_count++] = {
+            source * line + x.source * pixel,
+            (result * box.columns.size() + x.first - box.columns.begin) * panel.b_step};
+      }
+    }
+    panel.depth = x.count, panel.a_step = x.source_step * pixel;
+    panel.a_rows.offsets = from, panel.c_rows.offsets = to, panel.runs = runs;
+    channels_.run(panel);
+  }
+
+  const Team& team_;
+  const Conv& conv_;
+  const Channels channels_;
+  float* const dw_;
+  const Epilogue epilogue_;
+  const long row_;  // The length of a row of the weight.
+  const long panels_, chunk_, chunks_;
+};
+
+}  // namespace
+
+void conv_weight_grad(const Team& team, const Conv& c, const float* x, const float* dy, float* dw,
+                      float* shared, Epilogue epilogue) {
+  const long inputs = c.in_channels, outputs = c.out_channels;
+  if (!is_product(c) || inputs * outputs < 1 << 14) {
+    return WeightGrad(team, c, dw, epilogue).run(x, dy, shared);
+  }
+  const long pixels = c.batch * c.height.input * c.width.input;
+  gemm(team, {1, outputs, inputs, pixels, 0, 1, outputs, 0, inputs, 1, 0, inputs}, dy, x, nullptr,
+       dw, epilogue);
+}
+
+}  // namespace abele

@@ -1,0 +1,277 @@
+// Each thread takes a rectangle of the result and copies the operands that it needs for itself, so
+// threads never wait for each other. An element's sum has the same order however the work is cut.
+#include "gemm.h"
+
+#include "tile.h"
+
+namespace abele {
+namespace {
+
+using namespace simd;
+
+constexpr long kMaxDepth = 1024;    // A longer sum is made in several passes.
+constexpr long kPackedB = 1 << 17;  // Floats of b in use at once, which stay in the L2 cache.
+constexpr long kPackedRows = 96;    // Rows of a that are copied at once.
+constexpr long kPackedA = kPackedRows * kMaxDepth;
+constexpr long kHeld = 1 << 16;  // Floats of a result that has no memory of its own.
+constexpr long kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
+constexpr long kMaxWidth = 2048;
+static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
+
+// One matrix of the batch.
+struct Product {
+  const Gemm& g;
+  long batch;
+  const float *a, *b, *bias;
+  float* c;
+  Epilogue epilogue;
+  float* scratch;
+
+  float* packed_b() const { return scratch; }
+  float* packed_a() const { return scratch + kPackedB; }
+  float* held() const { return scratch + kPackedB + kPackedA; }
+
+  Block block(long row, long rows, long column, long columns) const {
+    if (c) return {batch, row, rows, column, columns, c + row * g.c_row + column, g.c_row};
+    return {batch, row, rows, column, columns, held(), round_up(columns, kLanes)};
+  }
+  void finish(const Block& block) const {
+    if (epilogue.run) epilogue.run(epilogue.context, block);
+  }
+};
+
+// ---- Dot products, for when both operands run along k and copying b would not pay ---------------
+
+constexpr int kDotRows = kRegisters / 8, kDotColumns = 4;
+
+bool prefers_dots(const Gemm& g) {
+  if (g.packed || g.a_column != 1 || g.b_row != 1) return false;
+  if (g.n <= kLanes / 2) return g.k >= 2 * kLanes;
+  return g.m <= 32 && g.k >= max(kLanes, g.m * kLanes / 2);
+}
+
+ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const (&b)[kDotColumns],
+                           long depth, float* results) {
+  Vec sum[kDotRows * kDotColumns] = {};
+  const auto add = [&](auto read) __attribute__((always_inline)) {
+    Vec column[kDotColumns];
+    ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j) column[j] = read(b[j]);
+    ABELE_UNROLL for (int i = 0; i < kDotRows; ++i) {
+      Vec row = read(a[i]);
+      keep_in_register(row);
+      ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j)
+          sum[i * kDotColumns + j] += row * column[j];
+    }
+  };
+  long k = 0;
+  for (; k + kLanes <= depth; k += kLanes) add([&](const float* p) { return load(p + k); });
+  if (k < depth) add([&](const float* p) { return First(depth - k).load(p + k); });
+  ABELE_UNROLL for (int i = 0; i < kDotRows * kDotColumns; i += kLanes) {
+    store(results + i, sum_each(sum + i));
+  }
+}
+
+void dot_block(const Product& p, const Block& to) {
+  typedef float Quad __attribute__((vector_size(16), aligned(4)));
+  const Gemm& g = p.g;
+  for (long j = 0; j < to.columns; j += kDotColumns) {
+    const long columns = min(kDotColumns, to.columns - j);
+    const float* b[kDotColumns];
+    ABELE_UNROLL for (int x = 0; x < kDotColumns; ++x) {
+      b[x] = p.b + (to.column + j + min(x, columns - 1)) * g.b_column;
+    }
+    for (long i = 0; i < to.rows; i += kDotRows) {
+      const long rows = min(kDotRows, to.rows - i);
+      const float* a[kDotRows];
+      ABELE_UNROLL for (int y = 0; y < kDotRows; ++y) {
+        a[y] = p.a + (to.row + i + min(y, rows - 1)) * g.a_row;
+      }
+      float sums[kDotRows * kDotColumns];
+      dot_tile(a, b, g.k, sums);
+      for (long y = 0; y < rows; ++y) {
+        float* c = to.data + (i + y) * to.stride + j;
+        const float* sum = sums + y * kDotColumns;
+        const float* start = g.accumulate ? c : p.bias ? p.bias + to.column + j : nullptr;
+        if (columns == kDotColumns) {
+          *(Quad*)c = *(const Quad*)sum + (start ? *(const Quad*)start : Quad{});
+        } else {
+          for (long x = 0; x < columns; ++x) c[x] = sum[x] + (start ? start[x] : 0);
+        }
+      }
+    }
+  }
+}
+
+void by_dots(const Product& p, Range rows, Range columns) {
+  constexpr long kHeight = 32, kWidth = 128;
+  for (long i = rows.begin; i < rows.end; i += kHeight) {
+    for (long j = columns.begin; j < columns.end; j += kWidth) {
+      const Block block = p.block(i, min(kHeight, rows.end - i), j, min(kWidth, columns.end - j));
+      dot_block(p, block);
+      p.finish(block);
+    }
+  }
+}
+
+// ---- Panels -------------------------------------------------------------------------------------
+
+// Panels lie one after another, each with its rows adjacent.
+void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, float* to) {
+  b += depth.begin * g.b_row;
+  // When b runs along its rows, a few of them at a time keep the reads in long stretches.
+  const long step = g.b_column == 1 ? 8 : depth.size();
+  for (long k = 0; k < depth.size(); k += step) {
+    for (long j = columns.begin; j < columns.end; j += kPanel) {
+      const long width = min(kPanel, columns.end - j), stride = round_up(width, kLanes);
+      pack(b + k * g.b_row + j * g.b_column, g.b_row, g.b_column, min(step, depth.size() - k),
+           width, to + (j - columns.begin) * depth.size() + k * stride, stride);
+    }
+  }
+}
+
+// Rows of a that run across memory are gathered into bands of kLanes.
+void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to, long* offsets) {
+  for (long i = 0; i < rows; ++i) offsets[i] = i / kLanes * kLanes * depth + i % kLanes;
+  for (long k = 0; k < depth; ++k, a += g.a_column) {
+    for (long i = 0; i < rows; i += kLanes) {
+      store(to + i * depth + k * kLanes, First(rows - i).load(a + i));
+    }
+  }
+}
+
+// Rows that are far apart evict each other from the caches, and are hard to prefetch.
+bool is_scattered(long rows, long stride) { return stride > 2 * kPanel && rows * stride > 1 << 13; }
+
+bool copies_a(const Gemm& g) { return g.a_row == 1 && g.k > 32 && is_scattered(g.k, g.a_column); }
+
+bool copies_b(const Gemm& g, long rows) {
+  if (g.packed) return false;
+  if (g.b_column != 1 && g.n > 1) return true;
+  return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
+}
+
+// One pass, over `depth`, for all of `area`. When `reuses`, every strip goes to the area's top.
+void run_pass(const Product& p, const Block& area, Range depth, bool reuses) {
+  const Gemm& g = p.g;
+  const bool is_last = depth.end == g.k, own_a = copies_a(g), own_b = copies_b(g, area.rows);
+  if (own_b) pack_panels(g, p.b, depth, {area.column, area.column + area.columns}, p.packed_b());
+  long offsets[kPackedRows];
+  const long strip = area.columns * kRowGrain <= kHot ? kRowGrain : 12;
+  for (long i = 0, rows; i < area.rows; i += rows) {
+    // The last few rows join the strip before them, unless that ends a copy of a.
+    const long left = own_a ? min(area.rows - i, kPackedRows - i % kPackedRows) : area.rows - i;
+    rows = left <= strip + 4 ? left : strip;
+    Block to{p.batch,     area.row + i, rows,
+             area.column, area.columns, area.data + (reuses ? 0 : i * area.stride),
+             area.stride};
+    Panel panel{rows,
+                0,
+                depth.size(),
+                p.a + to.row * g.a_row + depth.begin * g.a_column,
+                {g.a_row},
+                g.a_column,
+                nullptr,
+                g.b_row,
+                nullptr,
+                {to.stride},
+                g.accumulate || depth.begin > 0};
+    if (own_a) {
+      if (i % kPackedRows == 0) pack_bands(g, panel.a, left, depth.size(), p.packed_a(), offsets);
+      panel.a = p.packed_a(), panel.a_rows.offsets = offsets + i % kPackedRows;
+      panel.a_step = kLanes;
+    }
+    for (long j = 0; j < area.columns; j += kPanel) {
+      const long column = area.column + j;
+      panel.columns = min(kPanel, area.columns - j);
+      if (g.packed || own_b) panel.b_step = round_up(panel.columns, kLanes);
+      panel.b = own_b      ? p.packed_b() + j * depth.size()
+                : g.packed ? p.b + column * g.k + depth.begin * panel.b_step
+                           : p.b + depth.begin * g.b_row + column;
+      panel.c = to.data + j;
+      panel.bias = p.bias ? p.bias + column : nullptr;
+      multiply(panel);
+    }
+    if (is_last) p.finish(to);
+  }
+}
+
+void by_panels(const Product& p, Range rows, Range columns) {
+  const long k = p.g.k, depth = even_piece(k, kMaxDepth, kLanes);
+  const long width =
+      even_piece(columns.size(), min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
+  // Without memory for the result, only so many unfinished rows can wait for the next pass.
+  const bool waits = !p.c && depth < k;
+  const long height = waits ? kHeld / round_up(width, kLanes) : rows.size();
+  for (long j = columns.begin; j < columns.end; j += width) {
+    for (long i = rows.begin; i < rows.end; i += height) {
+      const Block area = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
+      for (long done = 0; done < max(k, 1); done += depth) {
+        run_pass(p, area, {done, min(done + depth, k)}, !p.c && !waits);
+      }
+    }
+  }
+}
+
+// ---- Sharing the work ---------------------------------------------------------------------------
+
+long column_grain(const Gemm& g) { return g.packed ? kPanel : kLanes; }
+
+// How many ways to cut the rows, when one matrix is cut into `parts` rectangles. A thread pays for
+// its products, and for fetching its rows of a and columns of b. Cutting rows also leaves a result
+// where the loops around the product want it.
+long row_cuts(const Gemm& g, long parts) {
+  long best = 1, least = -1;
+  for (long cuts = parts; cuts >= 1; --cuts) {
+    if (parts % cuts) continue;
+    const long rows = split(g.m, cuts, 0, 2).size();
+    const long columns = round_up(split(g.n, parts / cuts, 0, column_grain(g)).size(), kLanes);
+    const long cost = g.k * (rows * columns + 32 * (rows + columns)) +
+                      (cuts < parts ? 32 * rows * columns : 0);
+    if (least < 0 || cost < least) best = cuts, least = cost;
+  }
+  return best;
+}
+
+long packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
+
+}  // namespace
+
+void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
+          float* c, Epilogue epilogue) {
+  long parts = 1;
+  if (team.size > 1 && g.batch < 8 * team.size) {
+    while (g.batch * parts % team.size) ++parts;
+  }
+  const long cuts = parts == 1 ? 1 : row_cuts(g, parts);
+  const long b_batch = g.packed && g.b_batch ? packed_matrix(g) : g.b_batch;
+  const Range items = team.share(g.batch * parts);
+  for (long item = items.begin; item < items.end; ++item) {
+    long batch = item;
+    Range rows{0, g.m}, columns{0, g.n};
+    if (parts > 1) {
+      batch = item / parts;
+      rows = split(g.m, cuts, item % parts / (parts / cuts), 2);
+      columns = split(g.n, parts / cuts, item % (parts / cuts), column_grain(g));
+    }
+    if (!rows.size() || !columns.size()) continue;
+    const Product product{g,
+                          batch,
+                          a + batch * g.a_batch,
+                          b + batch * b_batch,
+                          bias,
+                          c ? c + batch * g.c_batch : nullptr,
+                          epilogue,
+                          team.scratch};
+    prefers_dots(g) ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
+  }
+}
+
+void gemm_pack(const Team& team, const Gemm& g, const float* b, float* packed) {
+  const Range columns = team.share(g.n, kPanel);
+  for (long batch = 0; batch < (g.b_batch ? g.batch : 1); ++batch) {
+    pack_panels(g, b + batch * g.b_batch, {0, g.k}, columns,
+                packed + batch * packed_matrix(g) + columns.begin * g.k);
+  }
+}
+
+}  // namespace abele

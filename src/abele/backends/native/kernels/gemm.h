@@ -1,0 +1,11 @@
+// What kernels that are built on `gemm` need to know about it.
+#pragma once
+
+#include "kernels.h"
+
+namespace abele {
+
+// `gemm` uses only this much of a thread's scratch memory, from its start.
+constexpr long kGemmScratch = 5 << 16;
+
+}  // namespace abele

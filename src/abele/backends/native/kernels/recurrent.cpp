@@ -1,0 +1,161 @@
+// The time loop of a recurrent layer. abele/recurrent.py has the equations and the layouts.
+#include "kernels.h"
+#include "simd.h"
+
+namespace abele {
+namespace {
+
+using namespace simd;
+
+// One vector of hidden units of one sequence, in a tensor whose parts are `stride` apart.
+template <class Element>
+struct Parts {
+  Element* data;
+  long stride;
+  int count;
+  ABELE_INLINE Vec operator[](int part) const { return load(data + part * stride, count); }
+  ABELE_INLINE void set(int part, Vec v) const { store(data + part * stride, v, count); }
+};
+using In = Parts<const float>;
+using Out = Parts<float>;
+
+// A thread's sequences and hidden units. Threads that share out the units each keep only their
+// part of the weight in cache, but must meet at every step.
+struct Share {
+  long hidden, products, saved, carried;  // The last three count parts of `hidden` floats.
+  bool by_units;
+  Range rows, units;
+
+  Share(const Team& team, const Recurrence& r)
+      : hidden(r.hidden),
+        products(r.cell == Cell::lstm  ? 4
+                 : r.cell == Cell::gru ? 3
+                                       : 1),
+        saved(products == 1 ? 1 : 4),
+        carried(r.cell == Cell::lstm ? 2 : 1) {
+    const long weights = products * hidden * hidden;
+    by_units = weights > 1 << 17 || (r.batch < 4 * team.size && weights * r.batch > 1 << 16);
+    rows = by_units ? Range{0, r.batch} : team.share(r.batch);
+    units = by_units ? team.share(hidden, kLanes) : Range{0, hidden};
+  }
+
+  // Makes `shape` use a packed copy of this thread's part of the weight.
+  const float* pack(const Team& team, Gemm& shape, const float* weight, float* shared) const {
+    shared += products * hidden * units.begin;
+    gemm_pack(by_units ? team.alone() : team, shape, weight, shared);
+    if (!by_units) team.barrier();
+    shape.packed = true;
+    return shared;
+  }
+
+  template <class Visit>
+  ABELE_INLINE void each(Visit visit) const {
+    for (long row = rows.begin; row < rows.end; ++row) {
+      for (long j = units.begin; j < units.end; j += kLanes)
+        visit(row, j, int(min(kLanes, units.end - j)));
+    }
+  }
+};
+
+// On entry, `gate` holds the products of the previous hidden state.
+ABELE_INLINE void advance(Cell cell, In input, In bias, In before, Out gate, Out after) {
+  const auto product = [&](int part) { return bias.data ? gate[part] + bias[part] : gate[part]; };
+  if (cell == Cell::lstm) {
+    const Vec i = sigmoid(input[0] + product(0)), f = sigmoid(input[1] + product(1));
+    const Vec g = tanh(input[2] + product(2)), o = sigmoid(input[3] + product(3));
+    const Vec c = f * before[1] + i * g;
+    gate.set(0, i), gate.set(1, f), gate.set(2, g), gate.set(3, o);
+    after.set(0, o * tanh(c)), after.set(1, c);
+  } else if (cell == Cell::gru) {
+    const Vec r = sigmoid(input[0] + product(0)), z = sigmoid(input[1] + product(1));
+    const Vec recalled = product(2), n = tanh(input[2] + r * recalled);
+    gate.set(0, r), gate.set(1, z), gate.set(2, recalled), gate.set(3, n);
+    after.set(0, n + z * (before[0] - n));
+  } else {
+    const Vec sum = input[0] + product(0);
+    const Vec h = cell == Cell::tanh ? tanh(sum) : maximum(sum, Vec{});
+    gate.set(0, h), after.set(0, h);
+  }
+}
+
+// `carry` goes from the gradient of `after` to that of `before`, less what the products add.
+ABELE_INLINE void retreat(Cell cell, In d_hidden, In gate, In before, In after, Out d_gate,
+                          Out carry) {
+  const Vec dh = d_hidden[0] + carry[0];
+  if (cell == Cell::lstm) {
+    const Vec i = gate[0], f = gate[1], g = gate[2], o = gate[3], squashed = tanh(after[1]);
+    const Vec dc = carry[1] + dh * o * (1.0f - squashed * squashed);
+    d_gate.set(0, dc * g * i * (1.0f - i));
+    d_gate.set(1, dc * before[1] * f * (1.0f - f));
+    d_gate.set(2, dc * i * (1.0f - g * g));
+    d_gate.set(3, dh * squashed * o * (1.0f - o));
+    carry.set(1, dc * f);
+  } else if (cell == Cell::gru) {
+    const Vec r = gate[0], z = gate[1], n = gate[3], dn = dh * (1.0f - z) * (1.0f - n * n);
+    d_gate.set(0, dn * gate[2] * r * (1.0f - r));
+    d_gate.set(1, dh * (before[0] - n) * z * (1.0f - z));
+    d_gate.set(2, dn * r), d_gate.set(3, dn);
+    carry.set(0, dh * z);
+  } else {
+    const Vec h = gate[0];
+    d_gate.set(0, cell == Cell::tanh ? dh * (1.0f - h * h) : h <= 0.0f ? Vec{} : dh);
+  }
+}
+
+void copy_state(const Share& s, const float* from, long from_part, float* to, long to_part) {
+  for (long part = 0; part < s.carried; ++part) {
+    s.each([&](long row, long j, int n) {
+      const long at = row * s.hidden + j;
+      store(to + part * to_part + at, load(from + part * from_part + at, n), n);
+    });
+  }
+}
+
+}  // namespace
+
+void recurrent_forward(const Team& team, const Recurrence& r, const float* inputs,
+                       const float* initial, const float* weight, const float* bias, float* states,
+                       float* gates, float* shared) {
+  const Share s(team, r);
+  const long h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
+             width = s.saved * h;
+  Gemm shape{s.products, s.rows.size(), s.units.size(), h, 0, h, 1, h * h, 1, h, h, width};
+  weight = s.pack(team, shape, weight + s.units.begin * h, shared);
+  copy_state(s, initial, state, states, history);
+  for (long t = 0; t < r.steps; ++t) {
+    if (s.by_units) team.barrier();
+    gemm(team.alone(), shape, states + s.rows.begin * h, weight, nullptr,
+         gates + s.rows.begin * width + s.units.begin);
+    s.each([&](long row, long j, int n) {
+      float* before = states + row * h + j;
+      advance(r.cell, {inputs + row * s.products * h + j, h, n}, {bias ? bias + j : nullptr, h, n},
+              {before, history, n}, {gates + row * width + j, h, n}, {before + state, history, n});
+    });
+    inputs += s.products * state, gates += s.saved * state, states += state;
+  }
+}
+
+void recurrent_backward(const Team& team, const Recurrence& r, const float* d_hidden,
+                        const float* d_final, const float* states, const float* gates,
+                        const float* weight, float* d_gates, float* d_initial, float* shared) {
+  const Share s(team, r);
+  const long h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
+             width = s.saved * h;
+  Gemm shape{1, s.rows.size(), s.units.size(), s.products * h, 0, width, 1, 0, h, 1, 0, h};
+  shape.accumulate = r.cell == Cell::gru;
+  weight = s.pack(team, shape, weight + s.units.begin, shared);
+  copy_state(s, d_final, state, d_initial, state);
+  for (long t = r.steps - 1; t >= 0; --t) {
+    s.each([&](long row, long j, int n) {
+      const long unit = t * state + row * h + j, gate = (t * r.batch + row) * width + j;
+      retreat(r.cell, {d_hidden + unit, 0, n}, {gates + gate, h, n}, {states + unit, history, n},
+              {states + unit + state, history, n}, {d_gates + gate, h, n},
+              {d_initial + row * h + j, state, n});
+    });
+    if (s.by_units) team.barrier();
+    gemm(team.alone(), shape, d_gates + (t * r.batch + s.rows.begin) * width, weight, nullptr,
+         d_initial + s.rows.begin * h + s.units.begin);
+  }
+}
+
+}  // namespace abele

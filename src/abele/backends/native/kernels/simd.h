@@ -1,0 +1,114 @@
+// What kernels need beside vec.h: sizes, transposition and sums across lanes.
+#pragma once
+
+#include <utility>
+
+#include "../include/vec.h"
+
+// A loop over an array of vectors must be unrolled early for the array to live in registers.
+#define ABELE_UNROLL _Pragma("GCC unroll 16")
+
+namespace abele::simd {
+
+using Vec = vf;
+constexpr int kLanes = W;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+constexpr long min(long a, long b) { return a < b ? a : b; }
+constexpr long max(long a, long b) { return a > b ? a : b; }
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+// The size of the equal pieces, each a multiple of `grain` and about `most` at most, that cover
+// `count`.
+constexpr long even_piece(long count, long most, long grain = 1) {
+  if (count <= most) return max(count, 1);
+  return round_up(ceil_div(count, ceil_div(count, max(most / grain, 1) * grain)), grain);
+}
+
+// Stops the compiler from loading a value again for each instruction that uses it.
+ABELE_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+}
+
+// The first `count` lanes, or all if there are fewer.
+class First {
+ public:
+  explicit First(long count) : count_(min(count, kLanes)) {}
+  ABELE_INLINE Vec load(const float* p) const { return abele::load(p, count_); }
+  ABELE_INLINE void store(float* p, Vec v) const { abele::store(p, v, count_); }
+
+ private:
+  int count_;
+};
+
+// Shuffles see a vector as quads of four floats, because processors shuffle those cheaply.
+constexpr int kQuads = kLanes / 4;
+
+// In each quad, the low or high halves of a and b, interleaved.
+constexpr int zipped(int lane, int high) {
+  return lane % 2 * kLanes + lane / 4 * 4 + high * 2 + lane % 4 / 2;
+}
+// The even or odd quads of a, then those of b.
+constexpr int unzipped(int lane, int odd) { return (lane / 4 * 2 + odd) * 4 + lane % 4; }
+
+template <int (*Source)(int, int), int Half, int... Lane>
+ABELE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Source(Lane, Half)...);
+#else
+  constexpr vi sources{Source(Lane, Half)...};
+  return __builtin_shuffle(a, b, sources);
+#endif
+}
+template <int High>
+ABELE_INLINE Vec zip(Vec a, Vec b) {
+  return shuffle<zipped, High>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+template <int Odd>
+ABELE_INLINE Vec unzip(Vec a, Vec b) {
+  return shuffle<unzipped, Odd>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+ABELE_INLINE void transpose(Vec (&v)[kLanes]) {
+  ABELE_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    const Vec a = zip<0>(v[i], v[i + 2]), b = zip<0>(v[i + 1], v[i + 3]);
+    const Vec c = zip<1>(v[i], v[i + 2]), d = zip<1>(v[i + 1], v[i + 3]);
+    v[i] = zip<0>(a, b), v[i + 1] = zip<1>(a, b), v[i + 2] = zip<0>(c, d), v[i + 3] = zip<1>(c, d);
+  }
+  ABELE_UNROLL for (int stage = 0; stage < kQuads / 2; ++stage) {
+    Vec next[kLanes];
+    ABELE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      const int from = i / 4 * 8 + i % 4;
+      next[i] = unzip<0>(v[from], v[from + 4]);
+      next[i + kLanes / 2] = unzip<1>(v[from], v[from + 4]);
+    }
+    ABELE_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = next[i];
+  }
+}
+
+// Lane i of the result is the sum of all the lanes of v[i].
+ABELE_INLINE Vec sum_each(const Vec* v) {
+  Vec quads[kQuads];
+  ABELE_UNROLL for (int i = 0; i < kQuads; ++i) {
+    const Vec* four = v + 4 * i;
+    const Vec a = zip<0>(four[0], four[2]) + zip<1>(four[0], four[2]);
+    const Vec b = zip<0>(four[1], four[3]) + zip<1>(four[1], four[3]);
+    quads[i] = zip<0>(a, b) + zip<1>(a, b);
+  }
+  ABELE_UNROLL for (int stage = 1; stage <= kQuads / 2; ++stage) {
+    ABELE_UNROLL for (int i = 0; i < kQuads >> stage; ++i) {
+      const Vec a = quads[2 * i], b = quads[2 * i + 1];
+      quads[i] = unzip<0>(a, b) + unzip<1>(a, b);
+    }
+  }
+  return quads[0];
+}
+
+}  // namespace abele::simd

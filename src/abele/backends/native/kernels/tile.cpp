@@ -1,0 +1,3 @@
+#include "tile_loops.h"
+
+void abele::multiply(const Panel& panel) { tile_loops::choose_width<kPanelVectors, false>(panel); }

@@ -1,0 +1,95 @@
+// Calls the kernels from Python. Every function takes the same arguments, which conftest.py fills.
+#include <omp.h>
+
+#include "kernels.h"
+
+using namespace abele;
+
+namespace {
+
+struct Call {
+  const long* sizes;
+  float* const* tensors;
+  float* scratch;
+  int threads, repeats;
+};
+
+template <class Body>
+void run(const Call& call, Body body) {
+  Barrier barrier;
+#pragma omp parallel num_threads(call.threads)
+  {
+    const int rank = omp_get_thread_num();
+    const Team team{rank, omp_get_num_threads(), &barrier, call.scratch + rank * kThreadScratch};
+    for (int i = 0; i < call.repeats; ++i) body(team), team.barrier();
+  }
+}
+
+// An epilogue that adds each block to a dense matrix, so that a block seen twice shows.
+struct Collector {
+  float* total;
+  long rows, columns;
+
+  Epilogue epilogue() { return total ? Epilogue{add, this} : Epilogue{}; }
+
+  static void add(void* context, const Block& block) {
+    const Collector& self = *static_cast<Collector*>(context);
+    for (long i = 0; i < block.rows; ++i) {
+      float* to = self.total + (block.batch * self.rows + block.row + i) * self.columns +
+                  block.column;
+#pragma omp simd
+      for (long j = 0; j < block.columns; ++j) to[j] += block.data[i * block.stride + j];
+    }
+  }
+};
+
+Gemm gemm_shape(const long* s) {
+  return {s[0], s[1], s[2], s[3],  s[4],  s[5],    s[6],
+          s[7], s[8], s[9], s[10], s[11], !!s[12], !!s[13]};
+}
+
+Conv conv_shape(const long* s) {
+  return {s[0],
+          s[1],
+          s[2],
+          s[3],
+          {s[4], s[5], s[6], s[7], s[8], s[9]},
+          {s[10], s[11], s[12], s[13], s[14], s[15]},
+          !!s[16]};
+}
+
+Attention attention_shape(const long* s) {
+  return {s[0], s[1], s[2], s[3], s[4], s[5], s[6] / 1024.0f, !!s[7]};
+}
+
+template <class Element = const float>
+Heads<Element> heads(const Call& call, int index) {
+  const long* strides = call.sizes + 8 + 3 * index;
+  return {call.tensors[index], strides[0], strides[1], strides[2]};
+}
+
+Recurrence recurrence(const long* s) { return {Cell(s[0]), s[1], s[2], s[3]}; }
+
+}  // namespace
+
+#define KERNEL(name, ...)                                          \
+  extern "C" void call_##name(const Call& call) {                  \
+    const long* s = call.sizes;                                    \
+    float* const* t = call.tensors;                                \
+    run(call, [&](const Team& team) { name(team, __VA_ARGS__); }); \
+  }
+
+KERNEL(gemm, gemm_shape(s), t[0], t[1], t[2], t[3], Collector{t[4], s[1], s[2]}.epilogue())
+KERNEL(gemm_pack, gemm_shape(s), t[0], t[1])
+KERNEL(conv_forward, conv_shape(s), t[0], t[1], t[2], t[3], Collector{t[4], 0, s[2]}.epilogue())
+KERNEL(conv_pack, conv_shape(s), t[0], t[1])
+KERNEL(conv_input_grad, conv_shape(s), t[0], t[1], t[2], t[3], Collector{t[4], 0, s[1]}.epilogue())
+KERNEL(conv_weight_grad, conv_shape(s), t[0], t[1], t[2], t[3],
+       Collector{t[4], 0, s[1] / s[3] * s[6] * s[12]}.epilogue())
+KERNEL(attention_forward, attention_shape(s), heads(call, 0), heads(call, 1), heads(call, 2),
+       heads(call, 3), heads<float>(call, 4), t[5])
+KERNEL(attention_backward, attention_shape(s), heads(call, 0), heads(call, 1), heads(call, 2),
+       heads(call, 3), heads(call, 4), heads(call, 5), t[9], heads<float>(call, 6),
+       heads<float>(call, 7), heads<float>(call, 8))
+KERNEL(recurrent_forward, recurrence(s), t[0], t[1], t[2], t[3], t[4], t[5], t[6])
+KERNEL(recurrent_backward, recurrence(s), t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7])

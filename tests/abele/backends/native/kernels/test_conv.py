@@ -1,0 +1,81 @@
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from abele.backends.native.kernels import library
+
+# Batch, input channels, output channels, groups, and for each axis: size, kernel, stride, padding
+# and dilation.
+LARGE = {
+    "three channels": (3, 3, 16, 1, (32, 3, 1, 1, 1), (32, 3, 1, 1, 1)),
+    "stem": (1, 3, 64, 1, (80, 7, 2, 3, 1), (80, 7, 2, 3, 1)),
+    "many channels": (2, 300, 260, 1, (4, 3, 1, 1, 1), (4, 3, 1, 1, 1)),
+    "wide": (2, 64, 80, 1, (15, 3, 1, 1, 1), (30, 3, 1, 1, 1)),
+    "downsampling": (2, 64, 128, 1, (14, 1, 2, 0, 1), (14, 1, 2, 0, 1)),
+    "pointwise": (2, 130, 140, 1, (9, 1, 1, 0, 1), (9, 1, 1, 0, 1)),
+    "thin pointwise": (2, 16, 24, 1, (30, 1, 1, 0, 1), (30, 1, 1, 0, 1)),
+    "depthwise": (2, 100, 100, 100, (28, 5, 2, 2, 1), (28, 5, 2, 2, 1)),
+    "long": (2, 2, 5, 1, (1, 1, 1, 0, 1), (3000, 11, 2, 5, 3)),
+    "patches": (2, 3, 20, 1, (64, 32, 32, 0, 1), (64, 32, 32, 0, 1)),
+    "empty batch": (0, 3, 4, 1, (5, 3, 1, 1, 1), (5, 3, 1, 1, 1)),
+}
+
+
+def random_axis(draw):
+    kernel, dilation = draw.choice([1, 2, 3, 3, 5]), draw.choice([1, 1, 1, 2, 3])
+    padding = draw.choice([0, kernel // 2, draw.randint(0, 5)])
+    size = max(1, (kernel - 1) * dilation + 1 - 2 * padding) + draw.randint(0, 9)
+    return size, kernel, draw.choice([1, 1, 2, 3, 4]), padding, dilation
+
+
+def channels_last(tensor):
+    return tensor.detach().permute(0, 2, 3, 1).float().contiguous()
+
+
+def check(kernels, draw, batch, inputs, outputs, groups, height, width):
+    size, kernel, stride, padding, dilation = zip(height, width, strict=True)
+    x = torch.randn(batch, inputs, *size, requires_grad=True)
+    weight = torch.randn(outputs, inputs // groups, *kernel, requires_grad=True)
+    bias, input_bias = torch.randn(outputs), torch.randn(inputs)
+    y = functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    dy = torch.randn_like(y)
+    dx, dw = torch.autograd.grad(y, (x, weight), dy)
+    x, y, dy, dx = map(channels_last, (x, y, dy, dx))
+    sizes = [batch, inputs, outputs, groups, height[0], y.shape[1], *height[1:]]
+    sizes += [width[0], y.shape[2], *width[1:]]
+    threads = draw.randint(2, 5)
+
+    def compare(name, operands, expected, *, packed=False, shared=(), stores=True):
+        result = torch.full(expected.shape, torch.nan) if stores else None
+        seen = torch.zeros(expected.shape)
+        tensors = [*operands, result, *shared, seen]
+        kernels.agreed(name, [*sizes, packed], tensors, [result, seen], threads)
+        tolerance = 1e-5 * float(expected.abs().max()) if expected.numel() else 0
+        torch.testing.assert_close(seen, expected, rtol=1e-4, atol=tolerance)
+        assert result is None or torch.equal(result, seen)
+
+    compare("conv_forward", [x, weight, bias], y)
+    packed = torch.full((library.conv_packed_size(weight.shape, groups),), torch.nan)
+    kernels("conv_pack", [*sizes, False], [weight, packed], threads)
+    compare("conv_forward", [x, packed, None], y - bias, packed=True)
+    compare("conv_input_grad", [dy, weight, input_bias], dx + input_bias)
+    shared = torch.full((library.conv_weight_grad_shared_size(weight.shape),), torch.nan)
+    compare("conv_weight_grad", [x, dy], dw, shared=[shared], stores=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_stride_padding_dilation_and_groups(kernels, seed):
+    draw = random.Random(seed)
+    for _ in range(15):
+        groups = draw.choice([1, 1, 1, 2, 3])
+        channels = [groups * draw.randint(1, draw.choice([3, 20, 80])) for _ in range(2)] + [groups]
+        if draw.random() < 0.2:
+            channels = [channels[0]] * 3
+        check(kernels, draw, draw.randint(1, 4), *channels, random_axis(draw), random_axis(draw))
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_convolutions_that_take_several_blocks(kernels, name):
+    check(kernels, random.Random(name), *LARGE[name])
