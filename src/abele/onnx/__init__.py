@@ -1,0 +1,39 @@
+"""ONNX models as torch functions, which the engine captures like any other."""
+
+from abele.onnx import ops
+from abele.onnx.errors import ModelError
+from abele.onnx.evaluation import Mode
+from abele.onnx.files import external_path, load_model, model_folder
+from abele.onnx.inference import Inference
+from abele.onnx.interpreter import Interpreter
+from abele.onnx.registry import Op
+from abele.onnx.registry import registered_ops as supported_ops
+from abele.onnx.tensors import (
+    TensorType,
+    from_numpy,
+    onnx_dtype,
+    read_tensor,
+    to_numpy,
+    torch_dtype,
+    write_tensor,
+)
+
+__all__ = [
+    "Inference",
+    "Interpreter",
+    "Mode",
+    "ModelError",
+    "Op",
+    "TensorType",
+    "external_path",
+    "from_numpy",
+    "load_model",
+    "model_folder",
+    "onnx_dtype",
+    "ops",
+    "read_tensor",
+    "supported_ops",
+    "to_numpy",
+    "torch_dtype",
+    "write_tensor",
+]

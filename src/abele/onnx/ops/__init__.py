@@ -1,0 +1,23 @@
+"""The ops, by family. Importing a family registers its ops."""
+
+from abele.onnx.ops import (  # noqa: F401
+    binary,
+    control,
+    decoding,
+    effects,
+    indexing,
+    linear,
+    losses,
+    normalization,
+    quantization,
+    randomness,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    shapes,
+    signals,
+    unary,
+    windows,
+)
