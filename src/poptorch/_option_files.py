@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import inspect
 import json
 import operator
 from collections.abc import Callable
@@ -165,6 +166,6 @@ def apply_json(options: Freezable, text: str) -> None:
         setter: Any = options
         for name in path.split("."):
             setter = _attribute(setter, name)
-        if not callable(setter):
+        if not inspect.ismethod(setter):
             raise ValueError(f"{path!r} is not a setter, such as deviceIterations.")
         setter(*map(_from_json, value if isinstance(value, list) else [value]))

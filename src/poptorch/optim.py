@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from abele import optim as rules
 from poptorch._logging import logger
 
 _Tensors = dict[str, Tensor] | None
@@ -285,3 +286,30 @@ class LAMB(Optimizer, torch.optim.Optimizer):
             "max_weight_norm": 65500.0,
         }
         super().__init__(params, defaults | given)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters on the host, from their `.grad`."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        rule = rules.Adam("lamb", bias_correction=self.bias_correction)
+        for group in self.param_groups:
+            hyper = rules.Hyper(
+                lr=float(group["lr"]),
+                weight_decay=group["weight_decay"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=group["eps"],
+                max_weight_norm=group["max_weight_norm"],
+            ).pack()
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self._update(weight, rule, rules.Values(*hyper.to(weight.device)))
+        return loss
+
+    @torch.no_grad()
+    def _update(self, weight: Any, rule: rules.Rule, hyper: rules.Values) -> None:
+        stored = self.state[weight] or rule.initial(weight, hyper)
+        moments = {name: moment.float() for name, moment in stored.items()}
+        operands = rules.Operands(weight.float(), weight.grad.float(), moments, hyper)
+        updated, self.state[weight] = rule.update(operands, None)
+        weight.copy_(updated)
