@@ -101,7 +101,7 @@ class _Reader:
             case ast.Attribute(owner, name):
                 return _attribute(self._value(owner), name)
             case ast.Call(function, args, keywords) if all(k.arg for k in keywords):
-                named = {k.arg: self._value(k.value) for k in keywords}
+                named = {str(k.arg): self._value(k.value) for k in keywords}
                 return self._value(function)(*map(self._value, args), **named)
             case ast.List(items) | ast.Tuple(items) | ast.Set(items):
                 return _DISPLAYS[type(node)](map(self._value, items))
