@@ -93,6 +93,15 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def mark_as_parameter(tensor: Any) -> None:
+    """Make `isinstance(tensor, Parameter)` true of an instance of a tensor subclass."""
+    tensor._is_param = True
+
+
+BatchNorm = torch.nn.modules.batchnorm._NormBase
+"""The base of every layer that keeps running statistics."""
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The live table of a module's own buffers."""
     return module._buffers

@@ -2,8 +2,10 @@
 
 import abele
 from poptorch import enums as enums
+from poptorch import ops as ops
 from poptorch import optim as optim
 from poptorch import options as options
+from poptorch import poptorch_core as poptorch_core
 from poptorch import profiling as profiling
 from poptorch._attachment import ipuHardwareIsAvailable as ipuHardwareIsAvailable
 from poptorch._attachment import ipuHardwareVersion as ipuHardwareVersion
@@ -15,14 +17,19 @@ from poptorch._blocks import print as print
 from poptorch._blocks import removeBlocks as removeBlocks
 from poptorch._data.accessor import AsynchronousDataAccessor as AsynchronousDataAccessor
 from poptorch._data.loader import DataLoader as DataLoader
+from poptorch._dialect import isRunningOnIpu as isRunningOnIpu
 from poptorch._errors import Error as Error
 from poptorch._errors import RecoverableError as RecoverableError
 from poptorch._errors import UnrecoverableError as UnrecoverableError
 from poptorch._errors import createPoptorchError as createPoptorchError
 from poptorch._logging import setLogLevel as setLogLevel
+from poptorch._poplar_executor import PoplarExecutor as PoplarExecutor
+from poptorch._poplar_executor import inferenceModel as inferenceModel
+from poptorch._poplar_executor import trainingModel as trainingModel
 from poptorch._structures import ICustomArgParser as ICustomArgParser
 from poptorch._structures import registerCustomArgParser as registerCustomArgParser
 from poptorch.enums import *  # noqa: F403
+from poptorch.ops import *  # noqa: F403
 from poptorch.options import *  # noqa: F403
 
 # Libraries choose their code paths by the PopTorch release, so that comes first.

@@ -1,0 +1,180 @@
+"""Chooses the backend that runs a program, and moves it from replay to native code when worth it."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import sys
+import threading
+import time
+import weakref
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from abele import settings
+from abele.backends import native
+from abele.backends.replay import Replay
+from abele.errors import CompilerError
+from abele.graph import calls, tensors_of, value
+from abele.program import Program
+from abele.runtime.frame import Frame
+
+aten = torch.ops.aten
+logger = logging.getLogger("abele")
+
+WORTH_COMPILING = 0.3
+"""Seconds of replay after which compilation starts."""
+WORTH_WAITING = 3.0
+"""Estimated seconds of replay after which a reproducible run waits for native code."""
+
+_builds: weakref.WeakSet[Build] = weakref.WeakSet()
+_warned: set[str] = set()
+
+
+class Build(threading.Thread):
+    """Generates and compiles a program's native code. It holds no state of the model."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(name="abele-build", daemon=True)
+        self.cancel = threading.Event()
+        self.seconds = 0.0
+        self._program = program
+        self._outcome: tuple[native.Source, Path] | Exception = CompilerError("not finished")
+        _builds.add(self)
+        self.start()
+
+    def run(self) -> None:
+        start = time.perf_counter()
+        try:
+            source = native.generate(self._program)
+            self._outcome = source, native.cached(source) or native.build(source, self.cancel)
+        except Exception as error:
+            self._outcome = error
+        self.seconds = time.perf_counter() - start
+        settings.debug(settings.TIMINGS, f"native code took {self.seconds:.3f} s")
+
+    def result(self, progress: bool) -> tuple[native.Source, Path]:
+        """Wait for the code, showing a terminal how long it is taking."""
+        self.join(0.3)
+        if self.is_alive():
+            shown = progress and sys.stderr is not None and sys.stderr.isatty()
+            text = "Compiling the model to native code {desc} {elapsed}"
+            with tqdm(bar_format=text, disable=not shown, leave=False) as display:
+                while self.is_alive():
+                    display.set_description_str("|/-\\"[display.n % 4])
+                    display.update()
+                    self.join(0.1)
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
+@atexit.register
+def _stop_builds() -> None:
+    for build in list(_builds):
+        build.cancel.set()
+        build.join(5)
+
+
+class Chooser:
+    """Holds the executable that should run the next iteration.
+
+    A `reproducible` run changes backend at an iteration that depends on the program alone, so its
+    bits do not depend on the clock or the cache.
+    """
+
+    def __init__(self, program: Program, frame: Frame, progress: bool) -> None:
+        self.mode = settings.backend()
+        self.reproducible = False
+        self.native: native.NativeExecutable | None = None
+        self.build: Build | None = None
+        self._program, self._frame, self._progress = program, frame, progress
+        self._replay: Replay | None = None
+        self._cost = _estimated_seconds(program) if self.mode == "auto" else 0.0
+        self._estimated = self._measured = 0.0
+
+    def prepare(self) -> None:
+        """Do the compiling that must come before the first iteration."""
+        if self.mode == "native" and self.native is None:
+            self._load()
+
+    def code(self) -> tuple[native.Source, Path]:
+        """The native code, built now if need be."""
+        try:
+            return self._started().result(self._progress)
+        except Exception:
+            self.build = None
+            raise
+
+    def executable(self) -> Replay | native.NativeExecutable:
+        self.prepare()
+        if self.native is None and self.mode == "auto":
+            self._consider_switching()
+        if self.native is not None:
+            return self.native
+        if self._replay is None:
+            self._replay = Replay(self._program, self._frame)
+        return self._replay
+
+    def replayed(self, seconds: float) -> None:
+        """Note that one more iteration has been replayed."""
+        self._estimated += self._cost
+        self._measured += seconds
+
+    def close(self) -> None:
+        if self.build is not None:
+            self.build.cancel.set()
+
+    def _started(self) -> Build:
+        if self.build is None:
+            self.build = Build(self._program)
+            weakref.finalize(self, self.build.cancel.set)
+        return self.build
+
+    def _consider_switching(self) -> None:
+        counted = self.reproducible or torch.are_deterministic_algorithms_enabled()
+        if (self._estimated if counted else self._measured) < WORTH_COMPILING:
+            return
+        build = self._started()
+        if self._estimated < WORTH_WAITING if counted else build.is_alive():
+            return
+        try:
+            self._load()
+        except CompilerError as error:
+            self.mode = "replay"
+            reason = str(error).partition("\n")[0]
+            if reason not in _warned:
+                _warned.add(reason)
+                logger.warning("Running on the slower replay backend. %s", error)
+
+    def _load(self) -> None:
+        self.native = native.NativeExecutable(*self.code(), self._frame)
+        self._replay = None
+        logger.debug("Running native code")
+
+
+def _estimated_seconds(program: Program) -> float:
+    """Roughly what replaying one iteration takes, from its shapes alone."""
+    costs = [sum(map(_node_seconds, calls(segment.graph))) for segment in program.segments]
+    repeats = [1] * len(costs)
+    for phase in program.phases:
+        for step in phase.steps:
+            if isinstance(step, int):
+                repeats[step] = phase.micro_batches * phase.replicas
+    return sum(cost * count for cost, count in zip(costs, repeats, strict=True))
+
+
+def _node_seconds(node: Any) -> float:
+    elements = sum(tensor.numel() for tensor in tensors_of(value(node)))
+    products = 0
+    if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+        products = elements * value(node.args[-1]).shape[-2]
+    elif node.target is aten.convolution.default:
+        products = 3 * elements * prod(value(node.args[1]).shape[1:])
+    if getattr(node.target, "is_view", False):
+        elements = 0
+    return 2e-6 + elements * 2e-10 + products * 2e-11

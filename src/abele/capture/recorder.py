@@ -1,0 +1,335 @@
+"""Runs torch code on tensors that hold no data, and writes down the operators that it calls."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from abele import torch_private
+from abele.capture import mutation, shapes
+from abele.capture.canonical import CANONICAL
+from abele.capture.origin import Origins
+from abele.capture.tape import Level, Tape
+from abele.capture.views import View
+from abele.errors import CaptureError
+from abele.graph import Rules, add_input, declare_effect, map_tensors, stand_in, tensors_of, value
+from abele.torch_private import Operator
+
+aten = torch.ops.aten
+
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_thread = threading.local()
+
+
+class Traced(Tensor):
+    """A tensor during capture: it has a shape, strides and a dtype, but no values."""
+
+    view_record: View
+    tape: Tape
+    level: Level
+    __torch_function__ = torch_private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _left_over()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"tensor(<unavailable>, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone() if active() else self
+
+    def __reduce_ex__(self, proto: Any) -> Any:
+        # One that forward left in an attribute must not stop the module from being saved.
+        return stand_in(tuple(self.view_record.layout.shape), self.dtype).__reduce_ex__(proto)
+
+    @property
+    def changed(self) -> bool:
+        """Whether this tensor, or one that shares its memory, has been changed in place."""
+        return self.view_record.root.changes > 0
+
+    def tolist(self) -> Any:
+        return current().data_of(self, ".tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return current().data_of(self, ".numpy()").numpy()
+
+
+def active() -> "Recorder | None":
+    """The recorder of the capture that this thread is in, if any."""
+    return getattr(_thread, "recorder", None)
+
+
+def current() -> "Recorder":
+    recorder = active()
+    if recorder is None:
+        raise _left_over()
+    return recorder
+
+
+def _left_over() -> CaptureError:
+    return CaptureError(
+        "This tensor was made while a model was being compiled, and holds no values. "
+        "Return it from forward, or copy it into a buffer, to see what it holds at run time."
+    )
+
+
+class Recorder(torch_private.DispatchMode):
+    """One capture. Each table of `rules` is tried on an operator in turn."""
+
+    def __init__(self, *rules: Rules) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.origins = Origins()
+        self._rules = (*rules, CANONICAL)
+        self._applying: list[tuple[int, Operator]] = []
+        self._lifted: dict[int, tuple[Tensor, Traced]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator["Recorder"]:
+        outer, _thread.recorder = active(), self
+        try:
+            with torch.inference_mode(False), torch_private.replaying_views(True), self:
+                yield self
+        finally:
+            _thread.recorder = outer
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let torch work on real tensors."""
+        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+            yield
+
+    def input(self, shape: Sequence[int], dtype: torch.dtype) -> Traced:
+        """A new placeholder of the innermost graph."""
+        tensor: Traced = self.adopt(add_input(self.tape.graph, stand_in(tuple(shape), dtype)))
+        return tensor
+
+    def input_like(self, tensor: Tensor) -> Traced:
+        with self.paused():
+            return self.input(tensor.shape, tensor.dtype)
+
+    def adopt(self, node: fx.Node) -> Any:
+        """A contiguous tensor that holds `node`, or a list of them for a node with several."""
+        with self.paused():
+            return self._results(node, value(node))
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        """The node for what `tensor` holds now, in the innermost graph."""
+        with self.paused():
+            return self._node(self._lift(tensor))
+
+    def traced(self, tensor: Tensor) -> Traced:
+        """`tensor`, or for a real one the constant that stands for it."""
+        with self.paused():
+            return self._lift(tensor)
+
+    def call(self, target: Any, args: Sequence[Any], like: Any) -> Any:
+        """Record `target(*args)` as one node, whose results are shaped like `like`."""
+        with self.paused():
+            self.tape.origin = self.origins.here()
+            nodes = map_tensors(lambda tensor: self._node(self._lift(tensor)), args)
+            node = self.tape.add(target, nodes, like)
+            return self._results(node, value(node))
+
+    def constant_value(self, tensor: Tensor) -> Tensor | None:
+        """The values of `tensor`, if it was computed from constants alone."""
+        with self.paused():
+            node = self._node(self._lift(tensor))
+            return self.tape.evaluate(node).clone() if self.tape.is_static(node) else None
+
+    def data_of(self, tensor: Tensor, reader: str) -> Tensor:
+        """The same, or an error that blames `reader`."""
+        data = self.constant_value(tensor)
+        if data is None:
+            raise CaptureError(
+                f"{reader}{self.origins.here()} needs a tensor's values, but the model is compiled "
+                "once for all values, so neither Python numbers nor shapes can depend on them. "
+                "Keep the value in a tensor, and use torch.where or a mask of a fixed shape."
+            )
+        return data
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_private.without_function_modes():
+            if not self._applying:
+                self.tape.origin = self.origins.here()
+            if func.namespace == "profiler":
+                return func(*args, **(kwargs or {}))
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for number, table in enumerate(self._rules):
+            rule = table.get(operator)
+            if rule is not None and (number, operator) not in self._applying:
+                result = self._inside((number, operator), rule, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+        if torch_private.is_composite(operator):
+            return self._inside((-1, operator), torch_private.decompose, operator, args, kwargs)
+        if mutation.written_arguments(operator):
+            return self._mutate(operator, args, kwargs)
+        args, kwargs = map_tensors(self._lift, (args, kwargs))
+        if operator is aten.lift_fresh.default:
+            return self._wrap(args[0].view_record)
+        if operator.is_view or operator is aten._unsafe_view.default:
+            return self._wrap(self._seen(args[0]).derive(operator, args[1:], kwargs))
+        if _depends_on_data(operator, kwargs):
+            return self._fold(operator, args, kwargs)
+        if _is_random(operator):
+            raise CaptureError(
+                f"The random operator {operator}{self.tape.origin} is not supported. "
+                "Build its distribution from torch.rand or torch.randn."
+            )
+        if not torch_private.schema(operator).returns:
+            declare_effect(operator)
+        return self._record(operator, args, kwargs, may_run=operator.namespace == "aten")
+
+    def _inside(self, mark: tuple[int, Operator], function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Record what `function` does on behalf of an operator."""
+        self._applying.append(mark)
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            self._applying.pop()
+
+    def _record(
+        self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: bool
+    ) -> Any:
+        layouts = shapes.infer(target, args, kwargs, may_run)
+        copies = target in (aten.clone.default, aten._to_copy.default)
+        if copies and layouts.dtype == args[0].dtype:
+            return self._wrap(View(layouts, self._node(args[0])))
+        kept = {name: item for name, item in kwargs.items() if name not in _PLACEMENT}
+        nodes, options = map_tensors(self._node, (args, kept))
+        return self._results(self.tape.add(target, nodes, layouts, **options), layouts)
+
+    def _results(self, node: fx.Node, layouts: Any) -> Any:
+        if isinstance(layouts, Tensor):
+            return self._wrap(View(layouts, node))
+        if not isinstance(layouts, list | tuple):
+            return layouts
+        parts = [
+            None if part is None else self._results(self.tape.add(getitem, (node, i), part), part)
+            for i, part in enumerate(layouts)
+        ]
+        return type(layouts)(parts)
+
+    def _fold(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compute an operator that needs values now, which only constants have."""
+        scalar = operator is aten._local_scalar_dense.default
+        reader = ".item(), or the use of a tensor as a number or a condition,"
+        if not scalar:
+            reader = f"The operator {torch_private.operator_name(operator)}"
+        args, kwargs = map_tensors(lambda tensor: self.data_of(tensor, reader), (args, kwargs))
+        return map_tensors(self._lift, operator(*args, **kwargs))
+
+    def _mutate(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        targets = mutation.written_values(operator, args, kwargs)
+        twin = mutation.functional_twin(operator)
+        if torch.Tag.inplace_view in operator.tags:
+            self._become(args[0], self._new_geometry(operator, twin, args, kwargs))
+            return args[0]
+        if twin is None:
+            lifted, options = map_tensors(self._lift, (args, kwargs))
+            may_run = operator.namespace == "aten"
+            result, *fresh = self._record(mutation.OnCopies(operator), lifted, options, may_run)
+        else:
+            names = {name for _, name in mutation.written_arguments(operator)}
+            options = {name: item for name, item in kwargs.items() if name not in names}
+            result = fresh = self._dispatch(twin, args, options)
+        for target, new in zip(tensors_of(targets), list(tensors_of(fresh)), strict=True):
+            self._assign(self._lift(target), new)
+        returns = torch_private.schema(operator).returns
+        if returns and all(item.alias_info is not None for item in returns):
+            return targets[0] if len(returns) == 1 else tuple(targets)
+        return result if returns else None
+
+    def _new_geometry(
+        self, operator: Operator, twin: Operator | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Traced:
+        result: Traced
+        if operator is aten.resize_.default and args[0].numel() == 0:
+            result = self._dispatch(aten.new_zeros.default, args[:2], {})
+        elif operator is aten.resize_.default:
+            result = self._dispatch(aten.view.default, args[:2], {})
+        elif twin is not None and twin.is_view:
+            result = self._dispatch(twin, args, kwargs)
+        else:
+            raise CaptureError(
+                f"{torch_private.operator_name(operator)}{self.tape.origin} replaces a tensor's "
+                "memory, which a compiled model cannot do. Use copy_ or make a new tensor."
+            )
+        return result
+
+    def _become(self, tensor: Tensor, other: Traced) -> None:
+        traced = self._lift(tensor)
+        traced.view_record = other.view_record
+        torch_private.reshape_hollow(traced, other.view_record.layout)
+
+    def _assign(self, target: Traced, new: Tensor) -> None:
+        if not torch.can_cast(new.dtype, target.dtype):
+            raise RuntimeError(
+                f"result type {new.dtype} can't be cast to the desired output type {target.dtype}"
+            )
+        new = self._dispatch(aten._to_copy.default, (new,), {"dtype": target.dtype})
+        if new.shape != target.shape:
+            if target.numel() != 0:
+                raise RuntimeError(
+                    f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+                    f"{list(new.shape)}"
+                )
+            self._become(target, self._lift(new))
+            return
+        target.view_record.write(self.tape, self._node(self._lift(new)))
+
+    def _lift(self, tensor: Tensor) -> Traced:
+        if isinstance(tensor, Traced):
+            if tensor.tape is not self.tape:
+                raise _left_over()
+            return tensor
+        known = self._lifted.get(id(tensor))
+        if known is None or known[1].level not in self.tape.levels:
+            layout = torch.empty_like(tensor, device="meta", requires_grad=False)
+            known = tensor, self._wrap(View(layout, self.tape.constant(tensor)))
+            self._lifted[id(tensor)] = known
+        return known[1]
+
+    def _seen(self, tensor: Traced) -> View:
+        """The view behind `tensor`, noting for each open body that it used a tensor from outside."""
+        view = tensor.view_record
+        if tensor.requires_grad:
+            for level in reversed(self.tape.levels):
+                if tensor.level is level:
+                    break
+                level.differentiable[id(tensor)] = tensor
+        return view
+
+    def _node(self, tensor: Traced) -> fx.Node:
+        return self.tape.local(self._seen(tensor).read(self.tape))
+
+    def _wrap(self, view: View) -> Traced:
+        tensor = torch_private.hollow_tensor(Traced, view.layout)
+        tensor.view_record, tensor.tape, tensor.level = view, self.tape, self.tape.levels[-1]
+        return tensor
+
+
+def _depends_on_data(operator: Operator, kwargs: dict[str, Any]) -> bool:
+    if _NEEDS_DATA.isdisjoint(operator.tags):
+        return False
+    # The first two are tagged for arguments (a mask, a tensor of lengths) that rules remove.
+    fixed = operator in (aten.index.Tensor, aten._ctc_loss.default)
+    return not fixed and kwargs.get("output_size") is None
+
+
+def _is_random(operator: Operator) -> bool:
+    # Attention is tagged for its dropout, which the CPU kernel does not offer.
+    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator)

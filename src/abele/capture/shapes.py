@@ -1,0 +1,70 @@
+"""Finds the shapes, strides and dtypes of an operator's results without the data."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abele.graph import frozen, map_tensors, tensors_of
+
+_LARGEST_TRIAL = 1 << 21
+_REMEMBERED = 20_000
+_known: dict[Any, Any] = {}
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def geometry(tensor: Tensor) -> Geometry:
+    return Geometry(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: bool) -> Any:
+    """The result of `operator`, as meta tensors that the caller must not change.
+
+    If `may_run`, a small case is tried on zeros first. That is many times quicker than torch's
+    Python shape functions, and gives exactly the strides and the errors of eager PyTorch.
+    """
+    key = (operator, frozen((args, kwargs), geometry), torch.get_default_dtype())
+    if key in _known:
+        return _known[key]
+    small = sum(tensor.numel() for tensor in tensors_of((args, kwargs))) <= _LARGEST_TRIAL
+    first, second = ("cpu", "meta") if may_run and small else ("meta", "cpu")
+    try:
+        result = _run_on(first, operator, args, kwargs)
+    except Exception as error:
+        if first == "cpu" and not _fails_on_zeros(error):
+            raise
+        try:
+            result = _run_on(second, operator, args, kwargs)
+        except Exception:
+            if first == "cpu":
+                raise error from None
+            raise
+    if len(_known) >= _REMEMBERED:
+        _known.clear()
+    if may_run:
+        _known[key] = result
+    return result
+
+
+def _fails_on_zeros(error: Exception) -> bool:
+    """Whether the values, rather than the shapes or dtypes, may be what the operator refused."""
+    signs = ("ZeroDivisionError", "singular", "positive", "allocated size", "sum of", "offsets")
+    return isinstance(error, torch.linalg.LinAlgError) or any(sign in str(error) for sign in signs)
+
+
+def _run_on(device: str, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def zeros(tensor: Tensor) -> Tensor:
+        shape, stride, dtype = geometry(tensor)
+        extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        return torch.zeros(max(extent, 0), dtype=dtype, device=device).as_strided(shape, stride)
+
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": torch.device(device), "pin_memory": None}
+    result = operator(*map_tensors(zeros, args), **map_tensors(zeros, kwargs))
+    return map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), result)

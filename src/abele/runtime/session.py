@@ -1,0 +1,195 @@
+"""A step with its state: the object that a front end calls."""
+
+import os
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from abele import optim
+from abele.backends.auto import Chooser
+from abele.errors import AbeleError
+from abele.program import Role, Slot
+from abele.runtime.frame import Frame
+from abele.runtime.loop import run_iterations
+from abele.step import Keep, Step, names
+from abele.step.assembly import Stream
+
+
+class Session:
+    """Owns the memory of one step and runs it. All state starts at zero.
+
+    State is named as in `abele.step.names`. Each slot of it is read and written as a stack, with
+    one piece for each replica if replicas can differ, and otherwise a single piece.
+    """
+
+    def __init__(self, step: Step, progress: bool = True) -> None:
+        self.step = step
+        self.frame = Frame(step.program.slots)
+        self.chooser = Chooser(step.program, self.frame, progress)
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
+        self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
+        self._hypers: Sequence[optim.Hyper] = ()
+        with torch.inference_mode(False):
+            for index, slot in enumerate(step.program.slots):
+                if index in step.fixed:
+                    self.frame.bind(index, step.fixed[index])
+                elif slot.role in (Role.STATE, Role.SCRATCH):
+                    self.frame.bind(index, self._new_stack(slot))
+        self.write(names.SEED, torch.tensor(secrets.randbits(31)))
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "native" or "replay"."""
+        return "replay" if self.chooser.native is None else "native"
+
+    def prepare(self) -> None:
+        """Compile now whatever the first run would wait for."""
+        self.chooser.prepare()
+
+    def close(self) -> None:
+        """Stop any compilation that is going on in the background."""
+        self.chooser.close()
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run one call's iterations.
+
+        Each input is contiguous and holds its micro-batches in order, replica fastest. Each output
+        is a fresh tensor of the shape (micro-batches kept, replicas, *its own shape).
+        """
+        if os.getpid() != self._process:
+            raise AbeleError(
+                "A compiled model cannot run in a forked child of the process that compiled it. "
+                "Wrap the model in the child, or start the child with the 'spawn' method."
+            )
+        frame, step = self.frame, self.step
+        with self._lock:
+            for index, tensor in zip(self._inputs, inputs, strict=True):
+                self._check_input(frame.slots[index], tensor)
+                frame.bind(index, tensor)
+            for index, stream in zip(self._outputs, step.outputs, strict=True):
+                slot, make = frame.slots[index], torch.zeros if stream.summed else torch.empty
+                iterations, micro_batches, replicas = stream.pieces
+                shape = (iterations * micro_batches, replicas, *slot.shape)
+                frame.bind(index, make(shape, dtype=slot.dtype, device="cpu"))
+            try:
+                run_iterations(step.program, frame, self.chooser, step.layout.iterations)
+                stacks = [frame.stacks[index] for index in self._outputs]
+            except BaseException:
+                self._roll_back()
+                raise
+            finally:
+                for index in self._inputs + self._outputs:
+                    frame.stacks[index] = _NOTHING
+        return list(map(self._gathered, stacks, step.outputs))
+
+    def holds(self, name: str) -> bool:
+        return name in self.step.index
+
+    def read(self, name: str) -> Tensor:
+        """A copy of the stack in a slot of state."""
+        with self._lock:
+            return self._stack(name).clone()
+
+    def read_into(self, name: str, target: Tensor) -> None:
+        """Copy the first replica's piece of a slot into `target`."""
+        with self._lock:
+            target.copy_(self._stack(name)[0])
+
+    def write(self, name: str, value: Tensor) -> None:
+        """Set a slot of state from one piece for all replicas, or from a whole stack."""
+        with self._lock:
+            for slot in (name, names.committed(name)):
+                if slot == name or self.holds(slot):
+                    self._stack(slot).copy_(value.detach())
+            self.frame.version += 1
+
+    def set_hypers(self, hypers: Sequence[optim.Hyper], loss_scale: float = 1.0) -> None:
+        """Give each group of weights its hyper-parameters."""
+        values = {names.hyper(group): hyper.pack() for group, hyper in enumerate(hypers)}
+        values[names.LOSS_SCALE] = torch.tensor(float(loss_scale))
+        with self._lock:
+            self._hypers = hypers
+            for name in filter(self.holds, values):
+                self.write(name, values[name])
+
+    def moments(self, weight: str) -> Mapping[str, str]:
+        """The slot of each moment that the optimizer keeps for `weight`."""
+        slots = {which: names.moment(weight, which) for which in optim.MOMENTS}
+        return {which: slot for which, slot in slots.items() if self.holds(slot)}
+
+    def reset_moments(self) -> None:
+        """Start the optimizer afresh. The weights and hyper-parameters must have been set."""
+        optimizer = self.step.optimizer
+        if optimizer is None:
+            return
+        values = [optim.Values(*hyper.pack()) for hyper in self._hypers]
+        for weight in self.step.trained:
+            rule, hyper = optimizer.rules[weight], values[optimizer.groups.get(weight, 0)]
+            stack = self._stack(names.variable(weight))
+            for which, moment in rule.initial(stack, hyper).items():
+                self.write(names.moment(weight, which), moment)
+
+    @property
+    def random_state(self) -> list[int]:
+        """The seed, then the generators' counts. Setting it also makes runs reproducible."""
+        return [int(self._stack(name)[0]) if self.holds(name) else 0 for name in _RANDOM]
+
+    @random_state.setter
+    def random_state(self, state: Sequence[int]) -> None:
+        self.chooser.reproducible = True
+        for name, number in zip(_RANDOM, [*state, 0, 0], strict=False):
+            if self.holds(name):
+                self.write(name, torch.tensor((number + 2**63) % 2**64 - 2**63))
+
+    def _new_stack(self, slot: Slot) -> Tensor:
+        replicas = self.step.layout.replicas if slot.steps[2] else 1
+        shape = slot.shape if replicas == 1 else (replicas, *slot.shape)
+        return torch.zeros(shape, dtype=slot.dtype, device="cpu")
+
+    def _stack(self, name: str) -> Tensor:
+        index = self.step.index[name]
+        slot, stack = self.frame.slots[index], self.frame.stacks[index]
+        return stack.unsqueeze(0) if stack.shape == slot.shape else stack
+
+    def _check_input(self, slot: Slot, tensor: Tensor) -> None:
+        """Native code would read past the end of an input that is not as it was promised."""
+        layout = self.step.layout
+        pieces = layout.iterations * layout.accumulation * (layout.replicas if slot.steps[2] else 1)
+        size = pieces * prod(slot.shape)
+        usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
+        if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
+            raise AbeleError(
+                f"{slot.name} must be a contiguous CPU tensor of {size} {slot.dtype} elements that "
+                f"needs no gradient, but it has {tensor.numel()} of {tensor.dtype}."
+            )
+
+    def _roll_back(self) -> None:
+        """Undo what the micro-batches of an unfinished update did to buffers and random state."""
+        for name in self.step.index:
+            if self.holds(names.committed(name)):
+                self._stack(name).copy_(self._stack(names.committed(name)))
+
+    def _gathered(self, stack: Tensor, stream: Stream) -> Tensor:
+        layout = self.step.layout
+        if stream.keep is Keep.LAST or stream.summed:
+            if stream.pieces[2] == layout.replicas:
+                return stack
+            return stack.repeat_interleave(layout.replicas, 1)
+        whole = (layout.iterations, layout.accumulation, layout.replicas)
+        if stream.pieces != whole:
+            shape = stack.shape[2:]
+            stack = stack.view(*stream.pieces, *shape).expand(*whole, *shape).flatten(0, 1)
+            stack = stack.sum(0, keepdim=True) if stream.keep is Keep.SUM else stack.contiguous()
+        if stream.period > 1 and stream.keep is Keep.ALL:
+            return stack[stream.period - 1 :: stream.period].contiguous()
+        return stack
+
+
+_RANDOM = (names.SEED, names.DRAWS, names.ROUNDINGS)
+_NOTHING = torch.empty(0)

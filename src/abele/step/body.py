@@ -1,0 +1,71 @@
+"""Captures one phase of a step as a graph over named slots."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, fx
+
+from abele import settings
+from abele.capture import Recorder, Traced
+from abele.context import Context, within
+from abele.generator import Generator
+from abele.graph import inputs, value
+from abele.passes.guards import GUARDS
+from abele.passes.half import HALF
+from abele.passes.random import RANDOM
+from abele.passes.simplify import simplify
+from abele.step import names
+
+
+class Body:
+    """Code run under `recording` reads slots as tensors; those that it changes are written back."""
+
+    def __init__(self, replicas: int) -> None:
+        self.recorder = Recorder(RANDOM, GUARDS, HALF)
+        self.replicas = replicas
+        self.reads: dict[str, Traced] = {}
+        self.writes: dict[str, fx.Node] = {}
+        self.graph = self.recorder.tape.graph
+        self._generators: dict[str, Generator] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator["Body"]:
+        replica = self.read(names.REPLICA, (), torch.int64)
+        context = Context(self.replicas, replica, self.generator(names.DRAWS, replica))
+        with self.recorder.recording(), within(context), torch.no_grad():
+            yield self
+            self._finish()
+
+    def read(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Traced:
+        if name not in self.reads:
+            self.reads[name] = self.recorder.input(shape, dtype)
+        return self.reads[name]
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        self.writes[name] = self.recorder.node(tensor)
+
+    def generator(self, counter: str, stream: Tensor) -> Generator:
+        """A generator whose count, kept in the slot `counter`, grows each time that it is used."""
+        if counter not in self._generators:
+            seed, count = (self.read(name, (), torch.int64) for name in (names.SEED, counter))
+            self._generators[counter] = Generator(seed, count, stream)
+        return self._generators[counter]
+
+    def slots(self) -> dict[str, Tensor]:
+        """The shape and dtype of every slot that the body names."""
+        placeholders = dict(zip(self.reads, inputs(self.graph), strict=True))
+        return {name: value(node) for name, node in (placeholders | self.writes).items()}
+
+    def _finish(self) -> None:
+        for counter, generator in self._generators.items():
+            if generator.draws:
+                self.write(counter, self.reads[counter] + 1)
+        for name, tensor in self.reads.items():
+            if names.kind(name) == "variable" and tensor.changed and name not in self.writes:
+                self.write(name, tensor)
+        with self.recorder.paused():
+            self.graph.output(tuple(self.writes.values()))
+            self.graph = simplify(self.graph)
+        if settings.debugging(settings.GRAPHS):
+            settings.debug(settings.GRAPHS, self.graph)

@@ -1,0 +1,219 @@
+"""Keeps a module in step with the executor that trains it. All the tricks that takes are here.
+
+Training changes only the executor's copy of the weights. While the module's tensors are out of
+date, each has a class that fetches the new values when they are first read, and then steps aside.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abele import torch_private
+from abele.graph import tensors_of
+from abele.runtime.session import Session
+from abele.step import names
+from poptorch._errors import Error
+from poptorch._logging import backend_logger, logger
+from poptorch._variables import Home
+
+_PROPERTIES = "shape dtype device layout ndim requires_grad grad grad_fn is_leaf is_cpu is_meta"
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__hash__")),
+}
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Work on real tensors even if a garbage collection interrupts some model's compilation."""
+    with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+        yield
+
+
+class Mirror:
+    """The module's tensors and the session's copies of them."""
+
+    def __init__(self, homes: Mapping[str, Home], session: Session):
+        self._homes, self._session = homes, session
+        step = session.step
+        self._changing = [name for name in homes if name in step.trained or name in step.changed]
+        self._watched: list[Tensor] = []
+        self.stale = False
+        self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
+        """Gives the function that should make an implicit pull, if it still exists."""
+
+    def push(self, chosen: Iterable[str] | None = None) -> None:
+        """Copy the host's tensors, as they are, to the session."""
+        if chosen is None:
+            backend_logger.info("Writing weights from host to IPU memory")
+            self._unwatch()
+        tensors = {
+            name: self._homes[name].tensor for name in (self._homes if chosen is None else chosen)
+        }
+        for name, tensor in tensors.items():
+            slot = self._session.frame.slots[self._session.step.index[names.variable(name)]]
+            if tensor.shape != slot.shape:
+                raise Error(
+                    f"{name} now has the shape {list(tensor.shape)}, but the model was compiled "
+                    f"for {list(slot.shape)}. Call destroy() and compile it again."
+                )
+        for name, tensor in tensors.items():
+            self._session.write(names.variable(name), tensor.detach())
+
+    def pull(self) -> None:
+        """Copy into the host's tensors whatever the step changes."""
+        backend_logger.info("Writing weights from IPU to host")
+        with _plain_torch(), torch.no_grad():
+            for name in self._changing:
+                self._session.read_into(names.variable(name), self._homes[name].tensor)
+            self._unwatch()
+
+    def refresh(self) -> bool:
+        """Pull if the host is out of date, and say whether it was."""
+        if not self.stale:
+            return False
+        logger.debug("Implicit copyWeightsToHost()")
+        (self.on_read() or self.pull)()
+        self._unwatch()
+        return True
+
+    def mark_stale(self) -> None:
+        if self.stale:
+            return
+        for name in self._changing:
+            tensor = self._homes[name].tensor
+            if isinstance(tensor, _Stale):  # Another executor trains it too.
+                vars(tensor)["_mirror"].refresh()
+            vars(tensor)["_mirror"] = self
+            tensor.__class__ = _stale_class(type(tensor))
+            self._watched.append(tensor)
+        self.stale = True
+
+    def _unwatch(self) -> None:
+        while self._watched:
+            tensor = self._watched.pop()
+            tensor.__class__ = type(tensor).__bases__[1]
+            del vars(tensor)["_mirror"]
+        self.stale = False
+
+
+class _Stale:
+    """Mixed into the class of a host tensor whose newest value is in a session."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with torch_private.without_function_modes():
+                return func(*args, **(kwargs or {}))
+        for tensor in tensors_of((args, kwargs)):
+            _refreshed(tensor)
+        return func(*args, **(kwargs or {}))
+
+    def __repr__(self) -> str:
+        return repr(_refreshed(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _refreshed(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _refreshed(self).__deepcopy__(memo)
+
+
+def _refreshed(tensor: Any) -> Any:
+    if isinstance(tensor, _Stale):
+        vars(tensor)["_mirror"].refresh()
+    return tensor
+
+
+@cache
+def _stale_class(base: type) -> type:
+    return type(base.__name__, (_Stale, base), {"__slots__": ()})
+
+
+class Wrapping:
+    """What a module that is wrapped for training knows about its executor."""
+
+    def __init__(self, module: nn.Module, destroy: Callable[[], None]):
+        if wrapping_of(module):
+            raise RuntimeError(
+                "Model has already been wrapped in 'poptorch.trainingModel'. Call model.destroy() "
+                "on the model to unwrap before wrapping again."
+            )
+        self.mirror: Mirror | None = None
+        self.pulls = 0
+        self._module = weakref.ref(module)
+        self._destroy = weakref.WeakMethod(destroy)
+        self._original = type(module)
+        self._wrapper = _wrapper_class(self._original, self)
+        self.wrap()
+
+    def refresh(self) -> None:
+        if self.mirror is not None:
+            self.mirror.refresh()
+
+    def wrap(self) -> None:
+        if (module := self._module()) is not None and type(module) is self._original:
+            module.__class__ = self._wrapper
+
+    def unwrap(self) -> None:
+        if (module := self._module()) is not None and type(module) is self._wrapper:
+            module.__class__ = self._original
+
+    def destroy(self) -> None:
+        if destroy := self._destroy():
+            destroy()
+        self.unwrap()
+
+
+def wrapping_of(module: nn.Module) -> Wrapping | None:
+    return vars(type(module)).get("_abele_wrapping")
+
+
+def _wrapper_class(original: Any, wrapping: Wrapping) -> type:
+    def named_parameters(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        wrapping.refresh()
+        return original.named_parameters(self, *args, **kwargs)
+
+    def unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: nn.Module, *args: Any) -> Any:
+            wrapping.refresh()
+            with unwrapping(self):
+                return method(self, *args)
+
+        return call
+
+    members = {
+        "_abele_wrapping": wrapping,
+        "__module__": original.__module__,
+        "destroy": lambda self: wrapping.destroy(),
+        "named_parameters": named_parameters,
+        "__reduce_ex__": unwrapped(_reduced),
+    }
+    if hasattr(original, "__deepcopy__"):
+        members["__deepcopy__"] = unwrapped(original.__deepcopy__)
+    return type(original)(f"Poptorch{original.__name__}", (original,), members)
+
+
+def _reduced(module: nn.Module, protocol: int) -> Any:
+    # Protocol 2's form names the class in a way that pickle checks against the wrapped object.
+    return module.__reduce_ex__(1)
+
+
+@contextmanager
+def unwrapping(module: nn.Module) -> Iterator[None]:
+    """Give a module its own class for a while."""
+    wrapping = wrapping_of(module)
+    if wrapping:
+        wrapping.unwrap()
+    try:
+        yield
+    finally:
+        if wrapping:
+            wrapping.wrap()

@@ -1,0 +1,108 @@
+"""A module's parameters and buffers: where they are, and their stand-ins during compilation."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from abele import torch_private
+from abele.capture import Traced, current
+from abele.step import Variable
+from poptorch._dialect import held_dtype
+from poptorch._errors import Error
+
+
+@dataclass
+class Home:
+    """Every place in a module that holds one tensor. There are several if it is tied."""
+
+    is_parameter: bool
+    is_statistic: bool
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    @property
+    def tensor(self) -> Tensor:
+        table, key = self.places[0]
+        tensor: Tensor = table[key]
+        return tensor
+
+    def describe(self) -> Variable:
+        return Variable(tuple(self.tensor.shape), held_dtype(self.tensor.dtype))
+
+
+def find_homes(module: nn.Module) -> dict[str, Home]:
+    """The parameters and buffers of `module`, each under the first of its names."""
+    by_identity: dict[int, tuple[str, Home]] = {}
+    tables = ((torch_private.own_parameters, True), (torch_private.own_buffers, False))
+    for table_of, is_parameter in tables:
+        for prefix, layer in module.named_modules():
+            is_statistic = not is_parameter and isinstance(layer, torch_private.BatchNorm)
+            for key, tensor in table_of(layer).items():
+                if tensor is None:
+                    continue
+                name = f"{prefix}.{key}" if prefix else key
+                if nn.parameter.is_lazy(tensor):
+                    raise Error(
+                        f"{name} belongs to a lazy module and has no shape yet. "
+                        "Call the module once on the host before you wrap it."
+                    )
+                found = by_identity.setdefault(id(tensor), (name, Home(is_parameter, is_statistic)))
+                found[1].places.append((table_of(layer), key))
+    return dict(by_identity.values())
+
+
+@contextmanager
+def substituted(
+    module: nn.Module, homes: Mapping[str, Home], twins: Mapping[str, Tensor]
+) -> Iterator[None]:
+    """Put `twins` in place of the module's tensors, and leave the module as it was afterwards."""
+    layers = list(module.modules())
+    tables = [
+        f(layer)
+        for layer in layers
+        for f in (torch_private.own_parameters, torch_private.own_buffers)
+    ]
+    saved_tables = [dict(table) for table in tables]
+    saved_attributes = [dict(vars(layer)) for layer in layers]
+    try:
+        for name, home in homes.items():
+            if home.is_parameter:
+                torch_private.mark_as_parameter(twins[name])
+            for table, key in home.places:
+                table[key] = twins[name]
+        yield
+        for name, home in homes.items():
+            _check_still_there(name, home, twins[name])
+    finally:
+        for table, saved in zip(tables, saved_tables, strict=True):
+            table.clear()
+            table.update(saved)
+        for layer, before in zip(layers, saved_attributes, strict=True):
+            _settle_attributes(vars(layer), before)
+
+
+def _check_still_there(name: str, home: Home, twin: Tensor) -> None:
+    kind = "Parameter" if home.is_parameter else "Buffer"
+    for table, key in home.places:
+        now = table.get(key)
+        if now is None:
+            raise Error(f"{kind} {name} is removed from the model when calling the forward method.")
+        if now is not twin and home.is_statistic:
+            twin.copy_(now.detach())
+        elif now is not twin:
+            raise Error(
+                f"{kind} {name} is reassigned within the model when calling the forward method. "
+                f"This is not supported. Consider using self.{name}.copy_(src) to copy data from a "
+                "source tensor, where src is the name of the source tensor."
+            )
+
+
+def _settle_attributes(attributes: dict[str, Any], before: Mapping[str, Any]) -> None:
+    """Give values to the tensors that forward cached in attributes, or else undo the caching."""
+    recorder = current()
+    for key, item in list(attributes.items()):
+        if isinstance(item, Traced) and item.tape is recorder.tape:
+            value = recorder.constant_value(item) if item.level in item.tape.levels else None
+            attributes[key] = before.get(key, item) if value is None else value
