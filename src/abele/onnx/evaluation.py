@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,22 +73,6 @@ class Body:
             own.update(Call(node, graph, values, self.context).results())
         return [values.get(name) for name in graph.outputs]
 
-    def shapes(self, *arguments: Any) -> list[Any]:
-        """Stand-ins for the results, found without computing, printing or recording anything."""
-        recorder = capture.active()
-        used = self.graph.free.union(self.graph.inputs[len(arguments) :])
-        with recorder.paused() if recorder else nullcontext():
-            outer = {name: self._stand_in(name, self.outer[name]) for name in used}
-            pairs = zip(self.graph.inputs, arguments, strict=False)
-            body = Body(self.graph, outer, Context(self.context.mode, torch.device("meta")))
-            return body(*(self._stand_in(name, value) for name, value in pairs))
-
-    def _stand_in(self, name: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return [self._stand_in(name, each) for each in value] if value else value
-        known = known_value(value) if name in self.graph.static else None
-        return TensorType.of(value).stand_in() if known is None else known
-
     def as_control_flow(self) -> "Body":
         """This body, for running as a branch or inside a loop."""
         return replace(self, context=replace(self.context, in_control_flow=True))
@@ -135,7 +119,8 @@ class Call:
         if graph is None and node.schema:
             types = [TypeProto() if x is None else _type_proto(x) for x in inputs]
             function = functions.standard_body(node.schema, node.opset, node.proto, types)
-            graph = node.reader.function(function, node.proto)
+            with _outside_capture():
+                graph = node.reader.function(function, node.proto)
         node.reader.check_supported()
         if graph is None:
             raise ValueError("is not supported")
@@ -176,7 +161,8 @@ class Call:
             self._static(op, at, x) if at in op.static_inputs and x is not None else x
             for at, x in enumerate(given)
         ]
-        inputs = on_one_device(inputs)
+        if not self.node.graphs:
+            inputs = on_one_device(inputs)
         if op.widens:
             inputs = [_widened(x) for x in inputs]
         result = op.function(*inputs, **self._keywords(op))
@@ -226,6 +212,11 @@ def on_one_device(values: Sequence[Any]) -> list[Any]:
     """`values`, with constants (which stay on the host) moved to where the other tensors are."""
     devices = [x.device for x in values if isinstance(x, Tensor) and x.device.type != "cpu"]
     return [x.to(devices[0]) if devices and isinstance(x, Tensor) else x for x in values]
+
+
+def _outside_capture() -> AbstractContextManager[None]:
+    recorder = capture.active()
+    return recorder.paused() if recorder else nullcontext()
 
 
 def _flat(numbers: Any) -> list[Any]:

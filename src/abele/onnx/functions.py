@@ -42,10 +42,10 @@ def standard_body(
     return function
 
 
-def integer_inputs(schema: OpSchema) -> list[int]:
-    """The positions of the inputs that are always integers, and so may be sizes."""
+def size_inputs(schema: OpSchema) -> list[int]:
+    """The positions of the inputs that decide the shape of a standard function's result."""
     inputs = enumerate(schema.inputs)
-    return [position for position, each in inputs if all("int" in name for name in each.types)]
+    return [position for position, each in inputs if each.name in ("size", "shape", "count")]
 
 
 def instantiate(function: FunctionProto, caller: NodeProto) -> list[NodeProto]:

@@ -117,6 +117,11 @@ class Graph:
             names |= _marked(node, _static_positions(node), lambda graph: graph.static)
         return names
 
+    @property
+    def has_static_inputs(self) -> bool:
+        """Whether the values of the inputs decide any shape. A loop over such a body is unrolled."""
+        return not self.static.isdisjoint(self.inputs)
+
     @cached_property
     def stored(self) -> set[str]:
         """The tensors that an op overwrites."""
@@ -229,10 +234,15 @@ def _marked(
 
 
 def _static_positions(node: Node) -> Collection[int]:
+    if node.op and node.op.name == "Loop":
+        (body,) = node.graphs
+        if body.has_static_inputs:
+            return [0, 1]
+        # The trip count sizes the scan outputs, if there are any.
+        return [0] if len(body.outputs) >= max(len(node.proto.input), 2) else []
     if node.op:
-        # A Loop can take a trip count from the data, but not one that sizes its results.
-        return [0] if node.op.name == "Loop" else node.op.static_inputs
-    return functions.integer_inputs(node.schema) if node.schema else ()
+        return node.op.static_inputs
+    return functions.size_inputs(node.schema) if node.schema else ()
 
 
 def _stored_positions(node: Node) -> Collection[int]:

@@ -83,7 +83,9 @@ class Interpreter:
         mode: Mode = _INFERENCE,
     ) -> dict[str, TensorType]:
         """The static type of every needed tensor, found without any arithmetic on data."""
-        weights = self.initializers.keys() - self.static
+        # Integers keep their values, which may settle a condition.
+        weights = {name for name, x in self.initializers.items() if x.is_floating_point()}
+        weights = (weights | self.updated) - self.static
         types = {name: TensorType.of(self.initializers[name]) for name in weights}
         types |= {name: each for name, each in inputs.items() if name not in self.static}
         tensors = {name: each.stand_in() for name, each in types.items() if each.is_static}

@@ -13,6 +13,7 @@ from abele.onnx.ops import (  # noqa: F401
     randomness,
     recurrent,
     reductions,
+    replicas,
     resizing,
     sampling,
     sequences,

@@ -1,6 +1,7 @@
 """Ops that run subgraphs."""
 
 import itertools
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from abele.onnx.evaluation import Body, known_value, on_one_device
 from abele.onnx.ops.common import positions
-from abele.onnx.ops.flow import Step, branch, repeat
+from abele.onnx.ops.flow import Trip, branch, repeat
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 
 # Exporters write a `while` loop as one with the largest possible trip count.
@@ -35,54 +36,38 @@ def loop(
     trips: Tensor | None = None, condition: Tensor | None = None, *initial: Any, body: Body
 ) -> tuple[Any, ...]:
     known = None if trips is None else known_value(trips)
-    count = None if known is None or known.item() >= _UNBOUNDED else max(int(known.item()), 0)
-    if count is None or _must_unroll(body, initial):
-        return _unrolled(trips, condition, list(initial), body)
-    if condition is None or _always_true(condition, body):
-        step, start = _counted_step(body.as_control_flow(), len(initial)), []
-    else:
-        step, start = _stoppable_step(body.as_control_flow(), len(initial)), [condition.reshape(())]
-    final, stacks = repeat(count, step, [*start, *initial], [], body.context.shapes_only)
-    return *final[len(start) :], *stacks
-
-
-def _must_unroll(body: Body, initial: tuple[Any, ...]) -> bool:
-    """Whether the shapes in the body differ from one iteration to the next."""
+    count = _UNBOUNDED if known is None else min(max(int(known.item()), 0), _UNBOUNDED)
+    yields = len(body.graph.outputs) > 1 + len(initial)
     sequences = not all(isinstance(x, Tensor) for x in initial)
-    return sequences or bool(body.graph.static.intersection(body.graph.inputs[: 2 + len(initial)]))
+    if sequences or body.graph.has_static_inputs or (yields and count == _UNBOUNDED):
+        return _unrolled(trips, condition, list(initial), body)
+    if count == _UNBOUNDED:
+        _check_open_ended(trips, condition, [*initial, *(body.outer[n] for n in body.graph.free)])
+    inner = body.as_control_flow()
+
+    def going_on(index: Tensor, answer: Tensor | None) -> Tensor:
+        tests = [] if condition is None or answer is None else [answer.reshape(())]
+        if trips is not None and known is None:
+            tests.append(torch.lt(*on_one_device([index, trips.long().reshape(())])))
+        return reduce(torch.logical_and, on_one_device([torch.tensor(True), *tests]))
+
+    def step(index: Tensor, carried: list[Tensor], _: Any) -> Trip:
+        again, *results = inner(index, *carried)
+        new = [x.to(old.dtype) for x, old in zip(results, initial, strict=False)]
+        return [going_on(index + 1, again), *new], results[len(initial) :]
+
+    start = [going_on(torch.tensor(0), condition), *initial]
+    final, stacks = repeat(
+        count, step, start, conditional=True, shapes_only=body.context.shapes_only
+    )
+    return *final[1:], *stacks
 
 
-def _always_true(condition: Tensor, body: Body) -> bool:
-    known, name = known_value(condition), body.graph.outputs[0]
-    while (node := body.graph.producers.get(name)) and node.proto.op_type == "Identity":
-        name = node.proto.input[0]
-    return known is not None and bool(known.item()) and name == body.graph.inputs[1]
-
-
-def _counted_step(body: Body, carried_count: int) -> Step:
-    def step(index: Tensor, carried: list[Tensor], _: Any) -> tuple[list[Tensor], list[Tensor]]:
-        results = body(index, torch.tensor(True), *carried)[1:]
-        return results[:carried_count], results[carried_count:]
-
-    return step
-
-
-def _stoppable_step(body: Body, carried_count: int) -> Step:
-    """A step whose first carried value says whether to go on. Once stopped, it yields zeros."""
-
-    def step(index: Tensor, carried: list[Tensor], _: Any) -> tuple[list[Tensor], list[Tensor]]:
-        active, *old = carried
-
-        def go_on() -> list[Tensor]:
-            again, *results = body(index, torch.tensor(True), *old)
-            return [again.reshape(()), *results]
-
-        yielded = body.shapes(index, active, *old)[1 + carried_count :]
-        zeros = [torch.zeros(x.shape, dtype=x.dtype, device=body.context.device) for x in yielded]
-        results = branch(active, go_on, lambda: [*carried, *zeros])
-        return results[: len(carried)], results[len(carried) :]
-
-    return step
+def _check_open_ended(trips: Tensor | None, condition: Tensor | None, used: list[Any]) -> None:
+    if trips is None and condition is None:
+        raise ValueError("has neither a trip count nor a condition, so it would never end")
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in used):
+        raise ValueError("needs a constant trip count for gradients to pass through it")
 
 
 def _unrolled(
@@ -120,16 +105,14 @@ def scan(
     states = len(inputs) - num_scan_inputs
     inner = body.as_control_flow()
 
-    def step(
-        _: Tensor, old: list[Tensor], parts: list[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def step(_: Tensor, old: list[Tensor], parts: list[Tensor]) -> Trip:
         results = inner(*old, *parts)
         return results[:states], results[states:]
 
     layouts = itertools.zip_longest(inputs[states:], scan_input_axes, scan_input_directions)
     scanned = [_flipped(x.movedim(axis or 0, 0), backwards) for x, axis, backwards in layouts]
     final, stacks = repeat(
-        len(scanned[0]), step, inputs[:states], scanned, body.context.shapes_only
+        len(scanned[0]), step, inputs[:states], scanned, shapes_only=body.context.shapes_only
     )
     layouts = itertools.zip_longest(stacks, scan_output_axes, scan_output_directions)
     return *final, *(_flipped(x, backwards).movedim(0, axis or 0) for x, axis, backwards in layouts)
@@ -160,7 +143,7 @@ def packed_data_block(
     callback_batch_size: int,
     callback: Body,
 ) -> Tensor:
-    *packed, offsets, lengths = inputs
+    *packed, offsets, lengths = on_one_device(inputs)
     if len(offsets) % callback_batch_size:
         raise ValueError(f"cannot split {len(offsets)} sequences into batches of that size")
     batches = []
@@ -177,7 +160,7 @@ def packed_data_block(
         lambda _, __, parts: ([], inner(*parts)),
         [],
         batches,
-        callback.context.shapes_only,
+        shapes_only=callback.context.shapes_only,
     )
     rows = _packed_rows(offsets, lengths, results.shape[2], spare=result_size)
     flat = results.flatten(0, 2)

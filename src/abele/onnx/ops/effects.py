@@ -1,6 +1,5 @@
 """Ops that do more than compute their results."""
 
-import torch
 from torch import Tensor
 
 from abele.onnx.evaluation import Call

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.onnx.ops.common import at_least_float, choice
-from abele.onnx.ops.flow import repeat
+from abele.onnx.ops.flow import Trip, repeat
 from abele.onnx.ops.indexing import reverse_sequence
 from abele.onnx.registry import Floats, graphcore_op, onnx_op
+from abele.recurrent import RECURRENT
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -214,16 +215,14 @@ def _run_fused(
     ]
     start = [each[None] for each in state] if kind.states > 1 else state[0][None]
     # With biases; one layer; no dropout; training; one direction; time first.
-    y, *final = kind.fused(x, start, weights, True, 1, 0.0, True, False, False)
+    y, *final = RECURRENT[kind.fused](x, start, weights, True, 1, 0.0, True, False, False)
     return [y, *(each[0] for each in final)]
 
 
 def _run_cell(
     kind: _Kind, d: _Direction, x: Tensor, state: list[Tensor], lengths: Tensor | None
 ) -> list[Tensor]:
-    def step(
-        time: Tensor, old: list[Tensor], parts: list[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def step(time: Tensor, old: list[Tensor], parts: list[Tensor]) -> Trip:
         new = kind.cell(d, parts[0], old)
         if lengths is None:
             return new, new[:1]

@@ -1,0 +1,68 @@
+"""Small ONNX models for tests, and ways to run them."""
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, parser
+
+from abele.onnx import Interpreter, Mode, TensorType, from_numpy, write_tensor
+from abele.runtime.session import Session
+from abele.step import Forward, Input, Layout, Model, Output, capture_step
+
+INFERENCE, TRAINING = Mode(), Mode(training=True)
+
+
+def parse(text, opset=18, domains=()):
+    """A model from ONNX's text syntax."""
+    others = "".join(f', "{domain}": 1' for domain in ("ai.graphcore", *domains))
+    return parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{others}]>\n{text}')
+
+
+def one_node(op, inputs, *, opset=18, domain="", outputs=1, constants=(), **attributes):
+    """A model of one node, and its feed. Inputs at the positions `constants` are initializers."""
+    arrays = {f"x{at}": np.asarray(x) for at, x in enumerate(inputs) if x is not None}
+    fixed = [write_tensor(f"x{at}", arrays.pop(f"x{at}")) for at in constants]
+    feed = {name: from_numpy(array) for name, array in arrays.items()}
+    names = ["" if x is None else f"x{at}" for at, x in enumerate(inputs)]
+    results = [f"y{at}" for at in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, domain=domain, **attributes)],
+        "one_node",
+        [helper.make_value_info(name, TensorType.of(x).to_proto()) for name, x in feed.items()],
+        [onnx.ValueInfoProto(name=name) for name in results],
+        fixed,
+    )
+    opsets = [helper.make_opsetid("", opset), *([helper.make_opsetid(domain, 1)] if domain else [])]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
+
+
+def run_eagerly(model, feed, mode=INFERENCE):
+    interpreter = Interpreter(model)
+    values = interpreter.run(feed, interpreter.outputs, mode)
+    return [values[name] for name in interpreter.outputs]
+
+
+def run_captured(model, feed, mode=INFERENCE):
+    """The outputs as the engine computes them, which must have the types that were inferred."""
+    interpreter = Interpreter(model)
+
+    def forward(_, inputs):
+        values = interpreter.run(dict(zip(feed, inputs, strict=True)), interpreter.outputs, mode)
+        return Forward([Output(values[name]) for name in interpreter.outputs])
+
+    inputs = [Input(tuple(x.shape), x.dtype) for x in feed.values()]
+    session = Session(capture_step(Model(forward, {}, inputs), Layout()), progress=False)
+    results = [stack[0, 0] for stack in session.run([x.contiguous() for x in feed.values()])]
+    declared = {name: TensorType.of(x) for name, x in feed.items()}
+    types = interpreter.types(declared, interpreter.outputs, mode)
+    assert [types[name] for name in interpreter.outputs] == list(map(TensorType.of, results))
+    return results
+
+
+def run_in_onnx_runtime(model, feed):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return list(map(torch.from_numpy, session.run(None, {k: x.numpy() for k, x in feed.items()})))
