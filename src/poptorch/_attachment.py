@@ -1,6 +1,8 @@
 """What PopTorch calls hardware: an executor's hold on devices of Abele's pool."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import torch
 
@@ -13,6 +15,7 @@ from poptorch.options import Options
 
 # Programs tune themselves to the version, and most were written for the second generation.
 _IPU_VERSION = 2
+_ACQUIRED = "Acquired %d IPU(s): running on device Id %s"
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -41,6 +44,7 @@ class Attachment:
         self._first_id: int | None = getattr(options, "ipu_id", None)
         self._on_model = uses_ipu_model(options)
         self._lease: devices.Lease | None = None
+        self._on_demand: bool = options.connection_type == ConnectionType.OnDemand
         self.offline: bool = options.connection_type == ConnectionType.Never
         self.torch_devices: tuple[torch.device, ...] = ()
         if options.exists("use_model"):
@@ -56,6 +60,26 @@ class Attachment:
     def attached(self) -> bool:
         """Whether `acquire` has been called since the last `release`."""
         return bool(self.torch_devices)
+
+    @contextlib.contextmanager
+    def compiling(self, count: int) -> Iterator[None]:
+        """Take `count` devices before or after the code inside, as the connection type says."""
+        if self._on_demand and not self._on_model:
+            backend_logger.debug(
+                _ACQUIRED + " is assumed while compiling; no device is held until that is over",
+                count,
+                self._first_id or 0,
+            )
+        elif not self.offline:
+            self.acquire(count)
+        try:
+            yield
+        except BaseException:
+            self.release()
+            raise
+        backend_logger.debug("Finished Poplar compilation's counterpart: the model is ready to run")
+        if not self.offline and not self.attached:
+            self.acquire(count)
 
     def acquire(self, count: int) -> None:
         """Take `count` devices, waiting for them if POPTORCH_WAIT_FOR_IPU says so."""
@@ -77,6 +101,7 @@ class Attachment:
                 lease.release()
             raise Error(str(error)) from None
         self._lease = lease
+        backend_logger.debug(_ACQUIRED, count, _ids(lease))
         backend_logger.debug("Attached to device %s", _ids(lease))
 
     def release(self) -> None:

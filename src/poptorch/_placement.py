@@ -5,9 +5,14 @@ Placement never changes a result. It decides how many devices an executor leases
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
+from torch import Tensor, fx
+
+from abele.capture import current
+from abele.capture.origin import Origin
+from abele.graph import ancestors
 from poptorch._attachment import uses_ipu_model
 from poptorch._errors import Error
 from poptorch._logging import logger
@@ -35,21 +40,19 @@ class Placement:
         self._auto_ids = itertools.count()
         self._automatic_stages: dict[str, int] = {}
         self._ipus = [0]  # Each IPU in turn that the model moves to.
-        self._op_count: Callable[[], int] = int
         self._block_id = ""
-        self._ops_when_closed: int | None = None
+        self._last_in_block: fx.Node | None = None  # Set between the end of a block and the next.
+        self._outside: dict[fx.Node, str] = {}  # Ops in no block, with the block before each.
 
     @contextlib.contextmanager
-    def recording(self, op_count: Callable[[], int]) -> Iterator[None]:
-        """Record the blocks opened inside. `op_count` tells how many ops have run so far."""
-        self._op_count = op_count
+    def recording(self) -> Iterator[None]:
+        """Record the blocks opened inside, while a capture is going on."""
         token = _current.set(self)
         try:
             yield
-            self._refuse_ops_outside_blocks()
+            self._note_ops_outside_blocks()
         finally:
             _current.reset(token)
-            self._op_count = int
 
     def restart_auto_ids(self) -> None:
         """Call the next unnamed block "0"."""
@@ -57,8 +60,7 @@ class Placement:
 
     def open(self, user_id: object, ipu_id: int | None) -> None:
         """Start a block, which ends the one before."""
-        self._refuse_ops_outside_blocks()
-        self._ops_when_closed = None
+        self._note_ops_outside_blocks()
         self._block_id = str(next(self._auto_ids) if user_id is None else user_id)
         ipu = self._ipu_of(self._block_id, ipu_id)
         if ipu != self._ipus[-1]:
@@ -66,11 +68,14 @@ class Placement:
 
     def close(self) -> None:
         """End the current block, so that no op may run until the next one starts."""
-        if self._ops_when_closed is None:
-            self._ops_when_closed = self._op_count()
+        tape = current().tape
+        # A block inside the body of a loop or branch lasts until the body's own op is recorded.
+        if self._last_in_block is None and len(tape.levels) == 1:
+            self._last_in_block = next(iter(reversed(tape.graph.nodes)), None)
 
-    def check(self) -> int:
+    def check(self, results: Sequence[Tensor]) -> int:
         """The number of devices that all local replicas need, if the options allow the layout."""
+        self._refuse_ops_outside_blocks(results)
         per_replica = max(self._ipus) + 1
         count: int = per_replica * self._options.replication_factor
         if count > _MOST_IPUS:
@@ -99,12 +104,24 @@ class Placement:
             )
         return stages[block_id] if ipu_id is None else ipu_id
 
-    def _refuse_ops_outside_blocks(self) -> None:
-        if self._ops_when_closed is not None and self._op_count() > self._ops_when_closed:
-            raise Error(
-                f"No active Block: the model computes something after block {self._block_id!r} "
-                "has ended. Move that code into a block, or open the block with Block.start()."
-            )
+    def _note_ops_outside_blocks(self) -> None:
+        last, self._last_in_block = self._last_in_block, None
+        if last is not None:
+            since = itertools.takewhile(lambda node: node is not last, reversed(last.graph.nodes))
+            self._outside |= dict.fromkeys(reversed(list(since)), self._block_id)
+
+    def _refuse_ops_outside_blocks(self, results: Sequence[Tensor]) -> None:
+        if not self._outside:
+            return
+        recorder = current()
+        needed = ancestors([recorder.node(tensor) for tensor in results])
+        for node, block_id in self._outside.items():
+            if node in needed and not recorder.tape.is_static(node):
+                origin = Origin(node.meta["scope"], node.meta["source"])
+                raise Error(
+                    f"No active Block: an op{origin} comes after the end of block {block_id!r}. "
+                    "Move it into a block, or open the block with Block.start()."
+                )
 
     def _check_power_of_two(self, used: int) -> None:
         reserved = 1 << (used - 1).bit_length()

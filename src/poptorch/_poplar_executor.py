@@ -193,14 +193,8 @@ class PoplarExecutor:
     def attachToDevice(self) -> None:
         """Take the devices that the model needs, and copy the module's weights to them."""
         with self._lock:
-            executable = self._compiled()
-            self._attachment.acquire(executable.devices)
-            try:
-                self.copyWeightsToDevice()
-            except BaseException:
-                self._attachment.release()
-                raise
-            executable.start_optimizer()
+            self._attachment.acquire(self._compiled().devices)
+            self._fill_devices()
 
     def detachFromDevice(self) -> None:
         """Free the devices. The weights, optimizer state and random state are kept."""
@@ -216,21 +210,30 @@ class PoplarExecutor:
             raise Error("Model has not been compiled or has been destroyed.")
         return self._executable
 
+    def _fill_devices(self) -> None:
+        try:
+            self.copyWeightsToDevice()
+        except BaseException:
+            self._attachment.release()
+            raise
+        self._compiled().start_optimizer()
+
     def _compile(self, arguments: Arguments) -> Executable:
         log_options(self._options)
         if self._training and wrapping_of(self._user_model) is not self._wrapping:
             self._wrapping = Wrapping(self._user_model, self.destroy)
         template = Template(self._signature, arguments)
         executable = Executable(self._model, template, self._options, self._reading)
-        executable.session.prepare()
+        with self._attachment.compiling(executable.devices):
+            executable.session.prepare()
         self._executable, self._executable_inputs = executable, template
         self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment)
         self._finalizer.atexit = False
         if self._training and self._wrapping is not None:
             self._wrapping.mirror = executable.mirror
             _pull_through(executable.mirror, weakref.ref(self))
-        if not self._attachment.offline:
-            self.attachToDevice()
+        if self._attachment.attached:
+            self._fill_devices()
         return executable
 
     def _follow_trainer(self) -> None:

@@ -67,11 +67,11 @@ class Tracer:
         placement = Placement(self._options, self._training)
         with (
             substituted(self._module, homes, twins),
-            placement.recording(lambda: len(recorder.tape.levels[0].graph.nodes)),
+            placement.recording(),
             dialect.speaking(),
         ):
             result = self._module(*args, **kwargs)
-        self.devices = placement.check()
+        self.devices = placement.check(tensors_in(result))
         self._check_buffers(variables)
         tensors = [dialect.twin(tensor) for tensor in tensors_in(result)]
         loss = dialect.losses.final(tensors) if self._training else None
