@@ -1,1 +1,20 @@
-"""."""
+"""The native backend: generates C++ for a whole program, builds it, and runs it without Python.
+
+source = generate(program)
+executable = NativeExecutable(source, cached(source) or build(source), frame)
+"""
+
+from abele.backends.native.compilation import build, cached
+from abele.backends.native.executable import NativeExecutable, Timing
+from abele.backends.native.source import Source, generate
+from abele.backends.native.toolchain import host_fingerprint
+
+__all__ = [
+    "NativeExecutable",
+    "Source",
+    "Timing",
+    "build",
+    "cached",
+    "generate",
+    "host_fingerprint",
+]

@@ -1,0 +1,265 @@
+"""C++ for the loops and statements of one nest."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import isinf, isnan
+from typing import NamedTuple
+
+import torch
+
+from abele.backends.native.expressions import Buffer, Expr, constant
+from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
+from abele.backends.native.loops import Loop
+
+TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.int64: "long",
+    torch.int32: "int",
+    torch.int16: "short",
+    torch.int8: "Byte",
+    torch.uint8: "UnsignedByte",
+    torch.bool: "bool",
+}
+WIDEST = 16
+"""A multiple of the number of lanes on every processor."""
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}
+_PREFIX = {"neg": "-", "not": "~"}
+_ACROSS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
+
+Address = Callable[[Buffer, Index], tuple[str, Index] | None]
+"""Gives the pointer and the index to use for an element, or None if it needs no memory."""
+
+
+class Term(NamedTuple):
+    """A C++ expression, the number of loops that it must be inside, and whether it has lanes."""
+
+    text: str
+    level: int = 0
+    vector: bool = False
+
+
+class Body:
+    """Statements for loops over `axes`, each as far out as it can go, and computed once.
+
+    `outer` names axes that an enclosing loop gives. `columns` bounds the last kept axis, if only
+    part of it is to be run.
+    """
+
+    def __init__(
+        self,
+        leader: Loop,
+        outer: dict[Axis, str],
+        columns: tuple[str, str] | None,
+        address: Address,
+    ) -> None:
+        self._axes = [axis for axis in leader.axes if axis not in outer]
+        self._kept = len(self._axes) - len(leader.serial)
+        self._lanes = leader.last if leader.vectorised and leader.last not in outer else None
+        self._bounds = {leader.kept[-1]: columns} if columns else {}
+        self._address = address
+        self._counters = {axis: Term(text) for axis, text in outer.items()}
+        self._counters |= {axis: Term(f"i{n}", n) for n, axis in enumerate(self._axes, 1)}
+        self._ragged = bool(self._lanes and (columns or self._lanes.extent % WIDEST))
+        self._count = "n" if self._ragged else "W"
+        self._opening: list[list[str]] = [[] for _ in range(len(self._axes) + 1)]
+        self._closing: list[str] = []
+        self._names: dict[str, Term] = {}
+        self._stored: dict[Buffer, Term] = {}
+        self._terms: dict[Expr, Term] = {}
+        self._now: dict[Index, Index] = {}
+
+    def add(self, loop: Loop) -> None:
+        """Append `loop`, which is over the same axes."""
+        self._terms, self._now = {}, loop.now
+        term, innermost = self._term(loop.expr), self._opening[-1]
+        if loop.reduces:
+            self._reduce(loop, term)
+        elif loop.scatter and loop.combine:
+            old = self._access("load", loop.target, loop.index)
+            total = _applied(loop.combine, [old.text, self._as(old.vector, term, loop.expr).text])
+            innermost.append(self._store(loop, Term(total, vector=old.vector)))
+        else:
+            self._stored[loop.target] = term
+            if self._address(loop.target, loop.index):
+                innermost.append(self._store(loop, self._unrounded(loop)))
+
+    def lines(self) -> list[str]:
+        lines: list[str] = []
+        for level in reversed(range(len(self._axes) + 1)):
+            lines = self._opening[level] + lines + (self._closing if level == self._kept else [])
+            if level:
+                lines = [*self._header(self._axes[level - 1]), *indented(lines), "}"]
+        return lines
+
+    def _header(self, axis: Axis) -> list[str]:
+        name = self._counters[axis].text
+        begin, end = self._bounds.get(axis, ("0", str(axis.extent)))
+        step = f"{name} += W" if axis is self._lanes else f"++{name}"
+        header = [f"for (long {name} = {begin}; {name} < {end}; {step}) {{"]
+        if axis is self._lanes and self._ragged:
+            header.append(f"  const int n = lanes_left({end} - {name});")
+        return header
+
+    def _unrounded(self, loop: Loop) -> Term:
+        """What to store, without a last rounding that storing does anyway."""
+        expr = loop.expr
+        rounds = expr.op == "narrow" and expr.detail == loop.target.dtype
+        return self._term(expr.args[0] if rounds else expr)
+
+    def _reduce(self, loop: Loop, term: Term) -> None:
+        combine, vector, dtype = loop.combine or "", bool(self._lanes), loop.expr.dtype
+        start = self._as(vector, Term(_literal(_identity(combine, dtype))), loop.expr).text
+        across = vector and not loop.lanes_kept
+        total, each = f"total{len(self._closing)}", self._as(vector, term, loop.expr).text
+        if across and self._ragged:
+            each = f"(lane_numbers() < n ? {each} : {start})"
+        self._opening[self._kept].append(f"{_type(dtype, vector)} {total} = {start};")
+        self._opening[-1].append(f"{total} = {_applied(combine, [total, each])};")
+        result = Term(f"{_ACROSS[combine]}_lanes({total})") if across else Term(total, 0, vector)
+        self._closing.append(self._store(loop, result))
+
+    def _store(self, loop: Loop, term: Term) -> str:
+        vector = self._lanes in loop.index.terms
+        return (
+            self._access("store", loop.target, loop.index, self._as(vector, term, loop.expr)).text
+            + ";"
+        )
+
+    def _access(self, verb: str, buffer: Buffer, index: Index, *stored: Term) -> Term:
+        place = self._address(buffer, index)
+        if place is None:
+            raise ValueError("A buffer that has no memory is used outside its nest.")
+        offset = self._index(place[1])
+        stride = place[1].terms.get(self._lanes, 0) if self._lanes else 0
+        arguments = [f"{place[0]} + {offset.text}", *(term.text for term in stored)]
+        arguments += [self._count] * (stride != 0) + [str(stride)] * (stride not in (0, 1))
+        function = verb if stride else f"{verb}_one"
+        return Term(f"{function}({', '.join(arguments)})", offset.level, stride != 0)
+
+    def _index(self, index: Index) -> Term:
+        """The value of `index`, in the first lane if it has lanes."""
+        atoms = [(self._atom(atom), coefficient) for atom, coefficient in index.terms.items()]
+        atoms.sort(key=lambda pair: (pair[0].level, pair[0].text))
+        parts = [atom.text if c == 1 else f"{atom.text} * {c}" for atom, c in atoms]
+        if index.constant or not parts:
+            parts.append(str(index.constant))
+        text = parts[0] if len(parts) == 1 else f"({' + '.join(parts)})"
+        return Term(text, max((atom.level for atom, _ in atoms), default=0))
+
+    def _atom(self, atom: Atom) -> Term:
+        if isinstance(atom, Axis):
+            return self._counters[atom]
+        inner = self._term(atom.expr) if isinstance(atom, Lookup) else self._index(atom.index)
+        if isinstance(atom, Quotient):
+            text = f"floor_divide({inner.text}, {atom.divisor})"
+            text = f"{inner.text} / {atom.divisor}ul" if atom.low >= 0 else text
+        elif isinstance(atom, Clamped | Lookup):
+            text = f"between({inner.text}, {atom.low}, {atom.high})"
+        return self._named("long", Term(text, inner.level))
+
+    def _term(self, expr: Expr) -> Term:
+        if expr not in self._terms:
+            self._terms[expr] = self._computed(expr)
+        return self._terms[expr]
+
+    def _computed(self, expr: Expr) -> Term:
+        if expr.op == "constant":
+            return Term(_literal(expr))
+        if expr.op == "load" and expr.detail in self._stored:
+            return self._stored[expr.detail]
+        if expr.index is None:
+            term = self._operation(expr)
+        elif expr.op == "load":
+            term = self._access("load", expr.detail, self._now[expr.index])
+        else:
+            term = self._counted(self._now[expr.index])
+        return self._named(_type(expr.dtype, term.vector), term)
+
+    def _counted(self, index: Index) -> Term:
+        first = self._index(index)
+        if self._lanes and self._lanes in index.terms:
+            steps = f"lane_numbers() * {index.terms[self._lanes]}"
+            return Term(f"int({first.text}) + {steps}", first.level, True)
+        return first
+
+    def _operation(self, expr: Expr) -> Term:
+        terms = [self._term(arg) for arg in expr.args]
+        vector = any(term.vector for term in terms)
+        texts = [
+            self._as(vector, term, arg).text for term, arg in zip(terms, expr.args, strict=True)
+        ]
+        if expr.op == "narrow":
+            text = f"narrow<{TYPES[expr.detail]}>({texts[0]})"
+        elif expr.op == "cast":
+            text = _converted(texts[0], expr.args[0].dtype, expr.dtype, vector)
+        else:
+            text = _applied(expr.op, texts)
+        return Term(text, max(term.level for term in terms), vector)
+
+    def _as(self, vector: bool, term: Term, expr: Expr) -> Term:
+        """`term`, in every lane if `vector`."""
+        if term.vector or not vector:
+            return term
+        text = f"splat(-int({term.text}))" if expr.dtype == torch.bool else f"splat({term.text})"
+        return self._named(_type(expr.dtype, True), Term(text, term.level, True))
+
+    def _named(self, kind: str, term: Term) -> Term:
+        key = f"{kind} {term.text}"
+        if key not in self._names:
+            self._names[key] = named = term._replace(text=f"v{len(self._names)}")
+            self._opening[term.level].append(f"const {kind} {named.text} = {term.text};")
+        return self._names[key]
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _type(dtype: torch.dtype, vector: bool) -> str:
+    return TYPES[dtype] if not vector else "vf" if dtype == torch.float32 else "vi"
+
+
+def _applied(op: str, texts: Sequence[str]) -> str:
+    if op == "where":
+        return "{} ? {} : {}".format(*texts)
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(texts)
+    return f"{_PREFIX.get(op, f'abele::{op}')}({', '.join(texts)})"
+
+
+def _converted(text: str, source: torch.dtype, target: torch.dtype, vector: bool) -> str:
+    if not vector:
+        return f"{TYPES[target]}({text})"
+    if source == torch.bool:
+        return f"{text} & 1"
+    return f"to_float({text})" if target == torch.float32 else f"to_int({text})"
+
+
+def _identity(combine: str, dtype: torch.dtype) -> Expr:
+    if combine in ("add", "mul"):
+        return constant(combine == "mul", dtype)
+    if dtype.is_floating_point:
+        return constant(float("-inf" if combine == "maximum" else "inf"), dtype)
+    return constant(
+        torch.iinfo(dtype).min if combine == "maximum" else torch.iinfo(dtype).max, dtype
+    )
+
+
+def number_text(number: bool | int | float) -> str:
+    if isinstance(number, bool):
+        return str(number).lower()
+    if isinstance(number, int):
+        return f"{number}" if number > -(1 << 63) else f"{number + 1} - 1"
+    if isnan(number):
+        return "kNaN"
+    return f"{'-' * (number < 0)}kInfinity" if isinf(number) else repr(number)
+
+
+def _literal(expr: Expr) -> str:
+    return f"{TYPES[expr.dtype]}({number_text(expr.detail)})"

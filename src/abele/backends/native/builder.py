@@ -1,0 +1,272 @@
+"""Decides which values reach memory and in what layout, and records the tasks that put them there.
+
+Storing is generous, because fusion later removes any buffer whose readers join its writer's loop.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+
+from abele.backends.native.expressions import REGISTERS, Buffer, Expr, Operand, cast, constant
+from abele.backends.native.indexing import (
+    Axis,
+    Index,
+    Position,
+    counter,
+    dense_strides,
+    dot,
+    flatten,
+)
+from abele.backends.native.loops import Loop, count, leaves, memory_order
+from abele.backends.native.tasks import Call, Task
+from abele.backends.native.values import Strided, Value
+
+CHEAP = 8
+"""The most instructions that are repeated to save a buffer."""
+
+_DEEPEST, _DEAREST = 24, 400
+"""Limits on one expression, which keep Python's stack and the compiler's time small."""
+
+Placing = Callable[[Position], Sequence[Index]]
+
+
+class Builder:
+    """The tasks of one segment, in an order in which they could run."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+        self.node: fx.Node
+        """The node being lowered."""
+        self._written: set[Buffer] = set()
+
+    @property
+    def result(self) -> Any:
+        """A stand-in for what the node gives: its shapes and types."""
+        return self.node.meta["val"]
+
+    def add(self, task: Task) -> None:
+        name = getattr(self.node.target, "__name__", self.node.op).split(".")[0]
+        task.origin = (name, str(self.node.meta.get("scope") or ""))
+        fixed = isinstance(task, Loop | Call) and all(buffer.constant for buffer in task.reads)
+        for buffer in task.writes:
+            if buffer.slot is None:
+                buffer.constant = fixed and (buffer.constant or buffer not in self._written)
+                self._written.add(buffer)
+        self.tasks.append(task)
+
+    # Lazy values.
+
+    def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Value:
+        element = cast(constant(number, dtype), dtype)
+        return Value(shape, dtype, lambda _: element)
+
+    def map(
+        self, function: Callable[..., Operand], *values: Value, dtype: torch.dtype | None = None
+    ) -> Value:
+        """`function` of the broadcast values' elements, as `dtype` or else as it comes."""
+        shape = broadcast([value.shape for value in values])
+        for value in values:
+            if value.cost and value.root.size < prod(shape):
+                self.store(value.root)
+
+        def element(*elements: Expr) -> Any:
+            result = function(*elements)
+            return result if dtype is None else cast(result, dtype)
+
+        # A trial finds the cost, and raises Unsupported now if it is ever going to be raised.
+        trial = element(*(Expr("argument", REGISTERS[value.dtype]) for value in values))
+        spread = [value.expand(shape) for value in values]
+        return Value(
+            shape,
+            dtype or trial.dtype,
+            lambda at: element(*[value.at(at) for value in spread]),
+            spread,
+            trial.cost,
+        )
+
+    def convert(self, value: Value, dtype: torch.dtype) -> Value:
+        if dtype not in value.converted:
+            value.converted[dtype] = self.map(lambda x: x, value, dtype=dtype)
+        return value.converted[dtype]
+
+    def widen(self, value: Value) -> Value:
+        """`value` in the type that it is computed in."""
+        return self.convert(value, REGISTERS[value.dtype])
+
+    # Putting values in memory.
+
+    def share(self, value: Value) -> Value:
+        """Prepare for `value` to be read more than once."""
+        root = value.root
+        if root.cost > CHEAP or (
+            root.cost and sum(buffer.size for buffer in root.buffers()) > 1.5 * root.size
+        ):
+            self.store(root)
+        return value
+
+    def limit(self, value: Value) -> None:
+        """Store `value` if its expression has grown too large."""
+        if value.depth > _DEEPEST or value.cost > _DEAREST:
+            self.store(value)
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
+    ) -> Value:
+        """A new buffer, for a task to fill."""
+        return Value.stored(shape, Strided(Buffer(dtype, prod(shape)), dense_strides(shape, order)))
+
+    def store(self, value: Value, order: Sequence[int] | None = None) -> Strided:
+        """Compute `value` into a new buffer, from which it is read from now on."""
+        axes, position = _axes(value.shape)
+        expr = value.at(position)
+        strides = dense_strides(value.shape, _order(axes, expr) if order is None else order)
+        value.memory = Strided(Buffer(value.dtype, value.size), strides)
+        self.add(Loop(axes, (), expr, value.memory.buffer, dot(position, strides)))
+        return value.memory
+
+    def strided(
+        self,
+        value: Value,
+        suits: Callable[[Sequence[int]], bool] = lambda _: True,
+        order: Sequence[int] | None = None,
+    ) -> Strided:
+        """`value` in memory with strides that suit, storing it in `order` if nothing else does."""
+        if (memory := value.strided()) and suits(memory.strides):
+            return memory
+        # Storing what it is a view of also serves the other views, as of a transposed matrix.
+        for parent in reversed(_lazy_parents(value)):
+            self.store(parent)
+            if (memory := value.strided()) and suits(memory.strides):
+                return memory
+            parent.memory = None
+        return self.store(value, order)
+
+    def dense(self, value: Value, order: Sequence[int] | None = None) -> Strided:
+        """`value` in memory without gaps, with its dimensions in `order`."""
+        wanted = dense_strides(value.shape, order)
+
+        def suits(strides: Sequence[int]) -> bool:
+            return all(
+                n == 1 or a == b for n, a, b in zip(value.shape, strides, wanted, strict=True)
+            )
+
+        return self.strided(value, suits, range(value.rank) if order is None else order)
+
+    def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
+        """A new buffer that holds `value`, for other tasks to change."""
+        result = self.empty(value.shape, value.dtype, order)
+        self.write(result, value)
+        return result
+
+    def order_of(self, value: Value) -> list[int]:
+        """The layout in which `value` is cheapest to read."""
+        axes, position = _axes(value.shape)
+        return _order(axes, value.at(position))
+
+    def write(self, target: Value, part: Value, placing: Placing = lambda at: at) -> None:
+        """Copy `part` into a value made by `empty`, or a view of one. No two of its elements go to one place."""
+        axes, position = _axes(part.shape)
+        self.add(Loop(axes, (), part.at(position), *_address(target, placing(position))))
+
+    def scatter(
+        self, target: Value, part: Value, placing: Placing, serial: Collection[int], add: bool
+    ) -> None:
+        """Like `write`, where elements that differ only along `serial` may go to one place."""
+        axes, position = _axes(part.shape)
+        kept, ordered = _parted(axes, serial)
+        buffer, index = _address(target, placing(position))
+        self.add(
+            Loop(kept, ordered, part.at(position), buffer, index, "add" if add else None, True)
+        )
+
+    def reduce(self, combine: str, value: Value, dims: Iterable[int]) -> Value:
+        """Combine along `dims`, which stay with size 1, by "add", "mul", "maximum" or "minimum"."""
+        dims = {dim % value.rank for dim in dims if value.rank and value.shape[dim] > 1}
+        if not dims:
+            return self.widen(value)
+        axes, position = _axes(value.shape)
+        expr = value.at(position)
+        shape = [1 if dim in dims else n for dim, n in enumerate(value.shape)]
+        strides = dense_strides(shape, _order(axes, expr))
+        index = dot(position, [0 if dim in dims else s for dim, s in enumerate(strides)])
+        loop = Loop(*_parted(axes, dims), expr, Buffer(expr.dtype, prod(shape)), index, combine)
+        return Value.stored(shape, Strided(self._reduce_in_stages(loop, combine), strides))
+
+    def _reduce_in_stages(self, loop: Loop, combine: str) -> Buffer:
+        """Cut a long reduction into chunks, whose results are then reduced.
+
+        Long sums stay accurate, and threads can share the chunks. Their size depends on the shape
+        alone, so the result does not depend on the number of threads.
+        """
+        longest = 4096 if loop.vectorised else 256
+        if loop.lanes_kept:
+            longest = 32 if loop.kept[-1].extent >= 128 else 128
+        if count(loop.serial) <= 2 * longest:
+            self.add(loop)
+            return loop.target
+        outer, inner = list(loop.serial), list[Axis]()
+        while count(inner) * outer[-1].extent <= longest:
+            inner.insert(0, outer.pop())
+        axis = outer.pop()
+        length = _chunk_length(axis.extent, longest // count(inner))
+        whole, rest = divmod(axis.extent, length)
+        size, chunks = loop.target.size, whole + (rest > 0)
+        partial = Buffer(loop.target.dtype, count(outer) * chunks * size)
+        for first, chunk, within in (0, Axis(whole), Axis(length)), (whole, Axis(1), Axis(rest)):
+            if within.extent:
+                number = counter(chunk) + first
+                split = len(loop.kept) - loop.lanes_kept
+                part = loop.rewritten(
+                    {axis: number * length + counter(within)},
+                    [*loop.kept[:split], *outer, chunk, *loop.kept[split:]],
+                    [within, *inner],
+                )
+                part.target = partial
+                part.index += (flatten(outer) * chunks + number) * size
+                self.add(part.settled())
+        partials = Value.stored((partial.size // size, size), Strided(partial, (size, 1)))
+        return self.dense(self.reduce(combine, partials, [0])).buffer
+
+
+def _axes(shape: Sequence[int]) -> tuple[list[Axis], Position]:
+    axes = [Axis(extent) for extent in shape]
+    return axes, tuple(map(counter, axes))
+
+
+def _parted(axes: Sequence[Axis], dims: Collection[int]) -> tuple[list[Axis], list[Axis]]:
+    return [a for dim, a in enumerate(axes) if dim not in dims], [axes[dim] for dim in sorted(dims)]
+
+
+def _order(axes: Sequence[Axis], expr: Expr) -> list[int]:
+    loads = [(x.detail, x.index) for x in leaves([expr]) if x.op == "load" and x.index]
+    return memory_order(axes, loads)
+
+
+def _address(target: Value, position: Sequence[Index]) -> tuple[Buffer, Index]:
+    element = target.at(tuple(position))
+    if element.op != "load" or element.index is None:
+        raise ValueError("Only a stored value can be written to.")
+    return element.detail, element.index
+
+
+def _lazy_parents(value: Value) -> list[Value]:
+    """What `value` is a view of, nearest first, while that is no larger and is not in memory."""
+    parents = []
+    parent = None if value.memory else value.parent
+    while parent and parent.size <= value.size and not parent.strided():
+        parents.append(parent)
+        parent = parent.parent
+    return parents
+
+
+def _chunk_length(extent: int, most: int) -> int:
+    """A divisor of `extent` that is not much under `most`, or else `most`."""
+    return next((n for n in range(most, most // 4, -1) if extent % n == 0), most)
+
+
+def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    return tuple(map(max, zip(*[(1,) * (rank - len(s)) + s for s in shapes], strict=True)))

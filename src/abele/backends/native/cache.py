@@ -1,0 +1,129 @@
+"""Compiled files on disk, by key. An entry that is damaged, or cannot be kept, is just absent.
+
+An entry's name holds its key and the checksum of its contents, so it appears whole or not at all,
+and processes that fill the cache at once need no lock.
+"""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+from abele import settings
+
+SIZE_LIMIT = 512 << 20
+"""The bytes beyond which the entries that were used longest ago are removed."""
+
+_ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|o)|partial-\w+")
+_IN_USE = 60
+"""The seconds for which an entry that was just used is safe from removal."""
+
+
+class Usage(NamedTuple):
+    """What the cache holds."""
+
+    folder: Path
+    entries: int
+    bytes: int
+
+
+def folder() -> Path:
+    return settings.cache_dir().absolute() / "native"
+
+
+def checksum(data: bytes) -> str:
+    return sha256(data).hexdigest()[:32]
+
+
+def find(key: str) -> Path | None:
+    """The intact file stored under `key`, if there is one."""
+    for place in (folder(), *_stand_ins.values()):
+        with suppress(OSError):
+            for path in sorted(place.glob(f"{key}-*")) if _is_private(place) else ():
+                if path.stem == f"{key}-{checksum(path.read_bytes())}":
+                    with suppress(OSError):
+                        os.utime(path)
+                    return path
+                path.unlink()
+    return None
+
+
+def keep(key: str, built: Path) -> Path:
+    """Store a copy of the file `built` under `key`: in the cache, or else until this process ends."""
+    data = built.read_bytes()
+    name = f"{key}-{checksum(data)}{built.suffix}"
+    try:
+        settings.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = _write(folder(), name, data)
+    except OSError:
+        return _write(_stand_in(), name, data)
+    _trim()
+    return path
+
+
+def usage() -> Usage:
+    sizes = [status.st_size for _, status in _entries()]
+    return Usage(folder(), len(sizes), sum(sizes))
+
+
+def clear() -> None:
+    """Remove every entry. Programs that are running go on."""
+    for path, _ in _entries():
+        path.unlink(missing_ok=True)
+
+
+def _is_private(place: Path) -> bool:
+    """Whether only this user, or the administrator, can have put code in `place`."""
+    status = place.stat()
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def _write(place: Path, name: str, data: bytes) -> Path:
+    place.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(place):
+        raise PermissionError(f"Other users can write to {place}.")
+    descriptor, partial = tempfile.mkstemp(prefix="partial-", dir=place)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(partial, place / name)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    return place / name
+
+
+_stand_ins: dict[int, Path] = {}
+
+
+def _stand_in() -> Path:
+    """A folder that lasts as long as this process."""
+    owner = os.getpid()
+    if owner not in _stand_ins:
+        place = _stand_ins[owner] = Path(tempfile.mkdtemp(prefix="abele-"))
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(place, ignore_errors=True))
+    return _stand_ins[owner]
+
+
+def _entries() -> list[tuple[Path, os.stat_result]]:
+    found = []
+    with suppress(OSError):
+        for path in folder().iterdir():
+            with suppress(OSError):
+                if _ENTRY.fullmatch(path.name):
+                    found.append((path, path.stat()))
+    return found
+
+
+def _trim() -> None:
+    total, now = 0, time.time()
+    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime):
+        total += status.st_size
+        if total > SIZE_LIMIT and now - status.st_mtime > _IN_USE:
+            with suppress(OSError):
+                path.unlink()

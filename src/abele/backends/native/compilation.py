@@ -1,0 +1,97 @@
+"""Builds a program's source and the parts of the library that it calls into one shared library."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from functools import cache as remembered
+from pathlib import Path
+
+from abele.backends.native import cache, toolchain
+from abele.backends.native.kernels import library
+from abele.backends.native.source import Source
+from abele.errors import CompilerError
+
+_INCLUDE = Path(__file__).parent / "include"
+
+_PROGRAM_FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-w"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-tree-vectorize"),
+    # A value that two kernels each compute must be the same in both.
+    "-ffp-contract=off",
+)
+_COMMON_FLAGS = ("-pipe", "-fvisibility=hidden", "-fno-stack-protector")
+
+
+def cached(source: Source) -> Path | None:
+    """The library for `source`, if it has been built. This needs no compiler."""
+    return cache.find(_program_key(source))
+
+
+def build(source: Source, cancel: threading.Event | None = None) -> Path:
+    """The library for `source`, compiled now unless it is cached. It needs only the C library."""
+    if path := cached(source):
+        return path
+    try:
+        with tempfile.TemporaryDirectory(prefix="abele-") as name:
+            return cache.keep(_program_key(source), _compile(source, Path(name), cancel))
+    except OSError as error:
+        raise CompilerError(
+            f"The compiled program could not be written: {error}. "
+            "Make room in the folder for temporary files, or set TMPDIR to another."
+        ) from error
+
+
+def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
+    program, result = folder / "program.cpp", folder / "program.so"
+    program.write_text(source.code)
+    objects = [program.with_suffix(".o")]
+    jobs, missing = [_compiling(program, objects[0], _PROGRAM_FLAGS)], {}
+    for part in _parts(source):
+        key, target = _key(_read(part), *toolchain.compiler()), folder / f"{part.stem}.o"
+        objects.append(target)
+        if found := cache.find(key):
+            target.write_bytes(found.read_bytes())
+        else:
+            jobs.append(_compiling(part, target, library.FLAGS))
+            missing[key] = target
+    toolchain.run(jobs, folder, cancel)
+    toolchain.run([["-shared", "-s", *objects, "-o", result]], folder, cancel)
+    if not result.exists():
+        raise CompilerError("The C++ compiler wrote no library. Check that CXX names a compiler.")
+    for key, target in missing.items():
+        cache.keep(key, target)
+    return result
+
+
+def _compiling(file: Path, target: Path, flags: Sequence[str]) -> list[str | Path]:
+    includes = ["-I", _INCLUDE, "-I", library.DIRECTORY]
+    return [*flags, *_COMMON_FLAGS, *toolchain.target_flags(), *includes, "-c", file, "-o", target]
+
+
+def _parts(source: Source) -> list[Path]:
+    return [_INCLUDE / "runtime.cpp", *library.sources(source.library_calls)]
+
+
+def _program_key(source: Source) -> str:
+    return _key(source.code, *map(_read, _parts(source)))
+
+
+def _key(*texts: str) -> str:
+    """Covers `texts` and all else that compiled code depends on."""
+    flags = (*_PROGRAM_FLAGS, *library.FLAGS, *_COMMON_FLAGS, *toolchain.target_flags())
+    return cache.checksum(
+        "\0".join((*texts, *flags, _headers(), toolchain.host_fingerprint())).encode()
+    )
+
+
+@remembered
+def _headers() -> str:
+    return "\0".join(
+        _read(path)
+        for folder in (_INCLUDE, library.DIRECTORY)
+        for path in sorted(folder.glob("*.h"))
+    )
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")

@@ -1,0 +1,201 @@
+"""A built program, bound to a frame."""
+
+import time
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from abele.backends.native.fallback import TorchCall
+from abele.backends.native.kernels.library import THREAD_SCRATCH
+from abele.backends.native.loading import Library, openmp, pages
+from abele.backends.native.source import ARENA, Flag, Source, Step
+from abele.backends.native.tasks import Check, Fallback
+from abele.errors import Fault
+from abele.program import Place
+from abele.runtime.frame import Frame
+
+_SLICE = 0.05
+"""The seconds after which `run_iterations` returns, as in runtime.cpp."""
+
+_SCRATCH, _TIMINGS = 8, 9
+"""Fields of runtime.cpp's Program that change."""
+
+
+class Timing(NamedTuple):
+    """The time spent in one kernel. Its name lists the operators whose results it stores."""
+
+    name: str
+    scope: str
+    seconds: float
+    calls: int
+
+
+class _Stretch(NamedTuple):
+    """Steps that native code runs in one call."""
+
+    begin: int
+    end: int
+    shared: bool
+
+
+class NativeExecutable:
+    """Runs `source`, as built into the library at `library_path`, on `frame`."""
+
+    def __init__(self, source: Source, library_path: Path, frame: Frame) -> None:
+        self._source, self._frame = source, frame
+        self._library = Library(library_path, source.digest)
+        self.arena_bytes = source.arena_bytes
+        self._arena = pages(source.arena_bytes)
+        self._scratch = pages(0)
+        self._timings = np.zeros((len(source.steps), 2), dtype=np.int64)
+        self._torch_calls = {
+            number: TorchCall(step.task, self._arena, source.offsets, frame)
+            for number, step in enumerate(source.steps)
+            if isinstance(step.task, Fallback)
+        }
+        self._shared = _is_shared(source.steps)
+        self._version: int | None = None
+        # A prologue's results serve every place, unless places have different state.
+        self._begins = [
+            span.begin if self._varies(span.begin, span.main) else span.main
+            for span in source.spans
+        ]
+        self._parts = [
+            self._split(begin, span.end)
+            for begin, span in zip(self._begins, source.spans, strict=True)
+        ]
+        self._tables = self._make_tables()
+        steps, arguments, phases, spans = (table.ctypes.data for table in self._tables)
+        fields = [steps, arguments, frame.table.ctypes.data, phases, spans, len(source.phases)]
+        fields += [
+            frame.finished.ctypes.data,
+            self._arena.data_ptr(),
+            0,
+            0,
+            *(openmp() or (0, 0, 0)),
+        ]
+        self._program = np.array(fields, dtype=np.uint64)
+        self._address = self._program.ctypes.data
+        self._most_threads = 0
+
+    def run_segment(self, index: int, place: Place) -> None:
+        """Run one segment at one place."""
+        if self._version != self._frame.version:
+            self._run_prologues()
+        for part in self._parts[index]:
+            if isinstance(part, _Stretch):
+                self._run_stretch(part, place)
+            else:
+                self._run_torch(part, place)
+
+    def run_iterations(self, stop: int) -> None:
+        """Run iterations of a program without cuts, from `frame.finished` towards `stop`.
+
+        It returns early, between two iterations, after about 50 ms.
+        """
+        if self._version != self._frame.version:
+            self._run_prologues()
+        if self._torch_calls:
+            self._iterate_in_python(stop)
+        else:
+            self._check(
+                self._library.run_iterations(self._address, self._threads(self._shared), stop)
+            )
+
+    def set_profiling(self, enabled: bool) -> None:
+        """Start timing each kernel from zero, or stop. While it is on, threads meet after each."""
+        if enabled:
+            self._timings[:] = 0
+        self._program[_TIMINGS] = self._timings.ctypes.data if enabled else 0
+
+    def profile(self) -> list[Timing]:
+        """Each kernel that ran while profiling was on, in the program's order."""
+        return [
+            Timing(step.name, step.scope, nanoseconds / 1e9, calls)
+            for step, (nanoseconds, calls) in zip(
+                self._source.steps, self._timings.tolist(), strict=True
+            )
+            if calls
+        ]
+
+    def _varies(self, begin: int, end: int) -> bool:
+        slots = {slot for step in self._source.steps[begin:end] for slot, _ in step.arguments}
+        return any(any(self._frame.slots[slot].steps) for slot in slots - {ARENA})
+
+    def _split(self, begin: int, end: int) -> list[_Stretch | int]:
+        """Some steps as stretches, and the numbers of the steps between them that PyTorch runs."""
+        parts: list[_Stretch | int] = []
+        for number in [*(n for n in range(begin, end) if n in self._torch_calls), end]:
+            if begin < number:
+                parts.append(_Stretch(begin, number, _is_shared(self._source.steps[begin:number])))
+            parts.append(number)
+            begin = number + 1
+        return parts[:-1]
+
+    def _make_tables(self) -> list[np.ndarray]:
+        """Rows of the structures Step, Argument, Phase and Span of runtime.cpp."""
+        source = self._source
+        starts = accumulate((len(step.arguments) for step in source.steps), initial=0)
+        steps = [
+            (s.function, s.flags, n, len(s.arguments))
+            for s, n in zip(source.steps, starts, strict=False)
+        ]
+        arguments = [argument for step in source.steps for argument in step.arguments]
+        phases, spans = [], list[tuple[int, int]]()
+        for phase in source.phases:
+            indices = [step for step in phase.steps if isinstance(step, int)]
+            phases.append((phase.micro_batches, phase.replicas, len(spans), len(indices)))
+            spans += [(self._begins[index], source.spans[index].end) for index in indices]
+        return [np.array(rows, dtype=np.int64) for rows in (steps, arguments, phases, spans)]
+
+    def _threads(self, shared: bool) -> int:
+        threads = torch.get_num_threads() if shared and openmp() else 1
+        if threads > self._most_threads:
+            self._scratch = pages(threads * THREAD_SCRATCH * torch.float32.itemsize)
+            self._program[_SCRATCH], self._most_threads = self._scratch.data_ptr(), threads
+        return threads
+
+    def _run_prologues(self) -> None:
+        version = self._frame.version
+        for begin, span in zip(self._begins, self._source.spans, strict=True):
+            if span.begin < begin:
+                shared = _is_shared(self._source.steps[span.begin : begin])
+                self._run_stretch(_Stretch(span.begin, begin, shared), Place(0, 0, 0))
+        self._version = version
+
+    def _run_stretch(self, stretch: _Stretch, place: Place) -> None:
+        threads = self._threads(stretch.shared)
+        self._check(
+            self._library.run_steps(self._address, threads, stretch.begin, stretch.end, *place)
+        )
+
+    def _run_torch(self, number: int, place: Place) -> None:
+        start = time.perf_counter_ns()
+        self._torch_calls[number](place)
+        if self._program[_TIMINGS]:
+            self._timings[number] += (time.perf_counter_ns() - start, 1)
+
+    def _iterate_in_python(self, stop: int) -> None:
+        finished, deadline = self._frame.finished, time.monotonic() + _SLICE
+        for iteration in range(int(finished[0]), stop):
+            for phase in self._source.phases:
+                for micro_batch in range(phase.micro_batches):
+                    for index in (step for step in phase.steps if isinstance(step, int)):
+                        for replica in range(phase.replicas):
+                            self.run_segment(index, Place(iteration, micro_batch, replica))
+            finished[0] = iteration + 1
+            if time.monotonic() > deadline:
+                break
+
+    def _check(self, failed: int) -> None:
+        if failed >= 0 and isinstance(task := self._source.steps[failed].task, Check):
+            raise Fault(task.message)
+
+
+def _is_shared(steps: Sequence[Step]) -> bool:
+    """Whether any of `steps` has work for more than one thread."""
+    return any(step.flags & Flag.SHARED and step.task is None for step in steps)

@@ -1,0 +1,233 @@
+// What generated loops need beyond vec.h: every element type in memory, and functions on scalars.
+//
+// In registers a 16-bit float is a float, a short integer is an int, and a vector of bool is a `vi`
+// of -1 and 0.
+#pragma once
+
+#include "vec.h"
+
+#define ABELE_OUTLINE inline __attribute__((noinline))
+
+namespace abele {
+
+enum class Half : unsigned short {};
+enum class BFloat : unsigned short {};
+using Byte = signed char;
+using UnsignedByte = unsigned char;
+
+ABELE_INLINE int lanes_left(long count) { return count < W ? count : W; }
+ABELE_INLINE long between(long x, long low, long high) { return x < low ? low : x > high ? high : x; }
+ABELE_INLINE long floor_divide(long x, long divisor) { return x / divisor - (x % divisor < 0); }
+
+// ---- Formats: how the bits in memory, widened to 32, become a register's value and back ----------
+
+template <class T>
+struct Format {
+  using Bits = T;
+  using Scalar = int;
+  using Vector = vi;
+  static ABELE_INLINE vi decode(vi bits) { return bits; }
+  static ABELE_INLINE vi encode(vi x) {
+    constexpr int kSpare = 32 - 8 * sizeof(T);
+    return T(-1) < 0 ? (vi)((vu)x << kSpare) >> kSpare : (vi)((vu)x << kSpare >> kSpare);
+  }
+};
+
+template <>
+struct Format<bool> {
+  using Bits = UnsignedByte;
+  using Scalar = bool;
+  using Vector = vi;
+  static ABELE_INLINE vi decode(vi bits) { return bits != 0; }
+  static ABELE_INLINE vi encode(vi x) { return x & 1; }
+};
+
+template <>
+struct Format<float> {
+  using Bits = int;
+  using Scalar = float;
+  using Vector = vf;
+  static ABELE_INLINE vf decode(vi bits) { return (vf)bits; }
+  static ABELE_INLINE vi encode(vf x) { return (vi)x; }
+};
+
+template <>
+struct Format<BFloat> {
+  using Bits = unsigned short;
+  using Scalar = float;
+  using Vector = vf;
+  static ABELE_INLINE vf decode(vi bits) { return (vf)((vu)bits << 16); }
+  static ABELE_INLINE vi encode(vf x) {
+    const vu bits = (vu)x;
+    return x != x ? splat(0x7fc0) : (vi)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+};
+
+template <>
+struct Format<Half> {
+  using Bits = unsigned short;
+  using Scalar = float;
+  using Vector = vf;
+#if defined(__AVX2__) && defined(__F16C__)
+  using Shorts = Lanes<short>::Vector;
+  static ABELE_INLINE vf decode(vi bits) {
+    const Shorts shorts = __builtin_convertvector(bits, Shorts);
+#if defined(__AVX512F__)
+    return __builtin_ia32_vcvtph2ps512_mask(shorts, vf{}, -1, 4);
+#else
+    return __builtin_ia32_vcvtph2ps256(shorts);
+#endif
+  }
+  static ABELE_INLINE vi encode(vf x) {
+#if defined(__AVX512F__)
+    return __builtin_convertvector(__builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1), vi);
+#else
+    return __builtin_convertvector(__builtin_ia32_vcvtps2ph256(x, 0), vi);
+#endif
+  }
+#else
+  static constexpr int kRebias = (127 - 15) << 23;
+  static ABELE_INLINE vf decode(vi bits) {
+    const vi size = bits & 0x7fff;
+    const vi normal = (size << 13) + (size >= 0x7c00 ? splat(2 * kRebias) : splat(kRebias));
+    return copysign(size < 0x400 ? to_float(size) * 0x1p-24f : (vf)normal, (vf)((vu)bits << 16));
+  }
+  static ABELE_INLINE vi encode(vf x) {
+    const vf size = abs(x);
+    const vi bits = (vi)size, normal = (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13;
+    const vi finite = size < 0x1p-14f ? (vi)(size + 0.5f) - (vi)splat(0.5f) : normal;
+    const vi coded = x != x ? splat(0x7e00) : size >= 65520.0f ? splat(0x7c00) : finite;
+    return coded | ((vi)x >> 16 & 0x8000);
+  }
+#endif
+};
+
+// What `x` would be after a trip through memory as a T.
+template <class T>
+ABELE_INLINE auto narrow(typename Format<T>::Vector x) { return Format<T>::decode(Format<T>::encode(x)); }
+template <class T>
+ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat(x))[0]; }
+
+// ---- Vectors in memory: `n` elements, `stride` apart ---------------------------------------------
+
+template <class Bits>
+ABELE_OUTLINE vi load_each(const Bits* p, int n, long stride) {
+  vi bits{};
+  for (int i = 0; i < n; ++i) {
+    Bits one;
+    __builtin_memcpy(&one, p + i * stride, sizeof one);
+    bits[i] = one;
+  }
+  return bits;
+}
+
+template <class Bits>
+ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, long stride) {
+  for (int i = 0; i < n; ++i) {
+    const Bits one = bits[i];
+    __builtin_memcpy(p + i * stride, &one, sizeof one);
+  }
+}
+
+template <class T>
+ABELE_INLINE auto load(const T* p, int n, long stride) {
+  using Bits = typename Format<T>::Bits;
+#if defined(__AVX512F__)
+  if (sizeof(T) == 4 && stride * W == int(stride * W)) {
+    const vi offsets = lane_numbers() * int(stride);
+    return Format<T>::decode((vi)__builtin_ia32_gathersiv16sf(vf{}, p, offsets, (1u << n) - 1, 4));
+  }
+#endif
+  return Format<T>::decode(load_each((const Bits*)p, n, stride));
+}
+
+template <class T>
+ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n, long stride) {
+  store_each((typename Format<T>::Bits*)p, Format<T>::encode(x), n, stride);
+}
+
+// Conversions go through 16 bits, since compilers do well only with one doubling at a time.
+using Shorts = Lanes<short>::Vector;
+
+template <class T>
+ABELE_INLINE auto load(const T* p, int n) {
+  using Bits = typename Format<T>::Bits;
+  if constexpr (sizeof(T) == 4) return (vi)load((const float*)p, n);
+  else {
+    if (n != W) return load(p, n, 1);
+    const typename Lanes<Bits>::Vector bits = *(const typename Lanes<Bits>::InMemory*)p;
+    if constexpr (sizeof(T) == 2) return Format<T>::decode(__builtin_convertvector(bits, vi));
+    else return Format<T>::decode(__builtin_convertvector(__builtin_convertvector(bits, Shorts), vi));
+  }
+}
+
+template <class T>
+ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n) {
+  using Memory = Lanes<typename Format<T>::Bits>;
+  if constexpr (sizeof(T) == 4) store((float*)p, (vf)x, n);
+  else if (n != W) store(p, x, n, 1);
+  else {
+    const Shorts shorts = __builtin_convertvector(Format<T>::encode(x), Shorts);
+    *(typename Memory::InMemory*)p = __builtin_convertvector(shorts, typename Memory::Vector);
+  }
+}
+
+// ---- Scalars in memory ---------------------------------------------------------------------------
+
+template <class T>
+ABELE_INLINE T load_one(const T* p) { return *p; }
+ABELE_INLINE float load_one(const Half* p) { return Format<Half>::decode(splat(int(*p)))[0]; }
+ABELE_INLINE float load_one(const BFloat* p) { return Format<BFloat>::decode(splat(int(*p)))[0]; }
+
+template <class T, class X>
+ABELE_INLINE void store_one(T* p, X x) { *p = x; }
+ABELE_INLINE void store_one(Half* p, float x) { *p = Half(Format<Half>::encode(splat(x))[0] & 0xffff); }
+ABELE_INLINE void store_one(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(splat(x))[0]); }
+
+// ---- Functions -----------------------------------------------------------------------------------
+
+ABELE_INLINE vi abs(vi x) { return x < 0 ? -x : x; }
+ABELE_INLINE int abs(int x) { return x < 0 ? -x : x; }
+ABELE_INLINE long abs(long x) { return x < 0 ? -x : x; }
+ABELE_INLINE float fma(float a, float b, float c) { return fma(splat(a), splat(b), splat(c))[0]; }
+ABELE_INLINE double fma(double a, double b, double c) { return a * b + c; }
+ABELE_INLINE double sigmoid(double x) { return 1 / (1 + __builtin_exp(-x)); }
+ABELE_OUTLINE float sigmoid(float x) { return sigmoid(splat(x))[0]; }
+ABELE_INLINE float copysign(float x, float y) { return __builtin_copysignf(x, y); }
+ABELE_INLINE double copysign(double x, double y) { return __builtin_copysign(x, y); }
+
+// Exact, so the scalar instruction agrees with the vector one.
+#define ABELE_EXACT(name, builtin)                                          \
+  ABELE_INLINE float name(float x) { return __builtin_##builtin##f(x); }    \
+  ABELE_INLINE double name(double x) { return __builtin_##builtin(x); }
+ABELE_EXACT(abs, fabs) ABELE_EXACT(sqrt, sqrt) ABELE_EXACT(round, rint)
+ABELE_EXACT(floor, floor) ABELE_EXACT(ceil, ceil) ABELE_EXACT(trunc, trunc)
+
+// A float gets the same bits as it would in a vector.
+#define ABELE_BY_VECTOR(name)                                               \
+  ABELE_OUTLINE float name(float x) { return name(splat(x))[0]; }           \
+  ABELE_INLINE double name(double x) { return __builtin_##name(x); }
+ABELE_BY_VECTOR(exp) ABELE_BY_VECTOR(expm1) ABELE_BY_VECTOR(log) ABELE_BY_VECTOR(log1p)
+ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(erf)
+
+// The C library computes each lane.
+#define ABELE_BY_LANE(name)                                                 \
+  ABELE_EXACT(name, name)                                                   \
+  ABELE_OUTLINE vf name(vf x) {                                             \
+    for (int i = 0; i < W; ++i) x[i] = name(+x[i]);                         \
+    return x;                                                               \
+  }
+ABELE_BY_LANE(sin) ABELE_BY_LANE(cos) ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
+ABELE_BY_LANE(asin) ABELE_BY_LANE(acos) ABELE_BY_LANE(atan) ABELE_BY_LANE(sinh) ABELE_BY_LANE(cosh)
+ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh) ABELE_BY_LANE(log2) ABELE_BY_LANE(log10)
+
+#define ABELE_PAIR_BY_LANE(name)                                                    \
+  ABELE_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }   \
+  ABELE_INLINE double name(double x, double y) { return __builtin_##name(x, y); }   \
+  ABELE_OUTLINE vf name(vf x, vf y) {                                               \
+    for (int i = 0; i < W; ++i) x[i] = name(+x[i], +y[i]);                          \
+    return x;                                                                       \
+  }
+ABELE_PAIR_BY_LANE(pow) ABELE_PAIR_BY_LANE(fmod) ABELE_PAIR_BY_LANE(atan2) ABELE_PAIR_BY_LANE(hypot)
+
+}  // namespace abele

@@ -1,0 +1,182 @@
+// Walks the tables of steps, with a team of threads that all run the same code.
+// executable.py fills these structures, and source.py has the same flags.
+#include "runtime.h"
+
+namespace abele {
+namespace {
+
+constexpr long kBarrier = 1, kShared = 2, kCheck = 4;
+constexpr long kNoFault = -1;
+constexpr long kSlice = 50'000'000;  // Nanoseconds after which Python gets to see signals.
+
+struct Step {
+  long function, flags, first_argument, argument_count;
+};
+struct Argument {
+  long slot, offset;  // A negative slot is the arena.
+};
+struct Slot {
+  char* address;
+  long by_iteration, by_micro_batch, by_replica;
+};
+struct Place {
+  long iteration, micro_batch, replica;
+};
+struct Span {
+  long begin, end;
+};
+struct Phase {
+  long micro_batches, replicas, first_span, span_count;
+};
+struct Timing {
+  long nanoseconds, calls;
+};
+
+struct Program {
+  const Step* steps;
+  const Argument* arguments;
+  const Slot* slots;
+  const Phase* phases;
+  const Span* spans;
+  long phase_count;
+  long* finished;
+  char* arena;
+  float* scratch;
+  Timing* timings;  // Null unless profiling.
+  // PyTorch's OpenMP runtime, so that its threads are the only ones.
+  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  int (*thread_number)();
+  int (*thread_count)();
+};
+
+// One call from Python: some steps at one place, or whole iterations.
+struct Job {
+  const Program& program;
+  Span span;
+  Place place;
+  long stop;  // Zero when the job is a span.
+  long fault = kNoFault;
+  Barrier barrier;
+};
+
+long now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000L + time.tv_nsec;
+}
+
+// While one lives, its thread treats denormal numbers as zero. They are very slow on many processors.
+struct WithoutDenormals {
+#if defined(__x86_64__)
+  const unsigned before = __builtin_ia32_stmxcsr();
+  WithoutDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+  ~WithoutDenormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
+char* address(const Program& program, Argument argument, const Place& place) {
+  if (argument.slot < 0) return program.arena + argument.offset;
+  const Slot& slot = program.slots[argument.slot];
+  return slot.address + place.iteration * slot.by_iteration +
+         place.micro_batch * slot.by_micro_batch + place.replica * slot.by_replica;
+}
+
+// Returns whether the step passed. Every thread gets the same answer.
+bool run_step(const Program& program, const Team& team, const Step& step, const Place& place) {
+  if (team.rank != 0 && !(step.flags & kShared)) return true;
+  char* addresses[step.argument_count + 1];
+  for (long i = 0; i < step.argument_count; ++i) {
+    addresses[i] = address(program, program.arguments[step.first_argument + i], place);
+  }
+  if (step.flags & kCheck) return *(const int*)addresses[0] != 0;
+  kFunctions[step.function](step.flags & kShared ? team : team.alone(), addresses);
+  return true;
+}
+
+// Returns the step that failed, if one did.
+long run_span(const Program& program, const Team& team, Span span, const Place& place) {
+  for (long number = span.begin; number < span.end; ++number) {
+    const Step& step = program.steps[number];
+    if (step.flags & kBarrier) team.barrier();
+    const long start = program.timings ? now() : 0;
+    if (!run_step(program, team, step, place)) return number;
+    if (program.timings) {
+      team.barrier();
+      if (team.rank != 0) continue;
+      program.timings[number].nanoseconds += now() - start;
+      program.timings[number].calls += 1;
+    }
+  }
+  return kNoFault;
+}
+
+long run_iteration(const Program& program, const Team& team, long iteration) {
+  for (const Phase* phase = program.phases; phase < program.phases + program.phase_count; ++phase) {
+    for (long micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
+      for (long i = 0; i < phase->span_count; ++i) {
+        for (long replica = 0; replica < phase->replicas; ++replica) {
+          const Span span = program.spans[phase->first_span + i];
+          const long fault = run_span(program, team, span, {iteration, micro_batch, replica});
+          if (fault != kNoFault) return fault;
+        }
+      }
+    }
+  }
+  return kNoFault;
+}
+
+long run_iterations(Job& job, const Team& team) {
+  const long deadline = now() + kSlice;
+  for (long next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
+    const long fault = run_iteration(job.program, team, next++);
+    if (fault != kNoFault) return fault;
+    // A slow thread may read this an iteration early, when it still says to go on.
+    if (team.rank == 0 && now() > deadline) __atomic_store_n(&job.stop, next, __ATOMIC_RELAXED);
+    team.barrier();
+    if (team.rank == 0) *job.program.finished = next;
+  }
+  return kNoFault;
+}
+
+void work(Job& job, int rank, int size) {
+  [[maybe_unused]] const WithoutDenormals mode;
+  const Team team{rank, size, &job.barrier, job.program.scratch + rank * kThreadScratch};
+  const bool iterates = job.span.begin == job.span.end;
+  const long fault =
+      iterates ? run_iterations(job, team) : run_span(job.program, team, job.span, job.place);
+  if (rank == 0) job.fault = fault;
+}
+
+long launch(Job job, long threads) {
+  const auto member = [](void* data) {
+    Job& job = *(Job*)data;
+    work(job, job.program.thread_number(), job.program.thread_count());
+  };
+  if (threads > 1) job.program.parallel(member, &job, threads, 0);
+  else work(job, 0, 1);
+  return job.fault;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* abele_digest() { return kDigest; }
+
+// Each returns the number of the check that failed, or -1.
+long abele_run_steps(const void* program, long threads, long begin, long end, long iteration,
+                     long micro_batch, long replica) {
+  const Place place{iteration, micro_batch, replica};
+  return launch({*(const Program*)program, {begin, end}, place, 0}, threads);
+}
+
+long abele_run_iterations(const void* program, long threads, long stop) {
+  const Program& self = *(const Program*)program;
+  return launch({self, {0, 0}, {*self.finished, 0, 0}, stop}, threads);
+}
+
+}
+#pragma GCC visibility pop
+
+}  // namespace abele

@@ -1,0 +1,152 @@
+"""Turns a segment's graph into tasks. Each module here holds the rules for a family of operators."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from math import prod
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from abele.backends.native.builder import Builder
+from abele.backends.native.expressions import REGISTERS, Buffer, Unsupported
+from abele.backends.native.indexing import dense_strides
+from abele.backends.native.lowering import (
+    activations,
+    gathers,
+    library,
+    losses,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    shapes,
+)
+from abele.backends.native.lowering.table import lowering_of
+from abele.backends.native.tasks import Dense, Fallback, Task
+from abele.backends.native.values import Strided, Value
+from abele.graph import calls, has_effect, inputs, outputs, tensors_of, value
+from abele.program import Role, Segment, Slot
+
+FAMILIES = (activations, gathers, library, losses, norms, pointwise, pooling, reductions, shapes)
+"""Importing these fills the table."""
+
+
+def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) -> list[Task]:
+    """The tasks of `segment` whose results matter. The slots `constant` change only by version."""
+    pieces = {
+        index: _piece(index, slots[index], segment, index in constant)
+        for index in (*segment.reads, *segment.writes)
+    }
+    builder = Builder()
+    values: dict[fx.Node, Any] = {}
+    for node, index in zip(inputs(segment.graph), segment.reads, strict=True):
+        values[node] = _whole(pieces[index], value(node).shape)
+    for node in calls(segment.graph):
+        builder.node = node
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = result = _lower_node(builder, args, kwargs)
+        if isinstance(result, Value):
+            builder.limit(result)
+            if len(node.users) > 1:
+                builder.share(result)
+    results = {node: values[node] for node in outputs(segment.graph)}
+    _write_slots(builder, results, outputs(segment.graph), [pieces[i] for i in segment.writes])
+    return _needed(builder.tasks)
+
+
+def _piece(index: int, slot: Slot, segment: Segment, constant: bool) -> Buffer:
+    precious = slot.role is Role.STATE or index in segment.reads
+    updated = precious and index in segment.writes
+    return Buffer(slot.dtype, prod(slot.shape), index, constant, updated)
+
+
+def _whole(buffer: Buffer, shape: Sequence[int]) -> Value:
+    return Value.stored(shape, Strided(buffer, dense_strides(shape)))
+
+
+def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:
+    node = builder.node
+    if node.target is getitem:
+        return args[0][args[1]]
+    rule = lowering_of(node.target)
+    operands = [source.meta["val"] for source in node.all_input_nodes]
+    tensors = tensors_of([operands, value(node)])
+    if rule and all(t.dtype in REGISTERS and (t.numel() or rule.takes_empty) for t in tensors):
+        with suppress(Unsupported):
+            return rule.lower(builder, *args, **kwargs)
+    return _fall_back(builder, args, kwargs)
+
+
+def _fall_back(builder: Builder, args: Any, kwargs: Any) -> Any:
+    def described(item: Any) -> Any:
+        return _dense(builder, item) if isinstance(item, Value) else item
+
+    def made(item: Any) -> Any:
+        return builder.empty(item.shape, item.dtype) if isinstance(item, Tensor) else item
+
+    node = builder.node
+    results: Any = fx.node.map_aggregate(builder.result, made)
+    used = results if node.users else None
+    if isinstance(results, list | tuple) and all(user.target is getitem for user in node.users):
+        wanted = {user.args[1] for user in node.users}
+        used = [result if place in wanted else None for place, result in enumerate(results)]
+    args, kwargs, used = fx.node.map_aggregate((args, kwargs, used), described)
+    builder.add(Fallback(node.target, args, kwargs, used, has_effect(node)))
+    return results
+
+
+def _dense(builder: Builder, tensor: Value) -> Dense:
+    if not tensor.size:
+        return Dense(Buffer(tensor.dtype, 0), 0, tensor.shape)
+    memory = builder.dense(tensor)
+    return Dense(memory.buffer, memory.offset, tensor.shape)
+
+
+def _write_slots(
+    builder: Builder, results: dict[fx.Node, Value], nodes: list[fx.Node], pieces: list[Buffer]
+) -> None:
+    """Compute every result apart from the slots, and only then copy them there.
+
+    So no result sees another's new value. Fusion removes the copy wherever that is safe.
+    """
+    staged = []
+    for node, piece in zip(nodes, pieces, strict=True):
+        builder.node, result = node, results[node]
+        if not result.size:
+            continue
+        if result.dtype not in REGISTERS:
+            result = _copied_by_torch(builder, result, builder.empty(result.shape, result.dtype))
+        memory = result.strided()
+        if memory == Strided(piece, dense_strides(result.shape)):
+            continue
+        if result.buffers() and (not memory or memory.buffer.updated):
+            memory = builder.store(result, range(result.rank))
+        if memory:
+            result = Value.stored(result.shape, memory)
+        staged.append((node, result, _whole(piece, result.shape)))
+    for builder.node, result, target in staged:
+        if result.dtype in REGISTERS:
+            builder.write(target, result)
+        else:
+            _copied_by_torch(builder, result, target)
+
+
+def _copied_by_torch(builder: Builder, source: Value, target: Value) -> Value:
+    arguments = (_dense(builder, source),)
+    builder.add(
+        Fallback(torch.ops.aten.alias.default, arguments, {}, _dense(builder, target), False)
+    )
+    return target
+
+
+def _needed(tasks: list[Task]) -> list[Task]:
+    live: set[Buffer] = set()
+    kept = []
+    for task in reversed(tasks):
+        matters = task.has_effect if isinstance(task, Fallback) else not task.writes
+        if matters or any(buffer.slot is not None or buffer in live for buffer in task.writes):
+            live.update(task.reads)
+            kept.append(task)
+    return kept[::-1]

@@ -1,0 +1,184 @@
+"""Reading and writing at positions that depend on data, and the guards that check them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from abele.backends.native.builder import Builder, broadcast
+from abele.backends.native.expressions import Number, lookup, where
+from abele.backends.native.indexing import Index, Position
+from abele.backends.native.lowering.table import lowers, require
+from abele.backends.native.tasks import Check
+from abele.backends.native.values import Value, replaced
+
+
+@lowers("abele::guard")
+def _guard(builder: Builder, x: Value, ok: Value, message: str) -> Value:
+    truths = builder.convert(builder.convert(ok, torch.bool), torch.int32)
+    flag = builder.reduce("minimum", truths, range(ok.rank))
+    builder.add(Check(builder.dense(flag).buffer, message))
+    return x
+
+
+def gathered(
+    builder: Builder, x: Value, shape: Sequence[int], source: Callable, *indices: Value
+) -> Value:
+    """The elements of `x` at `source(position)`, which uses `indices`."""
+    if x.cost:
+        builder.store(x.root)
+    return Value(shape, x.dtype, lambda at: x.at(tuple(source(at))), (x, *indices), cost=1)
+
+
+def _prepared(builder: Builder, index: Value) -> Value:
+    require(index.dtype in (torch.int32, torch.int64))
+    if index.cost:
+        builder.store(index.root)
+    return index
+
+
+def _along(
+    builder: Builder, x: Value, dim: int, index: Value
+) -> Callable[[Position], Sequence[Index]]:
+    """Positions in `x` whose part along `dim` comes from `index`, at the same position."""
+    require(x.rank and index.rank == x.rank)
+    dim, index = dim % x.rank, _prepared(builder, index)
+    return lambda at: replaced(at, dim, lookup(index.at(at), x.shape[dim]))
+
+
+def _spread(index: Value, dim: int, shape: Sequence[int]) -> Value:
+    require(shape)
+    return index.reshape(replaced([1] * len(shape), dim % len(shape), index.size)).expand(shape)
+
+
+@lowers("gather")
+def gather(builder: Builder, x: Value, dim: int, index: Value, **_: Any) -> Value:
+    return gathered(builder, x, index.shape, _along(builder, x, dim, index), index)
+
+
+@lowers("index_select")
+def _index_select(builder: Builder, x: Value, dim: int, index: Value) -> Value:
+    return gather(builder, x, dim, _spread(index, dim, builder.result.shape))
+
+
+@lowers("embedding")
+def _embedding(builder: Builder, weight: Value, index: Value, *_: Any) -> Value:
+    rows = weight.shape[0]
+    _prepared(builder, index)
+    return gathered(
+        builder,
+        weight,
+        builder.result.shape,
+        lambda at: (lookup(index.at(at[:-1]), rows), at[-1]),
+        index,
+    )
+
+
+def _scattered(
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, add: bool
+) -> Value:
+    placing = _along(builder, x, dim, index)
+    part = builder.convert(source, x.dtype).view(index.shape, lambda at: at)
+    result = builder.copy(x)
+    builder.scatter(result, part, placing, [dim % x.rank], add)
+    return result
+
+
+@lowers("scatter.src", "scatter.value")
+def _scatter(builder: Builder, x: Value, dim: int, index: Value, source: Value | Number) -> Value:
+    if not isinstance(source, Value):
+        source = builder.full(index.shape, source, x.dtype)
+    return _scattered(builder, x, dim, index, source, add=False)
+
+
+@lowers("scatter_add")
+def _scatter_add(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
+    require(x.dtype != torch.bool)
+    return builder.convert(
+        _scattered(builder, builder.widen(x), dim, index, source, add=True), x.dtype
+    )
+
+
+@lowers("index_add")
+def _index_add(
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, alpha: Number = 1
+) -> Value:
+    scaled = builder.map(lambda element: element * alpha, source)
+    return _scatter_add(builder, x, dim, _spread(index, dim, source.shape), scaled)
+
+
+@lowers("index_copy")
+def _index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _scattered(builder, x, dim, _spread(index, dim, source.shape), source, add=False)
+
+
+@lowers("embedding_dense_backward")
+def _embedding_backward(
+    builder: Builder, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
+) -> Value:
+    require(not by_frequency)
+    shape = (index.size, grad.shape[-1])
+    grad, index = grad.reshape(shape), _spread(_prepared(builder, index), 0, shape)
+    if padding >= 0:
+        grad = builder.map(
+            lambda g, row: where(row.eq(padding), 0, g), grad, index, dtype=grad.dtype
+        )
+    return _scatter_add(builder, builder.full((rows, shape[1]), 0, grad.dtype), 0, index, grad)
+
+
+class _Subscript:
+    """A subscript of `x` made of integer tensors and whole slices, by NumPy's rules."""
+
+    def __init__(self, builder: Builder, x: Value, indices: Sequence[Value | None]) -> None:
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        require(
+            given and all(index.dtype in (torch.int32, torch.int64) for index in given.values())
+        )
+        common = broadcast([index.shape for index in given.values()])
+        self.indices = {
+            dim: _prepared(builder, self._wrapped(builder, index, x.shape[dim])).expand(common)
+            for dim, index in given.items()
+        }
+        adjacent = max(given) - min(given) == len(given) - 1
+        first = min(given) if adjacent else 0
+        self.dims = range(first, first + len(common))
+        """Where the index tensors' dimensions are in the selection."""
+        whole = [n for dim, n in enumerate(x.shape) if dim not in given]
+        self.shape, self.extents = (*whole[:first], *common, *whole[first:]), x.shape
+
+    @staticmethod
+    def _wrapped(builder: Builder, index: Value, extent: int) -> Value:
+        return builder.map(lambda i: where(i < 0, i + extent, i), index)
+
+    def source(self, at: Position) -> list[Index]:
+        start, stop = self.dims.start, self.dims.stop
+        whole = iter((*at[:start], *at[stop:]))
+        return [
+            lookup(self.indices[dim].at(at[start:stop]), extent)
+            if dim in self.indices
+            else next(whole)
+            for dim, extent in enumerate(self.extents)
+        ]
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def _index(builder: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
+    subscript = _Subscript(builder, x, indices)
+    return gathered(builder, x, subscript.shape, subscript.source, *subscript.indices.values())
+
+
+@lowers("index_put.default", "_unsafe_index_put", "_index_put_impl.default")
+def _index_put(
+    builder: Builder,
+    x: Value,
+    indices: Sequence[Value | None],
+    source: Value,
+    add: bool = False,
+    *_: Any,
+) -> Value:
+    subscript = _Subscript(builder, x, indices)
+    require(source.rank <= len(subscript.shape) and not (add and x.dtype == torch.bool))
+    result = builder.copy(builder.widen(x))
+    part = builder.convert(source, result.dtype).expand(subscript.shape)
+    builder.scatter(result, part, subscript.source, subscript.dims, add)
+    return builder.convert(result, x.dtype)

@@ -1,0 +1,294 @@
+"""Operators that work element by element, as formulas on expressions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abele.backends.native.builder import Builder
+from abele.backends.native.expressions import (
+    REGISTERS,
+    Expr,
+    Number,
+    Operand,
+    call,
+    cast,
+    compare,
+    constant,
+    where,
+)
+from abele.backends.native.lowering.table import Function, lowers, require
+from abele.backends.native.values import Value
+
+Formula = Callable[..., Operand]
+
+
+def apply(
+    builder: Builder, formula: Formula, args: Any, within: torch.dtype, **options: Any
+) -> Value:
+    """The node's result: `formula` of `args`, whose tensors are converted to `within` first."""
+    named = {key: x for key, x in (*enumerate(args), *options.items()) if isinstance(x, Value)}
+
+    def element(*elements: Expr) -> Operand:
+        converted = {
+            key: x if named[key].dtype == within else cast(x, within)
+            for key, x in zip(named, elements, strict=True)
+        }
+        return formula(
+            *(converted.get(key, x) for key, x in enumerate(args)),
+            **{key: converted.get(key, x) for key, x in options.items()},
+        )
+
+    require(named)
+    return builder.map(element, *named.values(), dtype=builder.result.dtype)
+
+
+def formula(*names: str) -> Callable[[Function], Function]:
+    """Enter a formula that is computed in the type of its result."""
+
+    def enter(function: Function) -> Function:
+        @lowers(*names)
+        def lower(builder: Builder, *args: Any, **options: Any) -> Value:
+            dtype = builder.result.dtype
+            within = REGISTERS[dtype] if dtype.is_floating_point else dtype
+            return apply(builder, function, args, within, **options)
+
+        return function
+
+    return enter
+
+
+def _plain(op: str, *names: str) -> None:
+    formula(*(names or (op,)))(lambda *operands: call(op, *operands))
+
+
+for _name in (
+    *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "erfc", "neg", "abs"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("atan2", "copysign", "hypot"),
+):
+    _plain(_name)
+_plain("maximum", "maximum", "clamp_min", "max.other")
+_plain("minimum", "minimum", "clamp_max", "min.other")
+_plain("and", "bitwise_and", "__and__", "logical_and")
+_plain("or", "bitwise_or", "__or__", "logical_or")
+_plain("xor", "bitwise_xor", "__xor__", "logical_xor")
+
+
+def exp(x: Expr) -> Expr:
+    return call("exp", x)
+
+
+def log(x: Expr) -> Expr:
+    return call("log", x)
+
+
+def rsqrt(x: Expr) -> Expr:
+    return 1 / call("sqrt", x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return call("sigmoid", x)
+
+
+def sign(x: Expr) -> Expr:
+    return cast(cast(x > 0, torch.int32) - cast(x < 0, torch.int32), x.dtype)
+
+
+def _scaled(x: Operand, factor: Number, like: Operand) -> Operand:
+    dtype = like.dtype if isinstance(like, Expr) else None
+    return (constant(x, dtype) if dtype and not isinstance(x, Expr) else x) * factor
+
+
+def _is_float(x: Operand) -> bool:
+    return x.dtype.is_floating_point if isinstance(x, Expr) else isinstance(x, float)
+
+
+@formula("add")
+def _add(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
+    return x + _scaled(y, alpha, x)
+
+
+@formula("sub")
+def _sub(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
+    return x - _scaled(y, alpha, x)
+
+
+@formula("rsub")
+def _rsub(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
+    return _sub(y, x, alpha)
+
+
+formula("mul")(lambda x, y: x * y)
+formula("rsqrt")(rsqrt)
+formula("sign", "sgn")(sign)
+formula("reciprocal")(lambda x: 1 / x)
+formula("bitwise_not", "logical_not")(lambda x: ~x)
+formula("log2")(lambda x: call("log2", x))
+formula("log10")(lambda x: call("log10", x))
+formula("exp2")(lambda x: call("pow", 2, x))
+formula("frac")(lambda x: x - call("trunc", x))
+formula("addcmul")(lambda x, y, z, value=1: x + y * value * z)
+formula("addcdiv")(lambda x, y, z, value=1: x + y * value / z)
+
+
+def _rounding(op: str, name: str) -> None:
+    formula(name)(lambda x: call(op, x) if _is_float(x) else x)
+
+
+for _name in ("floor", "ceil", "trunc"):
+    _rounding(_name, _name)
+_rounding("round", "round.default")
+
+
+@formula("div")
+def _div(x: Expr, y: Operand, rounding_mode: str | None = None) -> Operand:
+    if rounding_mode is None:
+        return x / y
+    # An integer division can fail, and a float's needs more than rounding the quotient.
+    require(isinstance(y, int) and y > 0 and not _is_float(x) and _fits(y, x.dtype))
+    return x / y if rounding_mode == "trunc" else (x - _remainder(x, y)) / y
+
+
+formula("floor_divide")(lambda x, y: _div(x, y, "floor"))
+
+
+@formula("fmod")
+def _fmod(x: Expr, y: Operand) -> Expr:
+    require(isinstance(x, Expr))
+    return call("fmod", x, y) if _is_float(x) else x - _div(x, y, "trunc") * y
+
+
+@formula("remainder")
+def _remainder(x: Expr, y: Operand) -> Expr:
+    left = _fmod(x, y)
+    divisor = y if isinstance(y, Expr) else constant(y, x.dtype)
+    return where(left.ne(0) & (left < 0).ne(divisor < 0), left + divisor, left)
+
+
+def _shift(op: str, *names: str) -> None:
+    @formula(*names)
+    def shift(x: Expr, bits: Operand) -> Expr:
+        require(isinstance(bits, int) and 0 <= bits < 8 * x.dtype.itemsize)
+        return call(op, x, bits)
+
+
+_shift("shl", "bitwise_left_shift", "__lshift__")
+_shift("shr", "bitwise_right_shift", "__rshift__")
+
+
+@formula("pow")
+def power(x: Operand, exponent: Operand) -> Operand:
+    if isinstance(x, Expr) and not isinstance(exponent, Expr):
+        if exponent in (0, 1, 2, 3):
+            return math.prod([x] * int(exponent))
+        if _is_float(x) and exponent in (-1, -2):
+            return 1 / power(x, -exponent)
+        if _is_float(x) and exponent in (0.5, -0.5):
+            return call("sqrt", x) if exponent > 0 else rsqrt(x)
+    result = call("pow", x, exponent)
+    require(_is_float(result))
+    return result
+
+
+@formula("lerp")
+def _lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
+    weight = cast(weight, start.dtype)
+    near = call("abs", weight) < 0.5
+    return call("fma", where(near, weight, weight - 1), end - start, where(near, start, end))
+
+
+@formula("clamp")
+def clamp(x: Expr, low: Operand | None = None, high: Operand | None = None) -> Expr:
+    # The value goes first, since the test for a NaN in a constant limit then folds away.
+    x = x if low is None else call("maximum", x, low)
+    return x if high is None else call("minimum", x, high)
+
+
+@lowers("nan_to_num")
+def _nan_to_num(
+    builder: Builder, x: Value, nan: Any = None, up: Any = None, down: Any = None
+) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+
+    def finite(x: Expr) -> Expr:
+        y = where(x.eq(math.inf), limits.max if up is None else up, x)
+        y = where(x.eq(-math.inf), limits.min if down is None else down, y)
+        return where(x.ne(x), nan or 0, y)
+
+    return builder.map(finite, x, dtype=x.dtype)
+
+
+# Comparing, choosing and converting.
+
+
+def _fits(number: Number, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point or dtype == torch.bool:
+        return True
+    return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def _common_type(x: Value, y: Value | Number) -> torch.dtype:
+    """PyTorch's promotion: a number or a 0-d tensor counts only if it is of a higher kind."""
+
+    def kind(dtype: torch.dtype) -> int:
+        return 2 if dtype.is_floating_point else dtype != torch.bool
+
+    if not isinstance(y, Value):
+        require(not isinstance(y, complex))
+        other = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[type(y)]
+        return other if kind(other) > kind(x.dtype) else x.dtype
+    if bool(x.rank) == bool(y.rank):
+        return torch.promote_types(x.dtype, y.dtype)
+    strong, weak = (x.dtype, y.dtype) if x.rank else (y.dtype, x.dtype)
+    return weak if kind(weak) > kind(strong) else strong
+
+
+def _comparison(name: str, op: str, swapped: bool = False) -> None:
+    @lowers(name)
+    def lower(builder: Builder, x: Value, y: Value | Number) -> Value:
+        within = _common_type(x, y)
+        require(isinstance(y, Value) or _fits(y, within))
+        operands = [x, y if isinstance(y, Value) else cast(y, within)]
+        return apply(
+            builder, lambda a, b: compare(op, a, b), operands[:: -1 if swapped else 1], within
+        )
+
+
+for _name in ("eq", "ne", "lt", "le"):
+    _comparison(_name, _name)
+_comparison("gt", "lt", swapped=True)
+_comparison("ge", "le", swapped=True)
+
+
+@lowers("isnan")
+def _isnan(builder: Builder, x: Value) -> Value:
+    return builder.map(lambda x: x.ne(x), x)
+
+
+@lowers("isinf")
+def _isinf(builder: Builder, x: Value) -> Value:
+    require(x.dtype.is_floating_point)
+    return builder.map(lambda x: call("abs", x).eq(math.inf), x)
+
+
+@lowers("where.self")
+def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Value:
+    dtype = builder.result.dtype
+    operands = builder.convert(condition, torch.bool), *(builder.convert(v, dtype) for v in (x, y))
+    return builder.map(where, *operands, dtype=dtype)
+
+
+@lowers("masked_fill")
+def _masked_fill(builder: Builder, x: Value, mask: Value, fill: Value | Number) -> Value:
+    return _where(
+        builder, mask, fill if isinstance(fill, Value) else builder.full((), fill, x.dtype), x
+    )
+
+
+@lowers("_to_copy")
+def _to_copy(builder: Builder, x: Value, **_: Any) -> Value:
+    return builder.convert(x, builder.result.dtype)

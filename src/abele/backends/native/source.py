@@ -1,0 +1,177 @@
+"""A program as C++ functions, and the tables that say when to call them and on what."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
+from functools import cached_property
+from hashlib import sha256
+from typing import NamedTuple
+
+from abele import settings
+from abele.backends.native.emit import Function, emit
+from abele.backends.native.expressions import Buffer
+from abele.backends.native.fusion import Kernel
+from abele.backends.native.lowering import lower
+from abele.backends.native.memory import Use, aligned, allocate, barriers
+from abele.backends.native.schedule import schedule
+from abele.backends.native.tasks import Call, Check, Fallback, Task
+from abele.program import Phase, Program, Role
+
+ARENA = -1
+"""In place of a slot's number."""
+
+
+class Flag(IntFlag):
+    """How a step is run. runtime.cpp has the same values."""
+
+    BARRIER = 1
+    SHARED = 2
+    CHECK = 4
+
+
+class Step(NamedTuple):
+    """One kernel's turn."""
+
+    function: int
+    flags: int
+    arguments: list[tuple[int, int]]
+    """A slot and an offset in bytes, for each address."""
+    name: str
+    scope: str
+    task: Check | Fallback | None
+
+
+class Span(NamedTuple):
+    """A segment's steps. Those before `main` depend only on state that the program never writes."""
+
+    begin: int
+    main: int
+    end: int
+
+
+@dataclass
+class Source:
+    """All that is needed to build and run a program. Only `code` goes to the compiler."""
+
+    phases: tuple[Phase, ...]
+    functions: dict[str, int] = field(default_factory=dict)
+    library_calls: set[str] = field(default_factory=set)
+    steps: list[Step] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    arena_bytes: int = 0
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the functions, so that a library built from others is refused."""
+        return sha256("\0".join(self.functions).encode()).hexdigest()
+
+    @cached_property
+    def code(self) -> str:
+        signature = "(const Team& team, char* const* a)"
+        functions = [f"void k{n}{signature} {{\n{body}\n}}" for body, n in self.functions.items()]
+        names = "".join(f"k{number}, " for number in self.functions.values())
+        return "\n\n".join(
+            [
+                '#include "elements.h"\n#include "kernels.h"\n#include "runtime.h"',
+                "namespace abele {\nnamespace {",
+                *functions,
+                "}  // namespace",
+                f"const Function kFunctions[] = {{{names}nullptr}};",
+                f'const char kDigest[] = "{self.digest}";',
+                "}  // namespace abele\n",
+            ]
+        )
+
+
+def generate(program: Program) -> Source:
+    """The source of `program`. Its code is the same for any number of iterations or replicas."""
+    source = Source(program.phases)
+    constant = _constant_slots(program)
+    lowered = [lower(segment, program.slots, constant) for segment in program.segments]
+    plans = [_Plan(tasks) for tasks in lowered]
+    # What a prologue leaves for later runs comes first in the arena, and is never reused.
+    for buffer in (buffer for plan in plans for buffer in plan.lasting):
+        source.offsets[buffer] = source.arena_bytes
+        source.arena_bytes += aligned(buffer.bytes)
+    start = source.arena_bytes
+    for plan in plans:
+        offsets, end = allocate(plan.uses, start, plan.lasting)
+        source.offsets |= offsets
+        source.arena_bytes = max(source.arena_bytes, end)
+        _add_steps(source, plan)
+    settings.debug(settings.CODE, source.code)
+    return source
+
+
+def _constant_slots(program: Program) -> set[int]:
+    if program.has_cuts:
+        return set()  # A cut may write any slot.
+    state = {index for index, slot in enumerate(program.slots) if slot.role is Role.STATE}
+    return state.difference(*(segment.writes for segment in program.segments))
+
+
+class _Plan:
+    """A segment's kernels in order, the prologue's first, with their code and memory."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        prologue = schedule(task for task in tasks if _is_constant(task))
+        self.kernels = prologue + schedule(task for task in tasks if not _is_constant(task))
+        self.main = len(prologue)
+        touched = [
+            {b for task in k.tasks for b in (*task.reads, *task.writes)} for k in self.kernels
+        ]
+        users = Counter(buffer for buffers in touched for buffer in buffers)
+        self.functions = [
+            _function(kernel, {b for b in buffers if b.slot is None and users[b] == 1})
+            for kernel, buffers in zip(self.kernels, touched, strict=True)
+        ]
+        self.uses = list(map(_use, self.kernels, self.functions))
+        read_later = (buffer for use in self.uses[self.main :] for buffer in use.reads)
+        self.lasting = [b for b in dict.fromkeys(read_later) if b.constant and b.slot is None]
+
+
+def _is_constant(task: Task) -> bool:
+    return bool(task.writes) and all(buffer.constant for buffer in task.writes)
+
+
+def _function(kernel: Kernel, private: set[Buffer]) -> Function:
+    if isinstance(kernel.head, Check | Fallback):
+        return Function("", [*kernel.head.reads, *kernel.head.writes])
+    return emit(kernel, private)
+
+
+def _use(kernel: Kernel, function: Function) -> Use:
+    written = {buffer for task in kernel.tasks for buffer in task.writes}
+    reads = [buffer for buffer in function.buffers if buffer not in written]
+    return Use(reads, [buffer for buffer in function.buffers if buffer in written], kernel.shared)
+
+
+def _add_steps(source: Source, plan: _Plan) -> None:
+    begin = len(source.steps)
+    waits = [
+        wait
+        for uses in (plan.uses[: plan.main], plan.uses[plan.main :])
+        for wait in barriers(uses, source.offsets)
+    ]
+    for kernel, function, use, wait in zip(
+        plan.kernels, plan.functions, plan.uses, waits, strict=True
+    ):
+        head = kernel.head
+        flags = (
+            Flag.BARRIER * wait + Flag.SHARED * use.shared + Flag.CHECK * isinstance(head, Check)
+        )
+        arguments = [
+            (ARENA, source.offsets[b]) if b.slot is None else (b.slot, 0) for b in function.buffers
+        ]
+        name = "+".join(dict.fromkeys(task.origin[0] for task in kernel.tasks))
+        scope = kernel.tasks[0].origin[1]
+        if isinstance(head, Check | Fallback):
+            source.steps.append(Step(-1, flags, arguments, name, scope, head))
+            continue
+        number = source.functions.setdefault(function.body, len(source.functions))
+        source.steps.append(Step(number, flags, arguments, name, scope, None))
+        if isinstance(head, Call):
+            source.library_calls.add(head.function)
+    source.spans.append(Span(begin, begin + plan.main, len(source.steps)))
