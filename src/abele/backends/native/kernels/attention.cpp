@@ -16,14 +16,6 @@ struct Matrix {
   Matrix transposed() const { return {data, column, row}; }
 };
 
-// Calls visit(j, lanes) for each vector of a row of `count`.
-template <class Visit>
-ABELE_INLINE void along(long count, Visit visit) {
-  long j = 0;
-  for (; j + kLanes <= count; j += kLanes) visit(j, kLanes);
-  if (j < count) visit(j, count - j);
-}
-
 void scale_row(float* row, long count, float factor) {
   along(count, [&](long j, int n) { store(row + j, load(row + j, n) * factor, n); });
 }

@@ -7,7 +7,7 @@ namespace {
 
 using namespace geometry;
 
-constexpr long kPackedWeights = 1 << 17;  // Floats of the weight in use at once, in the L2 cache.
+constexpr long kPackedWeights = 1 << 16;  // Floats of the weight in use at once, in the L2 cache.
 constexpr long kBoxPixels = 1024;
 static_assert(kPackedWeights >= kMaxTaps * kPanel && kPackedWeights <= kThreadScratch);
 
@@ -40,6 +40,7 @@ class Gather {
     }
     panels_ = ceil_div(results_, kPanel);
     chunk_ = even_piece(sources_, kPackedWeights / (channels_.taps * kPanel));
+    chunks_ = ceil_div(sources_, chunk_);
   }
 
   void run(const Team& team, const float* source, const float* weight, const float* bias,
@@ -47,39 +48,46 @@ class Gather {
     const long cuts = pixel_cuts(team.size), across = team.size / cuts;
     const Range pixels = split_pixels(lines(), result_.width, cuts, team.rank / across);
     if (!pixels.size()) return;
-    by_slice(
-        split(channels_.groups * panels_, across, team.rank % across), [&](const Slice& slice) {
-          const bool packed = conv_.packed && !backward_;
-          if (!packed) pack_slice(slice, weight, team.scratch);
-          const float* taps = packed ? weight + packed_offset(slice) : team.scratch;
-          const long column = slice.group * results_ + slice.results.begin;
-          const float* from =
-              source + (channels_.lanewise ? column : slice.group * sources_ + slice.sources.begin);
-          const Panel panel{0,
-                            slice.results.size(),
-                            0,
-                            from,
-                            {},
-                            1,
-                            taps,
-                            slice.stride(),
-                            result + column,
-                            {},
-                            slice.sources.begin > 0,
-                            bias ? bias + column : nullptr};
-          by_box(pixels, result_.height, result_.width, kBoxPixels, [&](const Box& box) {
-            run_box(panel, slice.sources.size(), box);
-            if (!epilogue.run || slice.sources.end < sources_) return;
-            epilogue.run(epilogue.context,
-                         {0, box.first, box.size(), column, panel.columns,
-                          panel.c + box.first * result_.channels, result_.channels});
-          });
-        });
+    const Range mine = slices(across, team.rank % across);
+    const bool packed = conv_.packed && !backward_;
+    for (long index = mine.begin; index < mine.end; ++index) {
+      const Slice slice = nth_slice(index);
+      if (!packed) pack_slice(slice, weight, team.scratch);
+      const float* taps = packed ? weight + packed_offset(slice) : team.scratch;
+      const long column = slice.group * results_ + slice.results.begin;
+      const float* from =
+          source + (channels_.lanewise ? column : slice.group * sources_ + slice.sources.begin);
+      Panel panel{0,
+                  slice.results.size(),
+                  0,
+                  from,
+                  {},
+                  1,
+                  taps,
+                  slice.stride(),
+                  result + column,
+                  {},
+                  slice.sources.begin > 0,
+                  bias ? bias + column : nullptr};
+      Lookahead ahead;
+      if (index + 1 < mine.end)
+        ahead = look_at(nth_slice(index + 1), weight, packed, pixels.size());
+      panel.ahead = &ahead;
+      by_box(pixels, result_.height, result_.width, kBoxPixels, [&](const Box& box) {
+        run_box(panel, slice.sources.size(), box);
+        if (!epilogue.run || slice.sources.end < sources_) return;
+        epilogue.run(epilogue.context, {0, box.first, box.size(), column, panel.columns,
+                                        panel.c + box.first * result_.channels, result_.channels});
+      });
+    }
   }
 
   void pack_all(const Team& team, const float* weight, float* packed) const {
-    by_slice(team.share(channels_.groups * panels_),
-             [&](const Slice& slice) { pack_slice(slice, weight, packed + packed_offset(slice)); });
+    const Range mine = slices(team.size, team.rank);
+    for (long index = mine.begin; index < mine.end; ++index) {
+      const Slice slice = nth_slice(index);
+      pack_slice(slice, weight, packed + packed_offset(slice));
+    }
   }
 
  private:
@@ -87,29 +95,42 @@ class Gather {
 
   // How many ways to cut the pixels, when the rest of the team's size cuts the channels.
   long pixel_cuts(long parts) const {
-    long best = 1, least = -1;
-    for (long cuts = parts; cuts >= 1; --cuts) {
-      if (parts % cuts) continue;
+    return cheapest_divisor(parts, [&](long cuts) {
       const long pixels = ceil_div(lines() * result_.width, cuts);
       const long panels = ceil_div(channels_.groups * panels_, parts / cuts);
       const long columns = min(panels * min(kPanel, results_), result_.channels);
-      const long cost = (pixels + 32) * columns * sources_ * channels_.taps +
-                        (cuts < parts ? 32 * pixels * (sources_ + columns) : 0);
-      if (least < 0 || cost < least) best = cuts, least = cost;
-    }
-    return best;
+      return (pixels + 32) * columns * sources_ * channels_.taps +
+             (cuts < parts ? 32 * pixels * (sources_ + columns) : 0);
+    });
   }
 
-  template <class Visit>
-  void by_slice(Range panels, Visit visit) const {
-    for (long index = panels.begin; index < panels.end; ++index) {
-      const long column = index % panels_ * kPanel;
-      for (long done = 0; done < sources_; done += chunk_) {
-        visit(Slice{index / panels_,
-                    {column, min(column + kPanel, results_)},
-                    {done, min(done + chunk_, sources_)}});
-      }
-    }
+  // The numbers of the slices in one part of the panels.
+  Range slices(long parts, long index) const {
+    const Range panels = split(channels_.groups * panels_, parts, index);
+    return {panels.begin * chunks_, panels.end * chunks_};
+  }
+
+  Slice nth_slice(long index) const {
+    const long source = index % chunks_ * chunk_, result = index / chunks_ % panels_ * kPanel;
+    return {index / chunks_ / panels_,
+            {result, min(result + kPanel, results_)},
+            {source, min(source + chunk_, sources_)}};
+  }
+
+  long weight_offset(const Slice& slice) const {
+    return slice.group * sources_ * results_ * channels_.taps +
+           slice.results.begin * weight_result_ + slice.sources.begin * weight_source_;
+  }
+
+  // The weights of `slice`, to be fetched while one like it is applied to `pixels`.
+  Lookahead look_at(const Slice& slice, const float* weight, bool packed, long pixels) const {
+    const long taps = channels_.taps, sources = slice.sources.size(),
+               results = slice.results.size();
+    const long size = taps * sources * slice.stride(), products = size * pixels / 2;
+    if (packed) return {weight + packed_offset(slice), 1, size, 0, products};
+    weight += weight_offset(slice);
+    if (backward_) return {weight, sources, results * taps, weight_source_, products};
+    return {weight, results, sources * taps, weight_result_, products};
   }
 
   long packed_offset(const Slice& slice) const {
@@ -117,20 +138,13 @@ class Gather {
     return (columns_before * sources_ + slice.sources.begin * slice.stride()) * channels_.taps;
   }
 
-  // Writes [tap, source channel, result channel].
   void pack_slice(const Slice& slice, const float* weight, float* to) const {
     const long taps = channels_.taps, count = slice.sources.size(), stride = slice.stride();
-    weight += slice.group * sources_ * results_ * taps + slice.results.begin * weight_result_ +
-              slice.sources.begin * weight_source_;
+    weight += weight_offset(slice);
     if (taps == 1) {
       return pack(weight, weight_source_, weight_result_, count, slice.results.size(), to, stride);
     }
-    for (long j = 0; j < slice.results.size(); j += kLanes) {
-      for (long c = 0; c < count; ++c) {
-        pack(weight + c * weight_source_ + j * weight_result_, 1, weight_result_, taps,
-             min(kLanes, slice.results.size() - j), to + c * stride + j, count * stride);
-      }
-    }
+    pack_taps(weight, weight_source_, weight_result_, count, slice.results.size(), taps, to);
   }
 
   template <class Visit>
@@ -186,7 +200,7 @@ class Gather {
   Image source_, result_;
   long sources_, results_;              // Channels of each group.
   long weight_source_, weight_result_;  // The weight's strides along them.
-  long panels_, chunk_;
+  long panels_, chunk_, chunks_;
 };
 
 Gemm product(const Conv& c, long columns, long depth, long weight_row, long weight_column) {

@@ -37,8 +37,9 @@ class WeightGrad {
     const long slices = channels_.groups * panels_ * chunks_, size = conv_.out_channels * row_;
     const long lines = conv_.batch * conv_.height.output, width = conv_.width.output;
     long parts = 1;
+    // Each part costs a pass over the weight, so it takes ever more pixels to earn further ones.
     while (parts * slices < kMaxParts && 2 * parts * size <= kShared &&
-           256 * parts <= lines * width) {
+           256 * parts * parts * slices <= lines * width) {
       parts *= 2;
     }
     const Range items = team_.share(parts * slices);

@@ -10,7 +10,7 @@ namespace {
 using namespace simd;
 
 constexpr long kMaxDepth = 1024;    // A longer sum is made in several passes.
-constexpr long kPackedB = 1 << 17;  // Floats of b in use at once, which stay in the L2 cache.
+constexpr long kPackedB = 1 << 16;  // Floats of b in use at once, which stay in the L2 cache.
 constexpr long kPackedRows = 96;    // Rows of a that are copied at once.
 constexpr long kPackedA = kPackedRows * kMaxDepth;
 constexpr long kHeld = 1 << 16;  // Floats of a result that has no memory of its own.
@@ -50,9 +50,13 @@ bool prefers_dots(const Gemm& g) {
   return g.m <= 32 && g.k >= max(kLanes, g.m * kLanes / 2);
 }
 
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+// Each row's kDotColumns sums.
 ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const (&b)[kDotColumns],
-                           long depth, float* results) {
-  Vec sum[kDotRows * kDotColumns] = {};
+                           long depth, Quad (&results)[kDotRows]) {
+  Vec sum[kDotRows * kDotColumns];
+  ABELE_UNROLL for (Vec& each : sum) each = Vec{};
   const auto add = [&](auto read) __attribute__((always_inline)) {
     Vec column[kDotColumns];
     ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j) column[j] = read(b[j]);
@@ -65,48 +69,59 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
   };
   long k = 0;
   for (; k + kLanes <= depth; k += kLanes) add([&](const float* p) { return load(p + k); });
-  if (k < depth) add([&](const float* p) { return First(depth - k).load(p + k); });
-  ABELE_UNROLL for (int i = 0; i < kDotRows * kDotColumns; i += kLanes) {
-    store(results + i, sum_each(sum + i));
+  if (k < depth) add([&](const float* p) { return load(p + k, depth - k); });
+  ABELE_UNROLL for (int i = 0; i < kDotRows; i += kQuads) {
+    const Vec v = sum_each(sum + i * kDotColumns);
+    ABELE_UNROLL for (int q = 0; q < kQuads; ++q) {
+      results[i + q] = Quad{v[4 * q], v[4 * q + 1], v[4 * q + 2], v[4 * q + 3]};
+    }
   }
 }
 
-void dot_block(const Product& p, const Block& to) {
-  typedef float Quad __attribute__((vector_size(16), aligned(4)));
-  const Gemm& g = p.g;
+void dot_block(const Product& p, const Block to) {
+  const long a_row = p.g.a_row, b_column = p.g.b_column, depth = p.g.k;
+  const bool accumulate = p.g.accumulate;
   for (long j = 0; j < to.columns; j += kDotColumns) {
     const long columns = min(kDotColumns, to.columns - j);
     const float* b[kDotColumns];
+    Quad bias{};
     ABELE_UNROLL for (int x = 0; x < kDotColumns; ++x) {
-      b[x] = p.b + (to.column + j + min(x, columns - 1)) * g.b_column;
+      const long column = to.column + j + min(x, columns - 1);
+      b[x] = p.b + column * b_column;
+      if (p.bias) bias[x] = p.bias[column];
     }
     for (long i = 0; i < to.rows; i += kDotRows) {
-      const long rows = min(kDotRows, to.rows - i);
-      const float* a[kDotRows];
+      const long rows = to.rows - i;
+      const float* a[kDotRows] = {p.a + (to.row + i) * a_row};
+      ABELE_UNROLL for (int y = 1; y < kDotRows; ++y) a[y] = a[y - 1] + (y < rows ? a_row : 0);
+      Quad sums[kDotRows];
+      dot_tile(a, b, depth, sums);
       ABELE_UNROLL for (int y = 0; y < kDotRows; ++y) {
-        a[y] = p.a + (to.row + i + min(y, rows - 1)) * g.a_row;
-      }
-      float sums[kDotRows * kDotColumns];
-      dot_tile(a, b, g.k, sums);
-      for (long y = 0; y < rows; ++y) {
+        if (y >= rows) break;
         float* c = to.data + (i + y) * to.stride + j;
-        const float* sum = sums + y * kDotColumns;
-        const float* start = g.accumulate ? c : p.bias ? p.bias + to.column + j : nullptr;
         if (columns == kDotColumns) {
-          *(Quad*)c = *(const Quad*)sum + (start ? *(const Quad*)start : Quad{});
-        } else {
-          for (long x = 0; x < columns; ++x) c[x] = sum[x] + (start ? start[x] : 0);
+          *reinterpret_cast<Quad*>(c) = sums[y] + (accumulate ? *reinterpret_cast<Quad*>(c) : bias);
+          continue;
+        }
+        ABELE_UNROLL for (int x = 0; x < kDotColumns - 1; ++x) {
+          if (x < columns) c[x] = sums[y][x] + (accumulate ? c[x] : bias[x]);
         }
       }
     }
   }
 }
 
+// A block's rows of a stay in the L1 cache, and its columns of b in the L2 cache.
 void by_dots(const Product& p, Range rows, Range columns) {
-  constexpr long kHeight = 32, kWidth = 128;
-  for (long i = rows.begin; i < rows.end; i += kHeight) {
-    for (long j = columns.begin; j < columns.end; j += kWidth) {
-      const Block block = p.block(i, min(kHeight, rows.end - i), j, min(kWidth, columns.end - j));
+  const long k = p.g.k;
+  const long height = k <= 200    ? 32
+                      : k <= 400  ? 16
+                      : k <= 1024 ? 8
+                                  : 32,
+             width = k <= 400 ? 256 : 64;
+  for (long j = columns.begin; j < columns.end; j += width) {
+    for (long i = rows.begin; i < rows.end; i += height) {
+      const Block block = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
       dot_block(p, block);
       p.finish(block);
     }
@@ -133,6 +148,7 @@ void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, floa
 void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to, long* offsets) {
   for (long i = 0; i < rows; ++i) offsets[i] = i / kLanes * kLanes * depth + i % kLanes;
   for (long k = 0; k < depth; ++k, a += g.a_column) {
+    prefetch(a + 12 * g.a_column, rows);
     for (long i = 0; i < rows; i += kLanes) {
       store(to + i * depth + k * kLanes, First(rows - i).load(a + i));
     }
@@ -150,8 +166,20 @@ bool copies_b(const Gemm& g, long rows) {
   return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
 }
 
+// A part of b, to be fetched in the time of `products`.
+Lookahead look_at(const Product& p, Range depth, Range columns, long products) {
+  const Gemm& g = p.g;
+  if (g.packed) {
+    return {p.b + columns.begin * g.k + depth.begin * kPanel, ceil_div(columns.size(), kPanel),
+            depth.size() * kPanel, g.k * kPanel, products};
+  }
+  const float* start = p.b + depth.begin * g.b_row + columns.begin * g.b_column;
+  if (g.b_column == 1) return {start, depth.size(), columns.size(), g.b_row, products};
+  return {start, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column, products};
+}
+
 // One pass, over `depth`, for all of `area`. When `reuses`, every strip goes to the area's top.
-void run_pass(const Product& p, const Block& area, Range depth, bool reuses) {
+void run_pass(const Product& p, const Block& area, Range depth, bool reuses, Lookahead* ahead) {
   const Gemm& g = p.g;
   const bool is_last = depth.end == g.k, own_a = copies_a(g), own_b = copies_b(g, area.rows);
   if (own_b) pack_panels(g, p.b, depth, {area.column, area.column + area.columns}, p.packed_b());
@@ -175,6 +203,7 @@ void run_pass(const Product& p, const Block& area, Range depth, bool reuses) {
                 nullptr,
                 {to.stride},
                 g.accumulate || depth.begin > 0};
+    panel.ahead = ahead;
     if (own_a) {
       if (i % kPackedRows == 0) pack_bands(g, panel.a, left, depth.size(), p.packed_a(), offsets);
       panel.a = p.packed_a(), panel.a_rows.offsets = offsets + i % kPackedRows;
@@ -196,7 +225,7 @@ void run_pass(const Product& p, const Block& area, Range depth, bool reuses) {
 }
 
 void by_panels(const Product& p, Range rows, Range columns) {
-  const long k = p.g.k, depth = even_piece(k, kMaxDepth, kLanes);
+  const long k = p.g.k, depth = even_piece(k, p.c ? kMaxDepth / 2 : kMaxDepth, kLanes);
   const long width =
       even_piece(columns.size(), min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
   // Without memory for the result, only so many unfinished rows can wait for the next pass.
@@ -206,7 +235,15 @@ void by_panels(const Product& p, Range rows, Range columns) {
     for (long i = rows.begin; i < rows.end; i += height) {
       const Block area = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
       for (long done = 0; done < max(k, 1); done += depth) {
-        run_pass(p, area, {done, min(done + depth, k)}, !p.c && !waits);
+        const Range pass{done, min(done + depth, k)};
+        const long next = pass.end < k ? j : j + width, next_done = pass.end < k ? pass.end : 0;
+        Lookahead ahead;
+        if (next < columns.end) {
+          ahead = look_at(p, {next_done, min(next_done + depth, k)},
+                          {next, min(next + width, columns.end)},
+                          area.rows * area.columns * pass.size());
+        }
+        run_pass(p, area, pass, !p.c && !waits, &ahead);
       }
     }
   }
@@ -220,16 +257,12 @@ long column_grain(const Gemm& g) { return g.packed ? kPanel : kLanes; }
 // its products, and for fetching its rows of a and columns of b. Cutting rows also leaves a result
 // where the loops around the product want it.
 long row_cuts(const Gemm& g, long parts) {
-  long best = 1, least = -1;
-  for (long cuts = parts; cuts >= 1; --cuts) {
-    if (parts % cuts) continue;
+  return cheapest_divisor(parts, [&](long cuts) {
     const long rows = split(g.m, cuts, 0, 2).size();
     const long columns = round_up(split(g.n, parts / cuts, 0, column_grain(g)).size(), kLanes);
-    const long cost = g.k * (rows * columns + 32 * (rows + columns)) +
-                      (cuts < parts ? 32 * rows * columns : 0);
-    if (least < 0 || cost < least) best = cuts, least = cost;
-  }
-  return best;
+    return g.k * (rows * columns + 32 * (rows + columns)) +
+           (cuts < parts ? 32 * rows * columns : 0);
+  });
 }
 
 long packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }

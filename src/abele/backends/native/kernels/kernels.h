@@ -81,6 +81,26 @@ void conv_input_grad(const Team& team, const Conv& shape, const float* dy, const
 void conv_weight_grad(const Team& team, const Conv& shape, const float* x, const float* dy,
                       float* dw, float* shared, Epilogue epilogue = {});
 
+// Winograd's algorithm, for a 3 x 3 kernel with one group, no stride or dilation, padding of at
+// most 2, and at most 1024 channels in multiples of 16. It makes squares of `tile` x `tile` pixels,
+// where `tile` is 2 or 4, with 4/9 or 1/4 of the products. Rounding errors grow to a few parts in a
+// million of the largest result nearby, and a NaN or infinity spoils its whole square.
+struct Winograd {
+  Conv conv;
+  long tile;
+  bool backward;  // As conv_input_grad rather than conv_forward.
+};
+
+// Transforms a weight into (tile + 2)^2 * in_channels * out_channels floats.
+void winograd_pack(const Team& team, const Winograd& shape, const float* weight, float* packed);
+
+void winograd(const Team& team, const Winograd& shape, const float* source, const float* packed,
+              const float* bias, float* result, Epilogue epilogue = {});
+
+// As conv_weight_grad. The shape is not `backward`.
+void winograd_weight_grad(const Team& team, const Winograd& shape, const float* x, const float* dy,
+                          float* dw, float* shared, Epilogue epilogue = {});
+
 // ---- Attention ----------------------------------------------------------------------------------
 
 // A tensor [batch, head, row, column] whose columns are adjacent. Other strides may be zero in

@@ -24,6 +24,9 @@ _SOURCES = {
     "conv_pack": (*_CONV, "conv"),
     "conv_input_grad": (*_CONV, "conv"),
     "conv_weight_grad": (*_CONV, "conv_weight_grad"),
+    "winograd": (*_GEMM, "winograd"),
+    "winograd_pack": (*_GEMM, "winograd"),
+    "winograd_weight_grad": (*_GEMM, "winograd"),
     "attention_forward": (*_GEMM, "attention"),
     "attention_backward": (*_GEMM, "attention"),
     "recurrent_forward": (*_GEMM, "recurrent"),
@@ -53,6 +56,41 @@ def conv_packed_size(weight_shape: Sequence[int], groups: int) -> int:
 def conv_weight_grad_shared_size(weight_shape: Sequence[int]) -> int:
     """The floats that `conv_weight_grad` needs as `shared`."""
     return min(16 * prod(weight_shape), 1 << 19)
+
+
+def winograd_tile(weight_shape: Sequence[int], output: Sequence[int], *, packed_once: bool) -> int:
+    """The tile with which Winograd's algorithm is clearly the fastest, or 0 if there is none.
+
+    This is for a 3 x 3 kernel that kernels.h allows it, and an `output` of batch, height and width.
+    Costs are measured ones, in multiply-adds for each pair of channels.
+    """
+    channels, (batch, height, width) = weight_shape[:2], output
+    if any(count % 16 or not (16 if packed_once else 32) <= count <= 1024 for count in channels):
+        return 0
+    fetching, transforming = (16, 16) if packed_once else (20, 48)
+    each_square = 1 + sum(20 / count for count in channels)
+    costs = {0: 0.85 * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)}
+    for tile in (2, 4):
+        costs[tile] = (tile + 2) ** 2 * (_squares(tile, output) * each_square + transforming)
+    return min(costs, key=costs.__getitem__)
+
+
+def winograd_packed_size(tile: int, weight_shape: Sequence[int]) -> int:
+    """The floats that `winograd_pack` writes."""
+    return (tile + 2) ** 2 * weight_shape[0] * weight_shape[1]
+
+
+def winograd_shared_size(tile: int, weight_shape: Sequence[int], output: Sequence[int]) -> int:
+    """The floats that `winograd_weight_grad` needs, for an `output` of batch, height and width."""
+    out_channels, in_channels = weight_shape[:2]
+    squares = min(max(_squares(tile, output), 1), 256)
+    each = out_channels * in_channels + squares * (out_channels + in_channels) + 3 * 16
+    return (tile + 2) ** 2 * each
+
+
+def _squares(tile: int, output: Sequence[int]) -> int:
+    batch, height, width = output
+    return batch * -(-height // tile) * -(-width // tile)
 
 
 def recurrent_shared_size(weight_shape: Sequence[int]) -> int:

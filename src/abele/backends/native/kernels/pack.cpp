@@ -12,28 +12,31 @@ ABELE_INLINE void put(float* to, Vec v, First valid) {
 
 // Up to kLanes columns, whose rows are adjacent in `from`.
 template <bool Fill>
-void transpose_columns(const float* from, long from_column, long rows, long columns, float* to,
-                       long to_row) {
+ABELE_INLINE void transpose_part(const float* from, long from_column, long rows, long columns,
+                                 float* to, long to_row) {
   const First valid(columns);
-  Vec v[kLanes];
-  long i = 0;
-  if (columns >= kLanes) {
-    for (; i + kLanes <= rows; i += kLanes) {
-      ABELE_UNROLL for (int j = 0; j < kLanes; ++j) v[j] = load(from + j * from_column + i);
-      transpose(v);
-      ABELE_UNROLL for (int r = 0; r < kLanes; ++r) store(to + (i + r) * to_row, v[r]);
-    }
-  }
-  for (; i < rows; i += kLanes) {
+  for (long i = 0; i < rows; i += kLanes) {
     const First some(rows - i);
-    ABELE_UNROLL for (int j = 0; j < kLanes; ++j) {
-      v[j] = j < columns ? some.load(from + j * from_column + i) : Vec{};
+    const float* column = from + i;
+    Vec v[kLanes];
+    ABELE_UNROLL for (int j = 0; j < kLanes; ++j, advance(column, from_column)) {
+      v[j] = j < columns ? some.load(column) : Vec{};
     }
     transpose(v);
-    ABELE_UNROLL for (int r = 0; r < kLanes; ++r) {
-      if (i + r < rows) put<Fill>(to + (i + r) * to_row, v[r], valid);
+    ABELE_UNROLL for (int r = 0; r < kLanes; ++r, to += to_row) {
+      if (i + r < rows) put<Fill>(to, v[r], valid);
     }
   }
+}
+
+template <bool Fill>
+ABELE_INLINE void transpose_columns(const float* from, long from_column, long rows, long columns,
+                                    float* to, long to_row) {
+  long i = 0;
+  for (; columns >= kLanes && i + kLanes <= rows; i += kLanes) {
+    transpose_part<true>(from + i, from_column, kLanes, kLanes, to + i * to_row, to_row);
+  }
+  transpose_part<Fill>(from + i, from_column, rows - i, columns, to + i * to_row, to_row);
 }
 
 template <bool Fill>
@@ -69,6 +72,26 @@ void pack(const float* from, long from_row, long from_column, long rows, long co
 void copy_matrix(const float* from, long from_row, long from_column, long rows, long columns,
                  float* to, long to_row) {
   copy<false>(from, from_row, from_column, rows, columns, to, to_row);
+}
+
+void pack_taps(const float* from, long from_source, long from_result, long sources, long results,
+               long taps, float* to) {
+  const long stride = round_up(results, kLanes), to_tap = sources * stride;
+  const auto transpose_one = [&](long c, long j) __attribute__((always_inline)) {
+    transpose_part<true>(from + c * from_source + j * from_result, from_result, taps, results - j,
+                         to + c * stride + j, to_tap);
+  };
+  // Both orders read `from` in the longest stretches that it has.
+  if (from_source < from_result) {
+    for (long j = 0; j < results; j += kLanes) {
+      for (long c = 0; c < sources; ++c) transpose_one(c, j);
+    }
+  } else {
+    for (long c = 0; c < sources; ++c) {
+      prefetch(from + (c + 2) * from_source, results * taps);
+      for (long j = 0; j < results; j += kLanes) transpose_one(c, j);
+    }
+  }
 }
 
 }  // namespace abele

@@ -1,11 +1,14 @@
 // The time loop of a recurrent layer. abele/recurrent.py has the equations and the layouts.
-#include "kernels.h"
+#include "gemm.h"
 #include "simd.h"
 
 namespace abele {
 namespace {
 
 using namespace simd;
+
+constexpr long kPrivateWeights = 1 << 17;  // The most that each thread keeps a copy of.
+static_assert(kGemmScratch + 3 * kPrivateWeights / 2 <= kThreadScratch);
 
 // One vector of hidden units of one sequence, in a tensor whose parts are `stride` apart.
 template <class Element>
@@ -34,53 +37,75 @@ struct Share {
         saved(products == 1 ? 1 : 4),
         carried(r.cell == Cell::lstm ? 2 : 1) {
     const long weights = products * hidden * hidden;
-    by_units = weights > 1 << 17 || (r.batch < 4 * team.size && weights * r.batch > 1 << 16);
+    by_units = weights > kPrivateWeights ||
+               (r.batch < 6 * team.size && weights * r.batch > 1 << 17);
     rows = by_units ? Range{0, r.batch} : team.share(r.batch);
     units = by_units ? team.share(hidden, kLanes) : Range{0, hidden};
   }
 
   // Makes `shape` use a packed copy of this thread's part of the weight.
   const float* pack(const Team& team, Gemm& shape, const float* weight, float* shared) const {
-    shared += products * hidden * units.begin;
-    gemm_pack(by_units ? team.alone() : team, shape, weight, shared);
-    if (!by_units) team.barrier();
+    float* packed = by_units ? shared + products * hidden * units.begin
+                             : team.scratch + kGemmScratch;
+    gemm_pack(team.alone(), shape, weight, packed);
     shape.packed = true;
-    return shared;
+    return packed;
   }
 
   template <class Visit>
   ABELE_INLINE void each(Visit visit) const {
-    for (long row = rows.begin; row < rows.end; ++row) {
-      for (long j = units.begin; j < units.end; j += kLanes)
-        visit(row, j, int(min(kLanes, units.end - j)));
+    const Range all = units;
+    for (long row = rows.begin, end = rows.end; row < end; ++row) {
+      along(all.size(),
+            [&](long j, int n) __attribute__((always_inline)) { visit(row, all.begin + j, n); });
     }
   }
 };
 
-// On entry, `gate` holds the products of the previous hidden state.
-ABELE_INLINE void advance(Cell cell, In input, In bias, In before, Out gate, Out after) {
-  const auto product = [&](int part) { return bias.data ? gate[part] + bias[part] : gate[part]; };
+// A step is made in stages, because the processor overlaps only short chains of work. This one
+// turns the products of the previous hidden state into the gates that depend on no other.
+template <class Activation>
+ABELE_INLINE void activate(const Share& s, int part, const float* inputs, const float* bias,
+                           float* gates, Activation activation) {
+  const long hidden = s.hidden, input_row = s.products * hidden, gate_row = s.saved * hidden;
+  s.each([=](long row, long j, int n) {
+    const long unit = part * hidden + j;
+    float* gate = gates + row * gate_row + unit;
+    const Vec product = bias ? load(gate, n) + load(bias + unit, n) : load(gate, n);
+    store(gate, activation(load(inputs + row * input_row + unit, n) + product), n);
+  });
+}
+
+void activate_gates(Cell cell, const Share& s, const float* inputs, const float* bias,
+                    float* gates) {
+  for (int part = 0; part < (cell == Cell::gru ? 2 : s.products); ++part) {
+    if (cell == Cell::relu) {
+      activate(s, part, inputs, bias, gates, [](Vec x) { return maximum(x, Vec{}); });
+    } else if (cell == Cell::tanh || part == 2) {
+      activate(s, part, inputs, bias, gates, [](Vec x) { return tanh(x); });
+    } else {
+      activate(s, part, inputs, bias, gates, [](Vec x) { return sigmoid(x); });
+    }
+  }
+}
+
+ABELE_INLINE void step_forward(Cell cell, In input, In bias, In before, Out gate, Out after) {
   if (cell == Cell::lstm) {
-    const Vec i = sigmoid(input[0] + product(0)), f = sigmoid(input[1] + product(1));
-    const Vec g = tanh(input[2] + product(2)), o = sigmoid(input[3] + product(3));
-    const Vec c = f * before[1] + i * g;
-    gate.set(0, i), gate.set(1, f), gate.set(2, g), gate.set(3, o);
-    after.set(0, o * tanh(c)), after.set(1, c);
+    const Vec c = gate[1] * before[1] + gate[0] * gate[2];
+    after.set(0, gate[3] * tanh(c)), after.set(1, c);
   } else if (cell == Cell::gru) {
-    const Vec r = sigmoid(input[0] + product(0)), z = sigmoid(input[1] + product(1));
-    const Vec recalled = product(2), n = tanh(input[2] + r * recalled);
-    gate.set(0, r), gate.set(1, z), gate.set(2, recalled), gate.set(3, n);
-    after.set(0, n + z * (before[0] - n));
+    const Vec recalled = bias.data ? gate[2] + bias[2] : gate[2];
+    const Vec n = tanh(input[2] + gate[0] * recalled);
+    gate.set(2, recalled), gate.set(3, n);
+    after.set(0, n + gate[1] * (before[0] - n));
   } else {
-    const Vec sum = input[0] + product(0);
-    const Vec h = cell == Cell::tanh ? tanh(sum) : maximum(sum, Vec{});
-    gate.set(0, h), after.set(0, h);
+    after.set(0, gate[0]);
   }
 }
 
 // `carry` goes from the gradient of `after` to that of `before`, less what the products add.
-ABELE_INLINE void retreat(Cell cell, In d_hidden, In gate, In before, In after, Out d_gate,
-                          Out carry) {
+ABELE_INLINE void step_back(Cell cell, In d_hidden, In gate, In before, In after, Out d_gate,
+                            Out carry) {
   const Vec dh = d_hidden[0] + carry[0];
   if (cell == Cell::lstm) {
     const Vec i = gate[0], f = gate[1], g = gate[2], o = gate[3], squashed = tanh(after[1]);
@@ -126,10 +151,12 @@ void recurrent_forward(const Team& team, const Recurrence& r, const float* input
     if (s.by_units) team.barrier();
     gemm(team.alone(), shape, states + s.rows.begin * h, weight, nullptr,
          gates + s.rows.begin * width + s.units.begin);
+    activate_gates(r.cell, s, inputs, bias, gates);
     s.each([&](long row, long j, int n) {
       float* before = states + row * h + j;
-      advance(r.cell, {inputs + row * s.products * h + j, h, n}, {bias ? bias + j : nullptr, h, n},
-              {before, history, n}, {gates + row * width + j, h, n}, {before + state, history, n});
+      step_forward(r.cell, {inputs + row * s.products * h + j, h, n},
+                   {bias ? bias + j : nullptr, h, n}, {before, history, n},
+                   {gates + row * width + j, h, n}, {before + state, history, n});
     });
     inputs += s.products * state, gates += s.saved * state, states += state;
   }
@@ -148,9 +175,9 @@ void recurrent_backward(const Team& team, const Recurrence& r, const float* d_hi
   for (long t = r.steps - 1; t >= 0; --t) {
     s.each([&](long row, long j, int n) {
       const long unit = t * state + row * h + j, gate = (t * r.batch + row) * width + j;
-      retreat(r.cell, {d_hidden + unit, 0, n}, {gates + gate, h, n}, {states + unit, history, n},
-              {states + unit + state, history, n}, {d_gates + gate, h, n},
-              {d_initial + row * h + j, state, n});
+      step_back(r.cell, {d_hidden + unit, 0, n}, {gates + gate, h, n}, {states + unit, history, n},
+                {states + unit + state, history, n}, {d_gates + gate, h, n},
+                {d_initial + row * h + j, state, n});
     });
     if (s.by_units) team.barrier();
     gemm(team.alone(), shape, d_gates + (t * r.batch + s.rows.begin) * width, weight, nullptr,

@@ -1,6 +1,7 @@
 // What kernels need beside vec.h: sizes, transposition and sums across lanes.
 #pragma once
 
+#include <initializer_list>
 #include <utility>
 
 #include "../include/vec.h"
@@ -30,11 +31,33 @@ constexpr long even_piece(long count, long most, long grain = 1) {
   return round_up(ceil_div(count, ceil_div(count, max(most / grain, 1) * grain)), grain);
 }
 
+// The divisor of `count` with the least cost(divisor), and the largest if there are several.
+template <class Cost>
+long cheapest_divisor(long count, Cost cost) {
+  long best = count, least = cost(count);
+  for (long divisor = count / 2; divisor >= 1; --divisor) {
+    if (count % divisor == 0 && cost(divisor) < least) best = divisor, least = cost(divisor);
+  }
+  return best;
+}
+
+// Steps a pointer in an unrolled loop, where the compiler would rather keep all its values at once.
+template <class Element>
+ABELE_INLINE void advance(Element*& pointer, long step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 // Stops the compiler from loading a value again for each instruction that uses it.
 ABELE_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
 #if defined(__x86_64__)
   asm("" : "+v"(v));
 #endif
+}
+
+// Starts fetching `count` floats into the L2 cache. They need not exist.
+ABELE_INLINE void prefetch(const float* p, long count) {
+  for (long i = 0; i < count; i += 16) __builtin_prefetch(p + i, 0, 2);
 }
 
 // The first `count` lanes, or all if there are fewer.
@@ -47,6 +70,14 @@ class First {
  private:
   int count_;
 };
+
+// Calls visit(j, lanes) for each vector of a row of `count`.
+template <class Visit>
+ABELE_INLINE void along(long count, Visit visit) {
+  long j = 0;
+  for (; j + kLanes <= count; j += kLanes) visit(j, kLanes);
+  if (j < count) visit(j, count - j);
+}
 
 // Shuffles see a vector as quads of four floats, because processors shuffle those cheaply.
 constexpr int kQuads = kLanes / 4;

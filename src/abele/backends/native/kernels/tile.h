@@ -21,7 +21,35 @@ inline constexpr Run kOneRun{0, 0};
 struct Rows {
   long stride;
   const long* offsets = nullptr;
-  long operator[](long row) const { return offsets ? offsets[row] : row * stride; }
+};
+
+// Memory that will be needed next, fetched a little at a time while products keep the core busy.
+class Lookahead {
+ public:
+  static constexpr long kInterval = 16;  // The terms of a full-width tile's sum between two steps.
+
+  Lookahead() = default;
+
+  // Fetches `count` stretches of `length` floats, `stride` apart, in the time of `products`.
+  Lookahead(const float* start, long count, long length, long stride, long products)
+      : stretch_(start), count_(count), length_(length), stride_(stride) {
+    const long steps = simd::max(products / (kInterval * kPanel * tile_rows(kPanelVectors)), 1);
+    lines_ = simd::min(simd::ceil_div(count * simd::ceil_div(length, kLine), steps), kInterval);
+  }
+
+  bool is_done() const { return !count_; }
+
+  ABELE_INLINE void step() {
+    for (long left = lines_; left && count_; --left) {
+      simd::prefetch(stretch_ + done_, 1);
+      if ((done_ += kLine) >= length_) done_ = 0, stretch_ += stride_, --count_;
+    }
+  }
+
+ private:
+  static constexpr long kLine = 16;
+  const float* stretch_ = nullptr;
+  long count_ = 0, length_ = 0, stride_ = 0, done_ = 0, lines_ = 0;
 };
 
 // For i < rows and j < columns <= kPanel, c[c_rows[i] + j] becomes the sum, in order, over the
@@ -39,6 +67,7 @@ struct Panel {
   const float* bias = nullptr;  // or else from bias[j], or else from zero.
   const Run* runs = &kOneRun;
   long run_count = 1;
+  Lookahead* ahead = nullptr;
 };
 
 void multiply(const Panel& panel);
@@ -54,5 +83,10 @@ void pack(const float* from, long from_row, long from_column, long rows, long co
 // The same, touching nothing else in `to`.
 void copy_matrix(const float* from, long from_row, long from_column, long rows, long columns,
                  float* to, long to_row);
+
+// Packs a convolution's weight, whose taps are adjacent, as [taps, sources, whole vectors of
+// results].
+void pack_taps(const float* from, long from_source, long from_result, long sources, long results,
+               long taps, float* to);
 
 }  // namespace abele

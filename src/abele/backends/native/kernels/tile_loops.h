@@ -25,33 +25,57 @@ ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
   const long a_step = p.a_step, b_step = p.b_step;
   for (const Run *run = p.runs, *end = run + p.run_count; run != end; ++run) {
     const float* b = p.b + run->b;
-    long at = run->a, left = p.depth;
-    do {
-      Vec row[Vectors];
-      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = columns.read(b, j);
-      ABELE_UNROLL for (int i = 0; i < Height; ++i) {
-        ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
-          sum[i][j] += (Lanewise ? columns.read(a[i] + at, j) : splat(a[i][at])) * row[j];
+    long at = run->a;
+    const auto add = [&](long left) __attribute__((always_inline)) {
+      do {
+        Vec row[Vectors];
+        ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = columns.read(b, j);
+        ABELE_UNROLL for (int i = 0; i < Height; ++i) {
+          ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
+            sum[i][j] += (Lanewise ? columns.read(a[i] + at, j) : splat(a[i][at])) * row[j];
+          }
         }
+        at += a_step, b += b_step;
+        asm("" : "+r"(at));  // One index serves all the rows.
+      } while (--left);
+    };
+    if (Vectors == kPanelVectors && !Ragged && !Lanewise && p.ahead && !p.ahead->is_done()) {
+      for (long left = p.depth; left > 0; left -= Lookahead::kInterval) {
+        p.ahead->step();
+        add(min(left, Lookahead::kInterval));
       }
-      at += a_step, b += b_step;
-    } while (--left);
+    } else {
+      add(p.depth);
+    }
   }
 }
 
-// The tiles of Height rows from `first` to `end`. A last tile that is short repeats its last row.
+// Points `to` at the rows from `first`. If there is one too few before `end`, the last repeats.
+template <int Height, class Element>
+ABELE_INLINE void find_rows(Element* base, const Rows& rows, long first, long end,
+                            Element* (&to)[Height]) {
+  const long last = min(first + Height, end) - 1;
+  if (const long* offsets = rows.offsets) {
+    ABELE_UNROLL for (int i = 0; i < Height; ++i)
+        to[i] = base + offsets[i < Height - 1 ? first + i : last];
+  } else {
+    const long stride = rows.stride;
+    to[0] = base + first * stride;
+    ABELE_UNROLL for (int i = 1; i < Height - 1; ++i) to[i] = to[i - 1] + stride;
+    to[Height - 1] = base + last * stride;
+  }
+}
+
+// The tiles of Height rows from `first` to `end`.
 template <int Height, int Vectors, bool Ragged, bool Lanewise>
-void tiles(const Panel& p, long first, long end) {
+__attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
   const Columns<Vectors, Ragged> columns{First(p.columns - (Vectors - 1) * kLanes)};
   for (; first < end; first += Height) {
     const float* a[Height];
     float* c[Height];
-    ABELE_UNROLL for (int i = 0; i < Height; ++i) {
-      const long row = i == Height - 1 ? min(first + i, end - 1) : first + i;
-      a[i] = p.a + p.a_rows[row], c[i] = p.c + p.c_rows[row];
-    }
     Vec sum[Height][Vectors];
     if (p.accumulate) {
+      find_rows(p.c, p.c_rows, first, end, c);
       ABELE_UNROLL for (int i = 0; i < Height; ++i) {
         ABELE_UNROLL for (int j = 0; j < Vectors; ++j) sum[i][j] = columns.read(c[i], j);
       }
@@ -61,7 +85,9 @@ void tiles(const Panel& p, long first, long end) {
         ABELE_UNROLL for (int i = 0; i < Height; ++i) sum[i][j] = start;
       }
     }
+    find_rows(p.a, p.a_rows, first, end, a);
     if (p.depth) add_products<Height, Vectors, Ragged, Lanewise>(p, a, columns, sum);
+    find_rows(p.c, p.c_rows, first, end, c);
     ABELE_UNROLL for (int i = 0; i < Height; ++i) {
       ABELE_UNROLL for (int j = 0; j < Vectors; ++j) columns.write(c[i], j, sum[i][j]);
     }

@@ -34,7 +34,7 @@ def channels_last(tensor):
     return tensor.detach().permute(0, 2, 3, 1).float().contiguous()
 
 
-def check(kernels, draw, batch, inputs, outputs, groups, height, width):
+def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0):
     size, kernel, stride, padding, dilation = zip(height, width, strict=True)
     x = torch.randn(batch, inputs, *size, requires_grad=True)
     weight = torch.randn(outputs, inputs // groups, *kernel, requires_grad=True)
@@ -47,19 +47,37 @@ def check(kernels, draw, batch, inputs, outputs, groups, height, width):
     sizes += [width[0], y.shape[2], *width[1:]]
     threads = draw.randint(2, 5)
 
-    def compare(name, operands, expected, *, packed=False, shared=(), stores=True):
+    def compare(name, operands, expected, *, options=(False,), shared=(), stores=True):
         result = torch.full(expected.shape, torch.nan) if stores else None
         seen = torch.zeros(expected.shape)
         tensors = [*operands, result, *shared, seen]
-        kernels.agreed(name, [*sizes, packed], tensors, [result, seen], threads)
+        kernels.agreed(name, [*sizes, *options], tensors, [result, seen], threads)
         tolerance = 1e-5 * float(expected.abs().max()) if expected.numel() else 0
         torch.testing.assert_close(seen, expected, rtol=1e-4, atol=tolerance)
         assert result is None or torch.equal(result, seen)
 
+    if tile:
+        packed = torch.full((library.winograd_packed_size(tile, weight.shape),), torch.nan)
+        for backward, (source, start, expected) in enumerate([(x, bias, y), (dy, None, dx)]):
+            options = [False, tile, backward]
+            kernels("winograd_pack", [*sizes, *options], [weight, packed], threads)
+            compare("winograd", [source, packed, start], expected, options=options)
+        shared = torch.full(
+            (library.winograd_shared_size(tile, weight.shape, y.shape[:3]),), torch.nan
+        )
+        compare(
+            "winograd_weight_grad",
+            [x, dy],
+            dw,
+            options=options,
+            shared=[shared],
+            stores=draw.random() < 0.5,
+        )
+        return
     compare("conv_forward", [x, weight, bias], y)
     packed = torch.full((library.conv_packed_size(weight.shape, groups),), torch.nan)
     kernels("conv_pack", [*sizes, False], [weight, packed], threads)
-    compare("conv_forward", [x, packed, None], y - bias, packed=True)
+    compare("conv_forward", [x, packed, None], y - bias, options=[True])
     compare("conv_input_grad", [dy, weight, input_bias], dx + input_bias)
     shared = torch.full((library.conv_weight_grad_shared_size(weight.shape),), torch.nan)
     compare("conv_weight_grad", [x, dy], dw, shared=[shared], stores=draw.random() < 0.5)
@@ -79,3 +97,15 @@ def test_any_stride_padding_dilation_and_groups(kernels, seed):
 @pytest.mark.parametrize("name", LARGE)
 def test_convolutions_that_take_several_blocks(kernels, name):
     check(kernels, random.Random(name), *LARGE[name])
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs", "largest"),
+    [(1, 16, 16, 6), (3, 48, 80, 40), (2, 256, 144, 14), (4, 1024, 16, 14)],
+)
+def test_winograds_algorithm(kernels, tile, batch, inputs, outputs, largest):
+    draw = random.Random(tile * inputs)
+    for _ in range(3):
+        axes = [(draw.randint(3, largest), 3, 1, draw.randint(0, 2), 1) for _ in range(2)]
+        check(kernels, draw, batch, inputs, outputs, 1, *axes, tile)
