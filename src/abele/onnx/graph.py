@@ -119,7 +119,7 @@ class Graph:
 
     @property
     def has_static_inputs(self) -> bool:
-        """Whether the values of the inputs decide any shape. A loop over such a body is unrolled."""
+        """Whether an input's value decides a shape. A loop over such a body is unrolled."""
         return not self.static.isdisjoint(self.inputs)
 
     @cached_property

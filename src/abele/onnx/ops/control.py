@@ -148,8 +148,8 @@ def packed_data_block(
         raise ValueError(f"cannot split {len(offsets)} sequences into batches of that size")
     batches = []
     for at, longest in enumerate(max_sequence_lengths):
-        data, *extents = packed[3 * at : 3 * at + 3]
-        rows = _packed_rows(*extents, longest, spare=len(data))
+        data, starts, sizes = packed[3 * at : 3 * at + 3]
+        rows = _packed_rows(starts, sizes, longest, spare=len(data))
         with_spare = torch.cat([data, data.new_zeros(1, *data.shape[1:])])
         batches.append(
             with_spare.index_select(0, rows).unflatten(0, (-1, callback_batch_size, longest))

@@ -74,9 +74,14 @@ def ctc_loss(
     dtype = torch_dtype(out_data_type) if out_data_type else log_p.dtype
     losses = at_least_float(log_p)[0, :, 0]
     if not log_p.is_meta:
-        lengths = input_lengths.long(), target_lengths.long()
-        options = blank, "none", bool(zero_infinity)
-        losses = F.ctc_loss(at_least_float(log_p), targets.long(), *lengths, *options)
+        integers = (each.long() for each in (targets, input_lengths, target_lengths))
+        losses = F.ctc_loss(
+            at_least_float(log_p),
+            *integers,
+            blank=blank,
+            reduction="none",
+            zero_infinity=bool(zero_infinity),
+        )
     if reduction == "Mean":
         losses = losses / target_lengths.clamp(min=1)
     return identity_loss(losses, reduction=reduction).to(dtype)

@@ -221,7 +221,7 @@ def _pad_from_inside(x: Tensor, before: Ints, after: Ints, mode: str) -> Tensor:
     x = padded(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
     for axis, amounts in enumerate(zip(before, after, strict=True)):
         if max(amounts) > 0:
-            sources = np.pad(np.arange(x.shape[axis]), np.maximum(amounts, 0), mode)  # type: ignore[call-overload]
+            sources = np.pad(np.arange(x.shape[axis]), np.maximum(amounts, 0), mode)
             x = x.index_select(axis, table(sources, x, torch.int64))
     return x
 

@@ -11,7 +11,7 @@ BRANCH = """g (bool c, float[2] x) => (float[2] y) {
                else_branch = e () => (float[2] r) { r = Sqrt(x) }>
 }"""
 DOUBLING = """g (float x, float limit) => (float y, float[?] steps) <int64 n = {5}, bool go = {1}> {
-    y, steps = Loop(n, go, x) <body = b (int64 i, bool c, float a) => (bool again, float d, float s) {
+    y, steps = Loop(n, go, x) <body = b (int64 i, bool c, float a) => (again, d, s) {
         d = Add(a, a)
         again = Less(d, limit)
         s = Cast<to = 1>(i)
