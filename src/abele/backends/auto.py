@@ -1,4 +1,4 @@
-"""Chooses the backend that runs a program, and moves it from replay to native code when worth it."""
+"""Chooses a program's backend, and moves it from replay to native code when that pays."""
 
 from __future__ import annotations
 

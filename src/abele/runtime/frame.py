@@ -18,7 +18,7 @@ class Frame:
         self.stacks: list[Tensor] = [torch.empty(0)] * len(slots)
         """Contiguous tensors, of any shape that has the right number of elements."""
         self.table = np.zeros((len(slots), 4), dtype=np.int64)
-        """For each slot: its address, then the bytes between iterations, micro-batches, replicas."""
+        """Each slot's address, then its bytes between iterations, micro-batches and replicas."""
         self.finished = np.zeros(1, dtype=np.int64)
         """How many iterations of this call are over. Whoever runs the loop advances it."""
         self.version = 0

@@ -1,0 +1,144 @@
+"""Training speed beside eager PyTorch, torch.compile and, if it is installed, JAX."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from arena import Call, Result, compete, describe_machine, print_table
+from limits import measure_limits
+from workloads import FURTHER, MAIN, WORKLOADS
+
+import poptorch
+
+CHECKED_UPDATES = 10
+
+
+def abele(name: str, backend: str | None) -> Call:
+    os.environ.pop("ABELE_BACKEND", None)
+    os.environ.update({"ABELE_BACKEND": backend} if backend else {})
+    workload = WORKLOADS[name]
+    model = workload.model()
+    options = poptorch.Options().deviceIterations(workload.iterations)
+    options.outputMode(poptorch.OutputMode.All).showCompilationProgressBar(False)
+    trainer = poptorch.trainingModel(model, options, workload.make_optimizer(model))
+    return partial(trainer, *workload.batch())
+
+
+def pytorch(name: str, compiled: bool) -> Call:
+    workload = WORKLOADS[name]
+    model = workload.model()
+    optimizer = workload.make_optimizer(model, fused=True)
+    forward = torch.compile(model) if compiled else model
+    batches = list(zip(*(x.split(workload.micro_batch) for x in workload.batch()), strict=True))
+
+    def call() -> torch.Tensor:
+        losses = []
+        for batch in batches:
+            optimizer.zero_grad()
+            loss = forward(*batch)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return torch.stack(losses)
+
+    return call
+
+
+def jax(name: str, scan: bool) -> Call:
+    from jax_peer import jax_call
+
+    return jax_call(WORKLOADS[name], scan)
+
+
+def measure(name: str, rounds: int, with_jax: bool) -> dict[str, Result]:
+    entries = {
+        "eager": partial(pytorch, name, False),
+        "compile": partial(pytorch, name, True),
+        "Abele": partial(abele, name, "native"),
+    }
+    if with_jax:
+        entries |= {"jit": partial(jax, name, False), "scan": partial(jax, name, True)}
+    results = compete({"auto": partial(abele, name, None)}, 0, 0) | compete(entries, rounds, 0.3)
+    expected = results["eager"].first_value[:CHECKED_UPDATES]
+    for contender, result in results.items():
+        losses = result.first_value[:CHECKED_UPDATES]
+        if not np.allclose(losses, expected, rtol=5e-3, atol=0):
+            sys.exit(f"{name}: {contender}'s losses {losses} are not eager's {expected}")
+    return results
+
+
+def best(results: dict[str, Result], *contenders: str) -> float:
+    return min(results[name].seconds for name in contenders)
+
+
+def speed_up(results: dict[str, Result]) -> float:
+    return best(results, "eager", "compile") / results["Abele"].seconds
+
+
+def report_speed(measured: dict[str, dict[str, Result]], with_jax: bool) -> None:
+    limits = measure_limits()
+    rows = [["Workload", "Eager", "torch.compile", "Abele", "Speed-up", "Share of limit"]]
+    rows[0] += ["JAX", "Over JAX"] * with_jax
+    for name, results in measured.items():
+        count, ours = WORKLOADS[name].iterations, results["Abele"].seconds
+        times = [
+            f"{best(results, key) / count * 1e6:,.1f}" for key in ("eager", "compile", "Abele")
+        ]
+        share = limits.share(WORKLOADS[name], ours / count)
+        rows.append([name, *times, f"{speed_up(results):.2f}x", share])
+        if with_jax:
+            theirs = best(results, "jit", "scan")
+            rows[-1] += [f"{theirs / count * 1e6:,.1f}", f"{theirs / ours:.2f}x"]
+    print_table("Microseconds per update, and the speed-up over the faster PyTorch", rows)
+    print(f"\nLimits: {limits.flops / 1e9:.0f} GFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s.")
+    if main := [speed_up(measured[name]) for name in MAIN if name in measured]:
+        names = ", ".join(name for name in MAIN if name in measured)
+        print(f"Geometric mean over {names}: {statistics.geometric_mean(main):.2f}x.")
+
+
+def report_costs(measured: dict[str, dict[str, Result]]) -> None:
+    rows = [["Workload", "Eager", "torch.compile", "Abele (default)", "Abele (native)"]]
+    for name, results in measured.items():
+        keys = ("eager", "compile", "auto", "Abele")
+        rows.append([name, *(f"{results[key].first_seconds:.2f}" for key in keys)])
+    print_table("Seconds to the first call's result, with empty caches", rows)
+    rows = [["Workload", "Eager", "torch.compile", "Abele", "Abele / eager"]]
+    for name, results in measured.items():
+        peaks = [results[key].peak_bytes for key in ("eager", "compile", "Abele")]
+        if all(peaks):
+            megabytes = [f"{peak / 1e6:.0f}" for peak in peaks]
+            rows.append([name, *megabytes, f"{peaks[2] / peaks[0]:.2f}"])
+    print_table("Peak resident memory once compiled, in MB", rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    further = ", ".join(FURTHER)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(MAIN)}, {further} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-jax", action="store_true")
+    parser.add_argument("--json", type=Path, help="also save each speed-up, for chart.py")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    with_jax = not arguments.no_jax and importlib.util.find_spec("jax") is not None
+    print(describe_machine())
+    measured = {}
+    for name in arguments.names or WORKLOADS:
+        measured[name] = measure(name, arguments.rounds, with_jax)
+        print(f"{name}: the losses agree; {speed_up(measured[name]):.2f}x", flush=True)
+    report_speed(measured, with_jax)
+    report_costs(measured)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: speed_up(r) for name, r in measured.items()}))
+
+
+if __name__ == "__main__":
+    main()
