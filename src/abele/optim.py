@@ -165,6 +165,8 @@ class Adam:
     bias_correction: bool = True
     first_dtype: torch.dtype | None = torch.float32
     second_dtype: torch.dtype | None = torch.float32
+    scaled: bool = False
+    """Whether the moments are stored as those of the loss-scaled gradient, to suit half precision."""
 
     def initial(self, weight: Tensor, hyper: Values) -> Moments:
         moments = {
@@ -268,8 +270,33 @@ class Adaptive:
         return grad / size, moments
 
 
+def moments_of(rule: Rule) -> list[str]:
+    """The names under which `rule` keeps state."""
+    return list(rule.initial(torch.zeros(1), Values(*Hyper(lr=0).pack())))
+
+
+def scale_powers(rule: Rule) -> dict[str, int]:
+    """The moments that are stored times a power of the loss scale, with that power."""
+    if not (isinstance(rule, Adam) and rule.scaled):
+        return {}
+    return {"first": 1, "second": 1 if rule.variant == "adamax" else 2}
+
+
+class AutoScale(NamedTuple):
+    """Every `period` updates, halve the loss scale if too many gradients are large, or else double it.
+
+    An update whose gradients are not finite is skipped, and halves the scale at once.
+    """
+
+    edge: float = 0.125
+    """A gradient is large from this share of the greatest float16."""
+    threshold: float = 1e-7
+    """The greatest share of large gradients that is not too many."""
+    period: int = 1
+
+
 class Clip(NamedTuple):
-    """Scale the steps of `weights` (all of them, if None) so their joint norm is at most `limit`."""
+    """Scale the steps of `weights` (all, if None) so that their joint norm is at most `limit`."""
 
     limit: float
     weights: frozenset[str] | None = None
@@ -287,6 +314,7 @@ class Optimizer:
     accumulator_dtype: torch.dtype | None = torch.float32
     """None stands for each weight's own dtype."""
     stochastic_rounding: bool = False
+    auto_scale: AutoScale | None = None
 
 
 def update_all(

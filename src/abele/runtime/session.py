@@ -35,6 +35,12 @@ class Session:
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
         self._hypers: Sequence[optim.Hyper] = ()
+        rules = step.optimizer.rules if step.optimizer else {}
+        self._scaled_moments = [
+            (names.moment(weight, which), power)
+            for weight in step.trained
+            for which, power in optim.scale_powers(rules[weight]).items()
+        ]
         with torch.inference_mode(False):
             for index, slot in enumerate(step.program.slots):
                 if index in step.fixed:
@@ -56,8 +62,8 @@ class Session:
         """Stop any compilation that is going on in the background."""
         self.chooser.close()
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Run one call's iterations.
+    def run(self, inputs: Sequence[Tensor], iterations: int | None = None) -> list[Tensor]:
+        """Run one call's iterations, or just the first `iterations` of them.
 
         Each input is contiguous and holds its micro-batches in order, replica fastest. Each output
         is a fresh tensor of the shape (micro-batches kept, replicas, *its own shape).
@@ -68,17 +74,18 @@ class Session:
                 "Wrap the model in the child, or start the child with the 'spawn' method."
             )
         frame, step = self.frame, self.step
+        count = min(iterations or step.layout.iterations, step.layout.iterations)
         with self._lock:
             for index, tensor in zip(self._inputs, inputs, strict=True):
-                self._check_input(frame.slots[index], tensor)
+                self._check_input(frame.slots[index], tensor, count)
                 frame.bind(index, tensor)
             for index, stream in zip(self._outputs, step.outputs, strict=True):
                 slot, make = frame.slots[index], torch.zeros if stream.summed else torch.empty
-                iterations, micro_batches, replicas = stream.pieces
-                shape = (iterations * micro_batches, replicas, *slot.shape)
+                kept, micro_batches, replicas = stream.pieces
+                shape = (min(kept, count) * micro_batches, replicas, *slot.shape)
                 frame.bind(index, make(shape, dtype=slot.dtype, device="cpu"))
             try:
-                run_iterations(step.program, frame, self.chooser, step.layout.iterations)
+                run_iterations(step.program, frame, self.chooser, count)
                 stacks = [frame.stacks[index] for index in self._outputs]
             except BaseException:
                 self._roll_back()
@@ -115,6 +122,7 @@ class Session:
         values[names.LOSS_SCALE] = torch.tensor(float(loss_scale))
         with self._lock:
             self._hypers = hypers
+            self._rescale_moments(loss_scale)
             for name in filter(self.holds, values):
                 self.write(name, values[name])
 
@@ -147,6 +155,13 @@ class Session:
             if self.holds(name):
                 self.write(name, torch.tensor((number + 2**63) % 2**64 - 2**63))
 
+    def _rescale_moments(self, loss_scale: float) -> None:
+        """Bring the moments that are stored times the loss scale into line with a new one."""
+        for slot, power in self._scaled_moments:
+            if old := float(self._stack(names.LOSS_SCALE)[0]):
+                ratio = float(torch.tensor(float(loss_scale))) / old
+                self.write(slot, self._stack(slot).double() * ratio**power)
+
     def _new_stack(self, slot: Slot) -> Tensor:
         replicas = self.step.layout.replicas if slot.steps[2] else 1
         shape = slot.shape if replicas == 1 else (replicas, *slot.shape)
@@ -157,10 +172,10 @@ class Session:
         slot, stack = self.frame.slots[index], self.frame.stacks[index]
         return stack.unsqueeze(0) if stack.shape == slot.shape else stack
 
-    def _check_input(self, slot: Slot, tensor: Tensor) -> None:
+    def _check_input(self, slot: Slot, tensor: Tensor, iterations: int) -> None:
         """Native code would read past the end of an input that is not as it was promised."""
         layout = self.step.layout
-        pieces = layout.iterations * layout.accumulation * (layout.replicas if slot.steps[2] else 1)
+        pieces = iterations * layout.accumulation * (layout.replicas if slot.steps[2] else 1)
         size = pieces * prod(slot.shape)
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
         if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
@@ -181,10 +196,11 @@ class Session:
             if stream.pieces[2] == layout.replicas:
                 return stack
             return stack.repeat_interleave(layout.replicas, 1)
-        whole = (layout.iterations, layout.accumulation, layout.replicas)
-        if stream.pieces != whole:
+        pieces = (len(stack) // stream.pieces[1], *stream.pieces[1:])
+        whole = (pieces[0], layout.accumulation, layout.replicas)
+        if pieces != whole or stream.keep is Keep.SUM:
             shape = stack.shape[2:]
-            stack = stack.view(*stream.pieces, *shape).expand(*whole, *shape).flatten(0, 1)
+            stack = stack.view(*pieces, *shape).expand(*whole, *shape).flatten(0, 1)
             stack = stack.sum(0, keepdim=True) if stream.keep is Keep.SUM else stack.contiguous()
         if stream.period > 1 and stream.keep is Keep.ALL:
             return stack[stream.period - 1 :: stream.period].contiguous()

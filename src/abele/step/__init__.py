@@ -10,12 +10,16 @@ from abele.step.model import (
     Layout,
     Model,
     Output,
+    Scaling,
+    Source,
     Updated,
     Variable,
 )
+from abele.step.probes import Distribution, checked_finite, synthetic
 
 __all__ = [
     "Accumulated",
+    "Distribution",
     "Forward",
     "Gradient",
     "Input",
@@ -23,8 +27,12 @@ __all__ = [
     "Layout",
     "Model",
     "Output",
+    "Scaling",
+    "Source",
     "Step",
     "Updated",
     "Variable",
     "capture_step",
+    "checked_finite",
+    "synthetic",
 ]

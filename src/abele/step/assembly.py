@@ -19,9 +19,9 @@ from abele import optim, settings
 from abele.errors import CaptureError
 from abele.passes.segments import PER_REPLICA, Planner
 from abele.program import Phase, Program, Role, Slot
-from abele.step import names, training
+from abele.step import names, scaling, training
 from abele.step.body import Body
-from abele.step.model import Accumulated, Forward, Gradient, Keep, Layout, Model, Updated
+from abele.step.model import Accumulated, Forward, Gradient, Keep, Layout, Model, Scaling, Updated
 
 _capturing = threading.RLock()
 
@@ -73,6 +73,7 @@ class _Assembly:
         self.streams: dict[int, Stream] = {}
         self.forward = Forward(())
         self.grads: dict[str, Tensor] = {}
+        self.counts = torch.zeros(2, dtype=torch.int64)
         self.changed: frozenset[str] = frozenset()
 
     def build(self) -> Step:
@@ -108,7 +109,7 @@ class _Assembly:
         sources = [output.source for output in self.forward.outputs]
         self.private = self.layout.replicas > 1 and (
             any(variable.groups for variable in self.model.variables.values())
-            or any(isinstance(source, Accumulated) for source in sources)
+            or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
             or not self.changed.isdisjoint(weights)
         )
         for number, source in enumerate(sources):
@@ -126,9 +127,13 @@ class _Assembly:
             raise CaptureError("A model that is trained needs a loss.")
         sources = dict(enumerate(output.source for output in self.forward.outputs))
         watched = {n: item.tensor for n, item in sources.items() if isinstance(item, Gradient)}
-        wanted = [*weights.values(), *watched.values()]
-        grads = training.differentiate(body, self.forward.loss, wanted)
-        for (number, tensor), grad in zip(watched.items(), grads[len(weights) :], strict=True):
+        tracked, scale = self.forward.tracked, scaling.loss_scale(body, optimizer)
+        wanted = [*weights.values(), *watched.values(), *tracked]
+        grads = training.differentiate(self.forward.loss, scale, wanted)
+        if optimizer.auto_scale:
+            steering = grads[-len(tracked) :] if tracked else grads[: len(weights)]
+            self.counts = scaling.count(body, optimizer.auto_scale, steering, not self.single)
+        for (number, tensor), grad in zip(watched.items(), grads[len(weights) :], strict=False):
             self._report(body, number, torch.zeros_like(tensor) if grad is None else grad)
         found = zip(weights, grads, strict=False)
         self.grads = {name: grad for name, grad in found if grad is not None}
@@ -141,6 +146,8 @@ class _Assembly:
             if isinstance(source, Accumulated):
                 zeros = torch.zeros_like(weights[source.weight])
                 self._report(body, number, self.grads.get(source.weight, zeros))
+            elif isinstance(source, Scaling):
+                self._report(body, number, scale if source is Scaling.SCALE else self.counts)
         if self.single:
             self._apply(body, self.grads, 1)
 
@@ -161,7 +168,11 @@ class _Assembly:
 
     def _apply(self, body: Body, grads: Mapping[str, Tensor], divisor: int) -> None:
         assert self.optimizer is not None
-        new = training.update(body, self.optimizer, self.model.variables, grads, divisor)
+        usable = None
+        if auto := self.optimizer.auto_scale:
+            counts = self.counts if self.single else scaling.held_counts(body)
+            usable = scaling.adjust(body, auto, counts, list(grads.values()), self.private)
+        new = training.update(body, self.optimizer, self.model.variables, grads, divisor, usable)
         for number, (source, _, _) in enumerate(self.forward.outputs):
             if not isinstance(source, Updated):
                 continue
@@ -236,11 +247,19 @@ class _Assembly:
                 (1, layout.accumulation, 1 if self.private else layout.replicas)
             )
         own = name in provisional or kind in (names.REPLICA, "committed")
-        own |= self.private and kind in ("variable", "moment", "accumulator", names.ROUNDINGS)
+        own |= self.private and kind in _PRIVATE
         return Role.STATE, PER_REPLICA if own and layout.replicas > 1 else (0, 0, 0)
 
 
 _PROVISIONAL = ("variable", names.DRAWS)
+_PRIVATE = (
+    "variable",
+    "moment",
+    "accumulator",
+    names.ROUNDINGS,
+    names.SCALE_COUNTS,
+    *names.SCALE_STATE,
+)
 
 
 def _steps(pieces: tuple[int, int, int]) -> tuple[int, int, int]:

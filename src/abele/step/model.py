@@ -62,6 +62,16 @@ class Accumulated(NamedTuple):
     weight: str
 
 
+class Scaling(Enum):
+    """What automatic loss scaling can report."""
+
+    SCALE = auto()  # The loss scale that this micro-batch uses.
+    COUNTS = auto()  # A replica's small and large gradient elements, so far in this update.
+
+
+Source = Tensor | Gradient | Updated | Accumulated | Scaling
+
+
 class Keep(Enum):
     """Which of a call's micro-batches an output reports."""
 
@@ -71,7 +81,7 @@ class Keep(Enum):
 
 
 class Output(NamedTuple):
-    source: Tensor | Gradient | Updated | Accumulated
+    source: Source
     keep: Keep = Keep.ALL
     period: int = 1
     """With `Keep.ALL`, report only the last of each `period` micro-batches."""
@@ -81,6 +91,8 @@ class Forward(NamedTuple):
     outputs: Sequence[Output]
     loss: Tensor | None = None
     """A tensor of one element, if the model is being trained."""
+    tracked: Sequence[Tensor] = ()
+    """The tensors whose gradients steer an automatic loss scale, if not the weights."""
 
 
 @dataclass(frozen=True)

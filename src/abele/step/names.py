@@ -9,6 +9,10 @@ REPLICA = "replica"
 POSITION = "position"
 """How many gradients an accumulator holds once this micro-batch's is added."""
 LOSS_SCALE = "loss scale"
+SCALE_COUNTS = "scale counts"
+"""How many tracked gradient elements of this update were small, and how many large."""
+SCALE_STATE = SCALE_EXPONENT, SCALE_AGE = "scale exponent", "scale age"
+"""The power of two in an automatic loss scale, and the updates since it was due to change."""
 
 
 def variable(name: str) -> str:

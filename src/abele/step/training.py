@@ -11,12 +11,12 @@ from abele.errors import CaptureError
 from abele.generator import round_stochastically
 from abele.graph import stand_in
 from abele.passes.half import HALVES
-from abele.step import names
+from abele.step import names, scaling
 from abele.step.body import Body
 from abele.step.model import Layout, Variable
 
 
-def differentiate(body: Body, loss: Tensor, wanted: Sequence[Tensor]) -> list[Tensor | None]:
+def differentiate(loss: Tensor, scale: Tensor, wanted: Sequence[Tensor]) -> list[Tensor | None]:
     """The gradients of the scaled loss, with None for a tensor that it does not depend on."""
     if loss.numel() != 1:
         raise CaptureError(
@@ -27,13 +27,9 @@ def differentiate(body: Body, loss: Tensor, wanted: Sequence[Tensor]) -> list[Te
     if not (loss.requires_grad and reachable):
         return [None] * len(wanted)
     with torch.enable_grad():
-        scaled = _widened(loss) * _loss_scale(body)
+        scaled = _widened(loss) * scale
     grads = iter(torch.autograd.grad(scaled, reachable, allow_unused=True))
     return [next(grads) if tensor.requires_grad else None for tensor in wanted]
-
-
-def _loss_scale(body: Body) -> Tensor:
-    return body.read(names.LOSS_SCALE, (), torch.float32)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -72,10 +68,11 @@ def update(
     variables: Mapping[str, Variable],
     grads: Mapping[str, Tensor],
     divisor: int,
+    usable: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """Apply `grads`, less the loss scale and `divisor`. Returns the new value of each slot."""
+    """Apply `grads`, less the loss scale and `divisor`, if `usable`. Returns each slot's new value."""
     with scope("update"):
-        scale = _loss_scale(body) * divisor
+        scale = scaling.loss_scale(body, optimizer) * divisor
         hypers: dict[int, optim.Values] = {}
         operands = {}
         for name, grad in grads.items():
@@ -89,13 +86,23 @@ def update(
                 which: _widened(body.read(names.moment(name, which), like.shape, like.dtype))
                 for which, like in _moments_like(body, optimizer.rules[name], variable).items()
             }
+            moments = _rescaled(body, optimizer.rules[name], moments, -1)
             grad = _widened(grad) * (hyper.sign / scale)
             operands[name] = optim.Operands(_widened(weight), grad, moments, hyper, scale)
         new = {}
         for name, (weight, moments) in optim.update_all(optimizer, operands).items():
             new[names.variable(name)] = weight
+            moments = _rescaled(body, optimizer.rules[name], moments, 1)
             new |= {names.moment(name, which): moment for which, moment in moments.items()}
+        if usable is not None:
+            new = {slot: x.where(usable, _widened(body.reads[slot])) for slot, x in new.items()}
         return {slot: _store(body, slot, x, optimizer) for slot, x in new.items()}
+
+
+def _rescaled(body: Body, rule: optim.Rule, moments: optim.Moments, sign: int) -> optim.Moments:
+    """The moments with the loss scale put in for storing (`sign` 1), or taken out again (-1)."""
+    powers, scale = optim.scale_powers(rule), scaling.base_scale(body)
+    return moments | {which: moments[which] * scale ** (sign * n) for which, n in powers.items()}
 
 
 def _moments_like(body: Body, rule: optim.Rule, variable: Variable) -> optim.Moments:
