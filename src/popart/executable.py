@@ -1,0 +1,103 @@
+"""A session's native code in a file: exported on request, or kept in the engine cache."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from abele import container
+
+with suppress(ImportError):
+    from abele import portable
+from abele.graph import calls
+from abele.runtime.session import Session
+from popart.devices import DeviceInfo
+from popart.enums import DeviceType
+from popart.errors import popart_runtime_error
+from popart.files import FileName
+from popart.log import getLogger
+from popart.plan import Plan
+
+_KIND, _WEIGHTS = "popart", "weights"
+_log = getLogger("session")
+
+
+def prepare(plan: Plan, device: DeviceInfo) -> None:
+    """Get the program ready to run, through the engine cache if the options ask for that."""
+    options, cached = plan.options, None
+    if options.enableEngineCaching and device.type in (DeviceType.Ipu, DeviceType.OfflineIpu):
+        text = (
+            f"{portable.program_digest(plan.engine.step)} {sorted(options.engineOptions.items())}"
+        )
+        cached = Path(options.cachePath, f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.popef")
+        with suppress(container.ContainerError):
+            if cached.is_file() and _adopt(plan.engine, container.read(cached, _KIND), cached):
+                return
+    if cached is None:
+        _log.info("Starting compilation")
+        plan.engine.prepare()
+        _log.info(f"Graph compiled for the {plan.engine.backend} backend")
+    else:
+        export(plan, cached)
+        plan.engine.prepare()
+
+
+def export(
+    plan: Plan, filename: FileName, weights: Mapping[str, Tensor] = {}, with_code: bool = True
+) -> None:
+    """Save the native code and `weights`. If `filename` is a folder, make a file in it."""
+    path = Path(filename)
+    if path.is_dir():
+        path /= "executable.popef" if with_code else "variables.popef"
+    sections = {}
+    if with_code:
+        _log.info("Starting compilation")
+        sections = dict(portable.code_sections(plan.engine))
+        _log.info("Graph compiled")
+    if weights:
+        sections[_WEIGHTS] = safetensors.torch.save({id: x.clone() for id, x in weights.items()})
+    metadata = {"program": portable.program_digest(plan.engine.step)} if with_code else {}
+    container.write(path, container.Container(_KIND, metadata, sections))
+
+
+def load(plan: Plan, filename: FileName) -> bool:
+    """Take what a file holds, and say whether that included code that can be used here."""
+    if not Path(filename).is_file():
+        raise popart_runtime_error(f"Could not open file {filename}")
+    saved = container.read(filename, _KIND)
+    digest = portable.program_digest(plan.engine.step)
+    if saved.metadata.get("program", digest) != digest:
+        raise popart_runtime_error(
+            f"'{filename}' was compiled for another model, data flow, optimizer or set of options. "
+            "Make the session as it was when the file was saved, or export it again."
+        )
+    if _WEIGHTS in saved.sections:
+        plan.weights.restore(safetensors.torch.load(saved.sections[_WEIGHTS]), ignore_unknown=True)
+        plan.weights.to_device()
+    return _adopt(plan.engine, saved, filename)
+
+
+def summary(engine: Session) -> str:
+    """The backend, the operators and the memory of a program."""
+    program = engine.step.program
+    operators = Counter(str(node.target) for each in program.segments for node in calls(each.graph))
+    memory: Counter[str] = Counter()
+    for slot in program.slots:
+        memory[slot.role.name.lower()] += prod(slot.shape) * slot.dtype.itemsize
+    lines = [f"Backend: {engine.backend}", "Bytes for one micro-batch on one replica:"]
+    lines += [f"  {role}: {size}" for role, size in memory.items()]
+    lines += ["Operators:", *(f"  {name}: {count}" for name, count in operators.most_common())]
+    return "\n".join(lines)
+
+
+def _adopt(engine: Session, saved: container.Container, filename: FileName) -> bool:
+    if not portable.adopt_code(engine, saved.sections):
+        return False
+    _log.info(f"Loading serialized PopART executable from {filename}")
+    engine.prepare()
+    return True

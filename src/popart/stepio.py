@@ -1,0 +1,266 @@
+"""How a run gets its inputs and hands back its anchors: through arrays, or through callbacks."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from popart.dataflow import AnchorReturnType
+from popart.enums import AnchorReturnTypeId
+from popart.errors import popart_exception, popart_runtime_error
+from popart.log import getLogger
+
+Array = np.ndarray[Any, Any]
+Compute = Callable[[Mapping[str, Array], int], dict[str, Array]]
+"""Runs a number of batches on flat inputs. Each anchor comes back as [micro-batches, replicas, elements]:
+every micro-batch for All and EveryN, and one entry for Final and Sum."""
+
+_log = getLogger("session")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A tensor that moves to or from the host, one replica's micro-batch (a piece) at a time."""
+
+    id: str
+    shape: tuple[int, ...]
+    dtype: "np.dtype[Any]"
+    leading: tuple[int, ...]
+    """How the pieces of one run are arranged."""
+    art: AnchorReturnType | None = None
+
+    @property
+    def piece_size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.leading) * self.piece_size
+
+    def returned(self, values: Array, first: int = 0) -> Array:
+        """Those of an anchor's micro-batches that go to the host. They are numbered from `first`."""
+        if self.art is None or self.art.id() != AnchorReturnTypeId.EveryN:
+            return values
+        return values[-(first + 1) % self.art.rp() :: self.art.rp()]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Everything that one run moves."""
+
+    batches: int
+    inputs: list[Stream]
+    anchors: list[Stream]
+    model_inputs: frozenset[str]
+    """The ids that may be offered, whether or not they are needed."""
+    prefetch: bool
+
+
+class IStepIO:
+    """The base of `PyStepIO` and `PyStepIOCallback`."""
+
+    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+        """Carry out one run."""
+        raise NotImplementedError
+
+
+class PyStepIO(IStepIO):
+    """Arrays for a run's inputs and anchors. They are used in place, so later edits are seen.
+
+    Only an array's size matters, not its shape. Each is read or written from where the last run
+    stopped, wrapping round at the end.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> None:
+        self._inputs = {id: contiguous(id, np.asarray(array)) for id, array in inputs.items()}
+        self._outputs = {id: writable(id, array) for id, array in outputs.items()}
+        self._cursors: dict[tuple[str, str], int] = {}
+        self._checks_sizes = True
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        """Whether a session's first run insists on arrays of exactly its size."""
+        self._checks_sizes = enable
+
+    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+        for id in self._inputs.keys() - traffic.model_inputs:
+            raise popart_runtime_error(
+                f"The tensor '{id}'  has been provided as one of the inputs to the stepIO, "
+                "but it is not an input of the model."
+            )
+        exact = first_run and self._checks_sizes
+        sources = [self._array("input", self._inputs, each, exact) for each in traffic.inputs]
+        targets = [self._array("output", self._outputs, each, exact) for each in traffic.anchors]
+        inputs = {
+            stream.id: _as_input(stream, flat[self._advance("input", stream, flat)])
+            for stream, flat in zip(traffic.inputs, sources, strict=True)
+        }
+        results = compute(inputs, traffic.batches)
+        for stream, flat in zip(traffic.anchors, targets, strict=True):
+            values = stream.returned(results[stream.id])
+            flat[self._advance("output", stream, flat)] = values.reshape(-1)
+
+    def _array(self, role: str, arrays: Mapping[str, Array], stream: Stream, exact: bool) -> Array:
+        if stream.id not in arrays:
+            raise popart_runtime_error(f"No tensor {stream.id} provided in PyStepIO's {role}s.")
+        flat = arrays[stream.id].reshape(-1)
+        if flat.size != stream.size:
+            if exact or not flat.size or flat.size % max(stream.piece_size, 1):
+                raise _wrong_size(role, stream, stream.size, flat.size)
+            if flat.size < stream.size and self._checks_sizes:
+                _log.warn(
+                    f"The {role} array for {stream.id} has {flat.size} elements and a run takes "
+                    f"{stream.size}, so it is used more than once."
+                )
+        if role == "output":
+            check_type(stream.id, stream.dtype, flat)
+        return flat
+
+    def _advance(self, role: str, stream: Stream, flat: Array) -> slice | Array:
+        """The elements of `flat` that this run uses."""
+        start = self._cursors.get((role, stream.id), 0)
+        stop = start + stream.size
+        self._cursors[role, stream.id] = stop % max(flat.size, 1)
+        return slice(start, stop) if stop <= flat.size else np.arange(start, stop) % flat.size
+
+
+class PyStepIOCallback(IStepIO):
+    """Functions that give and take one replica's micro-batch at a time.
+
+    `input_callback(id, prefetch)` returns an array, and `input_complete_callback(id)` follows once
+    it has been copied. While one batch is computed, another thread asks for the next with `prefetch`
+    true; the callback may decline by returning None. `output_callback(id)` returns an array to fill,
+    and `output_complete_callback(id)` follows once it is full.
+    """
+
+    def __init__(
+        self,
+        input_callback: Callable[[str, bool], Array | None],
+        input_complete_callback: Callable[[str], object],
+        output_callback: Callable[[str], Array],
+        output_complete_callback: Callable[[str], object],
+    ) -> None:
+        self._input, self._input_complete = input_callback, input_complete_callback
+        self._output, self._output_complete = output_callback, output_complete_callback
+
+    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+        totals: dict[str, Array] = {}
+        upcoming: dict[str, list[Array]] = {stream.id: [] for stream in traffic.inputs}
+        with ThreadPoolExecutor(1, "popart-prefetch") as prefetcher:
+            for batch in range(traffic.batches):
+                self._fetch(traffic, upcoming, prefetch=False)
+                inputs = {id: np.concatenate(pieces) for id, pieces in upcoming.items()}
+                upcoming = {id: [] for id in upcoming}
+                is_last = batch == traffic.batches - 1
+                prefetching = None
+                if traffic.prefetch and not is_last:
+                    prefetching = prefetcher.submit(self._fetch, traffic, upcoming, prefetch=True)
+                results = compute(inputs, 1)
+                for stream in traffic.anchors:
+                    if (
+                        due := _due(stream, results[stream.id], totals, batch, is_last)
+                    ) is not None:
+                        self._deliver(stream, due)
+                if prefetching:
+                    prefetching.result()
+
+    def _fetch(self, traffic: Traffic, pieces: dict[str, list[Array]], prefetch: bool) -> None:
+        """Ask for the pieces that one batch still lacks."""
+        for stream in traffic.inputs:
+            while len(pieces[stream.id]) < prod(stream.leading) // traffic.batches:
+                given = self._input(stream.id, prefetch)
+                declined = given is None or (prefetch and stream.shape and not np.ndim(given))
+                if declined and prefetch:
+                    break
+                if declined:
+                    raise popart_runtime_error(
+                        f"The input callback gave no data for {stream.id}. "
+                        "It may decline only when prefetch is true."
+                    )
+                flat = _one_piece("input", stream, contiguous(stream.id, np.asarray(given)))
+                pieces[stream.id].append(_as_input(stream, flat).copy())
+                self._input_complete(stream.id)
+
+    def _deliver(self, stream: Stream, values: Array) -> None:
+        for micro_batch in values:
+            for piece in micro_batch:
+                buffer = _one_piece("output", stream, writable(stream.id, self._output(stream.id)))
+                check_type(stream.id, stream.dtype, buffer)
+                buffer[:] = piece
+                self._output_complete(stream.id)
+
+
+class PyWeightsIO:
+    """Arrays for `readWeights` to fill or `writeWeights` to copy, by the weights' ids."""
+
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self.arrays = {id: contiguous(id, array) for id, array in weights.items()}
+
+
+def contiguous(id: str, array: Any) -> Array:
+    """`array`, once it is known to be an array without gaps."""
+    if not isinstance(array, np.ndarray):
+        raise popart_exception(f"Tensor {id} needs a NumPy array, not a {type(array).__name__}.")
+    if not array.flags.c_contiguous:
+        raise popart_exception(
+            f"The array for tensor {id} cannot be used in place because it is not c-contiguous. "
+            "Pass np.ascontiguousarray(array)."
+        )
+    return array
+
+
+def writable(id: str, array: Any) -> Array:
+    """`array`, once it is known that results can be stored in it."""
+    if not contiguous(id, array).flags.writeable:
+        raise popart_exception(f"The array for tensor {id} is read-only. Pass a copy.")
+    return np.asarray(array)
+
+
+def check_type(id: str, dtype: "np.dtype[Any]", array: Array) -> None:
+    if array.dtype != dtype:
+        raise popart_runtime_error(
+            f"Type discrepancy for tensor {id}: the model has {dtype}, but the array has "
+            f"{array.dtype}. Convert it with astype(np.{dtype})."
+        )
+
+
+def _as_input(stream: Stream, flat: Array) -> Array:
+    """`flat` in the stream's type. Integers may change between 32 and 64 bits if no value does."""
+    widths = {flat.dtype.itemsize, stream.dtype.itemsize}
+    if flat.dtype.kind == stream.dtype.kind in "iu" and widths == {4, 8}:
+        converted = flat.astype(stream.dtype)
+        if (converted != flat).any():
+            raise popart_runtime_error(
+                f"The data for tensor {stream.id} holds an integer that does not fit in its 32 bits."
+            )
+        return converted
+    check_type(stream.id, stream.dtype, flat)
+    return flat
+
+
+def _due(
+    stream: Stream, values: Array, totals: dict[str, Array], batch: int, is_last: bool
+) -> Array | None:
+    """What an anchor returns now, given its `values` for one batch."""
+    kind = stream.art and stream.art.id()
+    if kind == AnchorReturnTypeId.Sum:
+        values = totals[stream.id] = totals[stream.id] + values if batch else values
+    if kind in (AnchorReturnTypeId.Sum, AnchorReturnTypeId.Final):
+        return values if is_last else None
+    return stream.returned(values, batch * len(values))
+
+
+def _one_piece(role: str, stream: Stream, array: Array) -> Array:
+    if array.size != stream.piece_size:
+        raise _wrong_size(role, stream, stream.piece_size, array.size)
+    return array.reshape(-1)
+
+
+def _wrong_size(role: str, stream: Stream, expected: int, received: int) -> popart_exception:
+    return popart_runtime_error(
+        f"Unexpected number of {role} elements for Tensor {stream.id}. Expected {expected}, but "
+        f"received {received}. A run moves {prod(stream.leading)} micro-batches of shape "
+        f"{list(stream.shape)}, counting batchesPerStep, accumulation and replicas."
+    )
