@@ -1,6 +1,7 @@
 """The PopTorch API, on the Abele engine."""
 
 import abele
+from poptorch import _impl as _impl
 from poptorch import enums as enums
 from poptorch import ops as ops
 from poptorch import optim as optim
@@ -22,9 +23,13 @@ from poptorch._errors import Error as Error
 from poptorch._errors import RecoverableError as RecoverableError
 from poptorch._errors import UnrecoverableError as UnrecoverableError
 from poptorch._errors import createPoptorchError as createPoptorchError
+from poptorch._export import importPoptorchMetadataFromFile as importPoptorchMetadataFromFile
+from poptorch._hooks import registerPostCompileHook as registerPostCompileHook
+from poptorch._hooks import registerPreCompileHook as registerPreCompileHook
 from poptorch._logging import setLogLevel as setLogLevel
 from poptorch._poplar_executor import PoplarExecutor as PoplarExecutor
 from poptorch._poplar_executor import inferenceModel as inferenceModel
+from poptorch._poplar_executor import load as load
 from poptorch._poplar_executor import trainingModel as trainingModel
 from poptorch._structures import ICustomArgParser as ICustomArgParser
 from poptorch._structures import registerCustomArgParser as registerCustomArgParser

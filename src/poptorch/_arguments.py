@@ -1,7 +1,7 @@
 """The arguments of a call: binding them to `forward`, and holding later calls to the first."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,9 +90,14 @@ class Template:
         for name, tensor in self._walk(arguments):
             self.names.append(name)
             self._expected.append(_Expected(tensor.shape, tensor.dtype))
+        self._flat = not self.kwargs and all(isinstance(item, Tensor) for item in self.args)
 
-    def tensors(self, arguments: Arguments) -> list[Tensor]:
+    def tensors(self, arguments: Arguments) -> Sequence[Tensor]:
         """The tensors of a call, or an error that says how it differs from the compiled one."""
+        if self._flat and not arguments.kwargs:
+            looks = [isinstance(x, Tensor) and (x.shape, x.dtype) for x in arguments.args]
+            if looks == self._expected:
+                return arguments.args
         found = [tensor for _, tensor in self._walk(arguments)]
         for name, tensor, (shape, dtype) in zip(self.names, found, self._expected, strict=True):
             if tensor.dtype != dtype:
@@ -106,6 +111,10 @@ class Template:
         arguments = rebuild(Arguments(self.args, self.kwargs), iter(tensors))
         return self._signature.as_called(arguments)
 
+    def hollowed(self) -> Arguments:
+        """The compiled call without its data."""
+        return self.filled(hollow(shape, dtype) for shape, dtype in self._expected)
+
     def _walk(self, arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
         if len(arguments.args) != len(self.args):
             raise Error(
@@ -118,6 +127,11 @@ class Template:
             _compare_keys("named arguments", self.kwargs, arguments.kwargs)
             for name, old in self.kwargs.items():
                 yield from _compare(name, old, arguments.kwargs[name])
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros that take the memory of one element."""
+    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:

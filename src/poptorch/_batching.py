@@ -42,6 +42,12 @@ def keep_of(mode: int, period: int, layout: Layout) -> tuple[Keep, int]:
     return _KEEPS[OutputMode(mode)], period
 
 
+def pieces_of(keep: Keep, period: int, layout: Layout) -> int:
+    """How many micro-batches' values an output holds."""
+    kept = layout.iterations * layout.accumulation // period if keep is Keep.ALL else 1
+    return kept * layout.replicas
+
+
 class Batching:
     """The split of every input into micro-batches, for one set of options."""
 

@@ -1,5 +1,10 @@
 """The exceptions that `poptorch` raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from abele.errors import AbeleError
+
 
 class Error(Exception):
     """Something that PopTorch cannot do. `message` names the cause and the cure."""
@@ -31,3 +36,16 @@ class ConfigFileError(Exception):
 def createPoptorchError(msg: str) -> Error:
     """An `Error` with the message `msg`."""
     return Error(msg)
+
+
+def translated(error: AbeleError) -> Error:
+    """An error of the engine as a `poptorch.Error`, with its traceback."""
+    return Error(str(error)).with_traceback(error.__traceback__)
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except AbeleError as error:
+        raise translated(error) from None

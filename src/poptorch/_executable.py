@@ -1,78 +1,172 @@
 """A module compiled for one set of arguments: what `PoplarExecutor` holds once it has compiled."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import dataclasses
+from collections.abc import Mapping
+from time import perf_counter_ns
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from abele.errors import AbeleError
 from abele.runtime.session import Session
-from abele.step import Model, capture_step
+from abele.step import Input, Model, capture_step, names
+from poptorch import _timing
+from poptorch._anchors import Anchors, input_name
 from poptorch._arguments import Arguments, Template
-from poptorch._batching import Batching, layout_of
+from poptorch._batching import Batching, layout_of, pieces_of
 from poptorch._errors import Error
+from poptorch._grouping import Grouping
+from poptorch._hooks import compile_hooks
 from poptorch._host import Mirror
-from poptorch._optimizer_reader import Reading
+from poptorch._optimizer_link import OptimizerLink
+from poptorch._optimizer_state import OptimizerState
+from poptorch._random_state import RandomState
 from poptorch._tracing import Tracer
-from poptorch._variables import find_homes
+from poptorch._variables import Modes, find_homes
 from poptorch.options import Options
 
 
-@contextmanager
-def translated_errors() -> Iterator[None]:
-    """Raise the engine's errors as `poptorch.Error`, with their tracebacks."""
-    try:
-        yield
-    except AbeleError as error:
-        raise Error(str(error)).with_traceback(error.__traceback__) from None
-
-
 class Executable:
-    """Captures `module`. `reading` is its optimizer, or None for inference."""
+    """Captures `module`. `link` leads to its optimizer, or is None for inference."""
 
     def __init__(
-        self, module: nn.Module, template: Template, options: Options, reading: Reading | None
+        self,
+        module: nn.Module,
+        template: Template,
+        options: Options,
+        link: OptimizerLink | None,
+        groupings: Mapping[str, Grouping | None],
     ):
-        self.template = template
-        self.homes = find_homes(module)
-        self.compiled_reading = reading
-        self._started = False
+        self.template, self.options, self._link = template, options, link
+        self.attached = False
+        self.homes = find_homes(module, groupings)
+        self.modes = Modes.of(module)
+        self.clock: tuple[int, int, int, int] | None = None
+        """The fields of a `_timing.Clock` for the latest call."""
+        self._named_buffers = self._updatable_buffers()
         self._batching = Batching(options)
-        examples = template.tensors(Arguments(template.args, template.kwargs))
-        inputs = list(map(self._batching.micro_batch, template.names, examples))
+        optimizer = link and link.reading_to_compile().for_engine(self.homes, options)
+        self.anchors = Anchors(options, optimizer)
         variables = {name: home.describe() for name, home in self.homes.items()}
-        optimizer = reading and reading.for_engine(
-            self.homes, options.Precision.stochastic_rounding
-        )
-        tracer = Tracer(module, self.homes, template, options, training=reading is not None)
-        step = capture_step(Model(tracer, variables, inputs), layout_of(options), optimizer)
+        tracer = Tracer(module, self.homes, template, options, self.anchors, link is not None)
+        with compile_hooks():
+            model = Model(tracer, variables, self._inputs())
+            step = capture_step(model, layout_of(options), optimizer)
         self.devices = tracer.devices
         self._results = tracer.results
         self.session = Session(step, options.show_compilation_progress_bar)
-        if options.exists("random_seed"):
-            self.session.random_state = [options.random_seed]
-        if reading is not None:
-            self.set_optimizer(reading)
         self.mirror = Mirror(self.homes, self.session)
+        self.random = RandomState(self.session, getattr(options, "random_seed", None))
+        self._optimizer = link and OptimizerState(self.session, self.homes, tracer.half_loss)
 
-    def set_optimizer(self, reading: Reading) -> None:
-        assert self.compiled_reading is not None
-        reading.check_replaces(self.compiled_reading)
-        self.session.set_hypers(reading.hypers, reading.loss_scale)
+    def prepare(self) -> None:
+        """Do the compiling that the first call would otherwise wait for."""
+        self.session.prepare()
 
-    def start_optimizer(self) -> None:
-        """Give the moments their first values, which can depend on the weights, just once."""
-        if not self._started:
-            self.session.reset_moments()
-            self._started = True
+    def start(self) -> None:
+        """Become the executor's executable, now that compilation has succeeded."""
+        if self._link and self._optimizer:
+            self._link.compiled(self._optimizer)
+
+    def attach(self, device: torch.device) -> None:
+        """Bring all state from the host to `device`."""
+        self.session.move_to(device)
+        self.mirror.push()
+        self.random.push()
+        if self._link:
+            self._link.attach()
+        self.attached = True
+
+    def detach(self) -> None:
+        """Bring to the host what a later `attach` needs."""
+        self.mirror.refresh()
+        self.random.words()
+        if self._link:
+            self._link.detach()
+        self.session.move_to(torch.device("cpu"))
+        self.attached = False
+
+    def close(self) -> None:
+        self.mirror.refresh()
+        if self._link:
+            self._link.close()
+        self.session.close()
+
+    def take_loaded_state(self) -> None:
+        """Put to use what the optimizer's `load_state_dict` has brought, if anything."""
+        if self._link and self._link.has_loaded:
+            self.mirror.refresh()
+            self._link.take_loaded()
 
     def run(self, arguments: Arguments) -> Any:
+        start = perf_counter_ns()
         tensors = self.template.tensors(arguments)
-        streams = [self._batching.stream(tensor) for tensor in tensors]
-        if self.compiled_reading is not None:
+        streams = list(map(self._batching.stream, tensors))
+        if self._link:
+            self.take_loaded_state()
+            self._link.mark_stale()
             self.mirror.mark_stale()
+        self.random.moved = True
+        handed = perf_counter_ns()
         stacks = self.session.run(streams)
+        computed = perf_counter_ns()
         for number, output in self._results.changed_inputs.items():
             self._batching.write_back(tensors[number], stacks[output])
-        return self._results.build(stacks)
+        if self.anchors:
+            self.anchors.fill(stacks, self._settings() if self.anchors.needs_settings else {})
+        result = self._results.build(stacks)
+        self.clock = start, handed, computed, perf_counter_ns()
+        return result
+
+    def push_named_buffers(self) -> None:
+        if not self._named_buffers:
+            raise Error(
+                "No buffers are updatable. List them with Options.updatableNamedBuffers(), or copy "
+                "everything with copyWeightsToDevice()."
+            )
+        self.mirror.push(self._named_buffers)
+
+    def changed_variables(self) -> dict[str, Tensor]:
+        """Every replica's value of what `forward` changes, which the module has no room for."""
+        changed = self.session.step.changed if self.attached else ()
+        return {name: self.session.read(names.variable(name)) for name in changed}
+
+    def restore_variables(self, stacks: Mapping[str, Tensor]) -> None:
+        """Undo a push's effect on `changed_variables`, if there are still as many replicas."""
+        for name, now in self.changed_variables().items():
+            if name in stacks and stacks[name].shape == now.shape:
+                self.session.write(names.variable(name), stacks[name])
+
+    def transfers(self) -> _timing.Clock | None:
+        """The clock of the latest call that moved data."""
+        if self.clock is None or self.options.synthetic_data:
+            return None
+        return _timing.Clock(*self.clock)
+
+    def counters(self) -> _timing.Counters:
+        step, layout = self.session.step, self.session.step.layout
+        micro_batches = layout.iterations * layout.accumulation * layout.replicas
+        returned = [step.outputs[n] for n in self._results.sources if isinstance(n, int)]
+        pieces = [pieces_of(stream.keep, stream.period, layout) for stream in returned]
+        return _timing.counters(self.transfers(), [micro_batches] * step.inputs, pieces)
+
+    def _inputs(self) -> list[Input]:
+        template, inputs = self.template, []
+        examples = template.tensors(Arguments(template.args, template.kwargs))
+        for number, (name, tensor) in enumerate(zip(template.names, examples, strict=True)):
+            watched = tensor.is_floating_point() and self.anchors.wants_gradient(input_name(number))
+            like = self._batching.micro_batch(name, tensor)
+            inputs.append(dataclasses.replace(like, requires_grad=watched))
+        return inputs
+
+    def _updatable_buffers(self) -> list[str]:
+        wanted = list(self.options._Popart.options.get("updatableNamedBuffers", ()))
+        buffers = [name for name, home in self.homes.items() if not home.is_parameter]
+        if unknown := [name for name in wanted if name not in buffers]:
+            raise Error(
+                f"updatableNamedBuffers lists {unknown}, but the model's buffers are {buffers}."
+            )
+        return wanted
+
+    def _settings(self) -> Mapping[str, float]:
+        return self._optimizer.settings(self._link.values) if self._link and self._optimizer else {}

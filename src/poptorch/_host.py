@@ -29,7 +29,7 @@ _NEEDS_NO_VALUES = {
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """Work on real tensors even if a garbage collection interrupts some model's compilation."""
     with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
         yield
@@ -42,10 +42,13 @@ class Mirror:
         self._homes, self._session = homes, session
         step = session.step
         self._changing = [name for name in homes if name in step.trained or name in step.changed]
+        self._shapes = {name: home.tensor.shape for name, home in homes.items()}
         self._watched: list[Tensor] = []
         self.stale = False
         self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
         """Gives the function that should make an implicit pull, if it still exists."""
+        self.on_copy: Callable[[], None] = lambda: None
+        """Called whenever the host and the session have been made equal."""
 
     def push(self, chosen: Iterable[str] | None = None) -> None:
         """Copy the host's tensors, as they are, to the session."""
@@ -56,22 +59,28 @@ class Mirror:
             name: self._homes[name].tensor for name in (self._homes if chosen is None else chosen)
         }
         for name, tensor in tensors.items():
-            slot = self._session.frame.slots[self._session.step.index[names.variable(name)]]
-            if tensor.shape != slot.shape:
+            if tensor.shape != self._shapes[name]:
                 raise Error(
                     f"{name} now has the shape {list(tensor.shape)}, but the model was compiled "
-                    f"for {list(slot.shape)}. Call destroy() and compile it again."
+                    f"for {list(self._shapes[name])}. Call destroy() and compile it again."
                 )
         for name, tensor in tensors.items():
-            self._session.write(names.variable(name), tensor.detach())
+            stack = self._homes[name].for_replicas(tensor.detach())
+            self._session.write(names.variable(name), stack)
+        self.on_copy()
 
     def pull(self) -> None:
         """Copy into the host's tensors whatever the step changes."""
         backend_logger.info("Writing weights from IPU to host")
-        with _plain_torch(), torch.no_grad():
+        with plain_torch(), torch.no_grad():
             for name in self._changing:
-                self._session.read_into(names.variable(name), self._homes[name].tensor)
+                home, slot = self._homes[name], names.variable(name)
+                if home.grouping is None:
+                    self._session.read_into(slot, home.tensor)
+                else:
+                    home.tensor.copy_(home.for_host(self._session.read(slot)))
             self._unwatch()
+        self.on_copy()
 
     def refresh(self) -> bool:
         """Pull if the host is out of date, and say whether it was."""
@@ -147,7 +156,9 @@ class Wrapping:
                 "on the model to unwrap before wrapping again."
             )
         self.mirror: Mirror | None = None
-        self.pulls = 0
+        self.copies = 0
+        """How often weights have gone between the module and its trainer."""
+        self._ended = False
         self._module = weakref.ref(module)
         self._destroy = weakref.WeakMethod(destroy)
         self._original = type(module)
@@ -158,8 +169,12 @@ class Wrapping:
         if self.mirror is not None:
             self.mirror.refresh()
 
+    def count_copy(self) -> None:
+        self.copies += 1
+
     def wrap(self) -> None:
-        if (module := self._module()) is not None and type(module) is self._original:
+        module = self._module()
+        if module is not None and type(module) is self._original and not self._ended:
             module.__class__ = self._wrapper
 
     def unwrap(self) -> None:
@@ -169,7 +184,11 @@ class Wrapping:
     def destroy(self) -> None:
         if destroy := self._destroy():
             destroy()
+        self.end()
+
+    def end(self) -> None:
         self.unwrap()
+        self.mirror, self._ended = None, True
 
 
 def wrapping_of(module: nn.Module) -> Wrapping | None:

@@ -1,9 +1,11 @@
 """Reads a PyTorch or PopTorch optimizer's class and values. Its `step()` is never called."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +15,23 @@ from poptorch import optim
 from poptorch._errors import Error
 from poptorch._logging import logger
 from poptorch._variables import Home
+from poptorch.options import Options
 
 # AdamW comes before Adam, which it inherits from.
-_KINDS: dict[str, tuple[type, ...]] = {
+KINDS: dict[str, tuple[type, ...]] = {
     "SGD": (torch.optim.SGD, optim.SGD),
     "AdamW": (torch.optim.AdamW, optim.AdamW),
     "Adam": (torch.optim.Adam, optim.Adam),
     "RMSprop": (torch.optim.RMSprop, optim.RMSprop),
     "LAMB": (optim.LAMB,),
 }
+
+
+class Values(NamedTuple):
+    """All the numbers that an update uses."""
+
+    hypers: tuple[engine.Hyper, ...]
+    loss_scale: float
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,14 @@ class Reading:
     loss_scale: float
     max_grad_norm: float
     accumulator_dtype: torch.dtype
+    variable: frozenset[str]
+    """The arguments that PopTorch would not compile as constants. Here, any number can change."""
 
-    def for_engine(self, homes: Mapping[str, Home], stochastic_rounding: bool) -> engine.Optimizer:
+    @property
+    def values(self) -> Values:
+        return Values(self.hypers, self.loss_scale)
+
+    def for_engine(self, homes: Mapping[str, Home], options: Options) -> engine.Optimizer:
         group_of = {id(x): number for number, group in enumerate(self.members) for x in group}
         trainable = {
             name: home.tensor
@@ -56,8 +72,14 @@ class Reading:
             groups,
             (engine.Clip(self.max_grad_norm),) if math.isfinite(self.max_grad_norm) else (),
             self.accumulator_dtype,
-            stochastic_rounding,
+            options.Precision.stochastic_rounding,
+            engine.AutoScale() if options.Training.automatic_loss_scaling else None,
         )
+
+    def groups_like(self, other: "Reading") -> bool:
+        """Whether the same parameters are in each group."""
+        mine, theirs = ([set(map(id, group)) for group in x.members] for x in (self, other))
+        return mine == theirs
 
     def check_replaces(self, compiled: "Reading") -> None:
         """Raise unless a program compiled for `compiled` computes this optimizer too."""
@@ -67,6 +89,8 @@ class Reading:
             reason = f"It has {len(self.rules)} parameter groups, not {len(compiled.rules)}."
         elif self.max_grad_norm != compiled.max_grad_norm:
             reason = f"Its max_grad_norm is {self.max_grad_norm}, not {compiled.max_grad_norm}."
+        elif self.accumulator_dtype != compiled.accumulator_dtype:
+            reason = f"Its accum_type is not {compiled.accumulator_dtype}."
         elif not all(map(_computes, compiled.rules, self.rules)):
             reason = f"It needs {self.rules}, but the model was compiled for {compiled.rules}."
         else:
@@ -101,22 +125,32 @@ def read_optimizer(optimizer: torch.optim.Optimizer) -> Reading:
         loss_scale,
         float(getattr(optimizer, "max_grad_norm", math.inf)),
         _dtype(optimizer, "accum_type"),
+        _variable(optimizer, kind),
     )
 
 
 def _kind_of(optimizer: torch.optim.Optimizer) -> str:
-    for kind, classes in _KINDS.items():
+    for kind, classes in KINDS.items():
         if isinstance(optimizer, classes):
-            if type(optimizer) not in classes:
-                logger.warning(
-                    "Poptorch does not run Python optimizer code directly, so %s acts as %s.",
-                    type(optimizer).__name__,
-                    kind,
-                )
             return kind
     raise AssertionError(
-        f"Unsupported optimizer type {type(optimizer).__name__}. Use one of {', '.join(_KINDS)}."
+        f"Unsupported optimizer type {type(optimizer).__name__}. Use one of {', '.join(KINDS)}."
     )
+
+
+def _variable(optimizer: torch.optim.Optimizer, kind: str) -> frozenset[str]:
+    if isinstance(optimizer, optim.Optimizer):
+        return frozenset(optimizer.variable_attrs._variable_attributes)
+    defaults, groups = _torch_defaults(KINDS[kind][0]), optimizer.param_groups
+    changed = (name for name, usual in defaults.items() if any(g[name] != usual for g in groups))
+    return frozenset(("lr", *changed))
+
+
+@cache
+def _torch_defaults(kind: type) -> dict[str, float]:
+    parameters = inspect.signature(kind).parameters
+    names = ("momentum", "dampening", "weight_decay", "eps")
+    return {name: parameters[name].default for name in names if name in parameters}
 
 
 def _dtype(optimizer: torch.optim.Optimizer, name: str) -> torch.dtype:

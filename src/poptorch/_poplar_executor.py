@@ -2,25 +2,33 @@
 
 import copy
 import threading
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from poptorch import optim
+from abele.container import FileName
+from abele.errors import AbeleError
+from poptorch import _timing, optim
 from poptorch._arguments import Arguments, Signature, Template
 from poptorch._attachment import Attachment
 from poptorch._blocks import module_repr
-from poptorch._errors import Error
-from poptorch._executable import Executable, translated_errors
-from poptorch._host import Mirror, Wrapping, unwrapping, wrapping_of
+from poptorch._errors import Error, translated, translated_errors
+from poptorch._executable import Executable
+from poptorch._export import Export, Snapshot, write_export
+from poptorch._grouping import Grouping, grouping_of, offer_grouping
+from poptorch._host import Wrapping, plain_torch, unwrapping, wrapping_of
 from poptorch._logging import logger
-from poptorch._optimizer_reader import Reading, read_optimizer
+from poptorch._optimizer_link import OptimizerLink
+from poptorch._optimizer_reader import read_optimizer
 from poptorch._option_log import log_options
-from poptorch._strategies import PipelinedExecution, ShardedExecution
-from poptorch.enums import MeanReductionStrategy, OutputMode
+from poptorch._own_options import own_options, suited_to_accumulator
+from poptorch.enums import CommGroupType, ConnectionType, VariableRetrievalMode
 from poptorch.options import Options
 
 
@@ -34,8 +42,6 @@ def trainingModel(
     `forward` must compute a loss and return it. The default optimizer is SGD at a rate of 0.01.
     """
     module = model.model if isinstance(model, PoplarExecutor) else model
-    if optimizer is None:
-        optimizer = optim.SGD(module.parameters(), lr=0.01)
     return PoplarExecutor(module, options, training=True, optimizer=optimizer)
 
 
@@ -45,6 +51,26 @@ def inferenceModel(
     """Wrap `model` so that each call runs its `forward`, compiled."""
     module = model.model if isinstance(model, PoplarExecutor) else model
     return PoplarExecutor(module, options, training=False)
+
+
+def load(
+    filename: FileName, edit_opts_fn: Callable[[Options], object] | None = None
+) -> "PoplarExecutor":
+    """A compiled executor that goes on exactly as the one that was saved would have.
+
+    `edit_opts_fn` may change its options first. The file holds a pickle and machine code, either
+    of which can do anything, so load only files that you trust.
+    """
+    export = Export(filename)
+    saved = export.snapshot()
+    options = saved.options.clone()
+    if options.connection_type == ConnectionType.Never:
+        options.connectionType(ConnectionType.Always)
+    if edit_opts_fn is not None:
+        edit_opts_fn(options)
+    executor = PoplarExecutor(saved.model, options, export.training, saved.optimizer)
+    executor._resume(export, saved)
+    return executor
 
 
 class PoplarExecutor:
@@ -64,11 +90,13 @@ class PoplarExecutor:
             raise TypeError(f"The model must be a torch.nn.Module, but it is {model!r}.")
         self._user_model = model
         self._training = training
-        self._options = _own_options(options, training)
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._reading: Reading | None = None
+        self._options = own_options(options, training)
+        self._link: OptimizerLink | None = None
         self._executable: Executable | None = None
         self._executable_inputs: Template | None = None
+        self._groupings: dict[str, Grouping | None] = {}
+        self._export: Export | None = None
+        """A file whose code the next compilation may use."""
         self._lock = threading.RLock()
         self._attachment = Attachment(self._options)
         with unwrapping(model):
@@ -76,10 +104,11 @@ class PoplarExecutor:
         self._signature = Signature(self._model.forward)
         # A trainer's own wrapping. For inference, that of the trainer whose weights it follows.
         self._wrapping = wrapping_of(model)
-        self._pulls_seen = -1
-        if optimizer is not None:
-            self.setOptimizer(optimizer)
+        self._copies_seen = -1
         if training:
+            optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
+            self._link = OptimizerLink(optimizer, self._options.relax_optimizer_checks, self._lock)
+            self._options = suited_to_accumulator(self._options, optimizer, compiled=False)
             self._wrapping = Wrapping(model, self.destroy)
 
     @property
@@ -92,10 +121,31 @@ class PoplarExecutor:
         """The executor's own frozen copy of its options."""
         return self._options
 
+    @property
+    def _optimizer(self) -> torch.optim.Optimizer | None:
+        return self._link.optimizer if self._link else None
+
+    @property
+    def rng_state(self) -> list[int] | None:
+        """The seed and the generator's position. Assigning a saved list replays the numbers."""
+        with self._lock:
+            return self._compiled().random.shown()
+
+    @rng_state.setter
+    def rng_state(self, state: Sequence[int]) -> None:
+        with self._lock:
+            random = self._compiled().random
+            random.replace(state)
+            if self._attachment.attached:
+                random.push()
+
     def __getattr__(self, name: str) -> Any:
         if "_user_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.model, name)
+        found = getattr(self.model, name)
+        if isinstance(found, nn.Parameter):
+            offer_grouping(found, partial(_group_replicas, weakref.ref(self), name))
+        return found
 
     def __repr__(self) -> str:
         return module_repr(self._user_model)
@@ -112,19 +162,22 @@ class PoplarExecutor:
         PoplarExecutor.__init__(self, state["model"], state["options"], training=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model on a batch of `deviceIterations` x accumulation x replicas micro-batches."""
+        """Run the model on a batch of iterations x accumulation x replicas micro-batches."""
         if self._attachment.offline:
             raise AssertionError(
                 "Trying to run a model on an offline device: the connection type is Never."
             )
         arguments = self._signature.bind(args, kwargs)
-        with self._lock, translated_errors():
-            executable = self._executable or self._compile(arguments)
-            if not self._attachment.attached:
-                self.attachToDevice()
-            elif not self._training and self._wrapping is not None:
-                self._follow_trainer()
-            return executable.run(arguments)
+        with self._lock:
+            try:
+                executable = self._executable or self._compile(arguments)
+                if not self._attachment.attached:
+                    self.attachToDevice()
+                elif not self._training and self._wrapping is not None:
+                    self._follow_trainer()
+                return executable.run(arguments)
+            except AbeleError as error:
+                raise translated(error) from None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for arguments like these, without running or changing anything."""
@@ -135,6 +188,7 @@ class PoplarExecutor:
                 self._compile(self._signature.bind(args, kwargs))
 
     def isCompiled(self) -> bool:
+        """Whether the model has been compiled, and not destroyed since."""
         return self._executable is not None
 
     def destroy(self) -> None:
@@ -147,26 +201,25 @@ class PoplarExecutor:
             self._finalizer()
             self._executable = self._executable_inputs = None
             if self._training and self._wrapping is not None:
-                self._wrapping.mirror = None
-                self._wrapping.unwrap()
+                self._wrapping.end()
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Use the values that `optimizer` has now. Its moments stay, and nothing is recompiled."""
-        if not self._training:
+        if self._link is None:
             raise Error("An inference model has no optimizer. Use poptorch.trainingModel.")
         with self._lock:
             reading = read_optimizer(optimizer)
-            self._use_running_mean_if_half(optimizer, reading)
+            self._options = suited_to_accumulator(self._options, optimizer, self.isCompiled())
+            self._link.set(optimizer, reading)
             if self._executable is not None:
-                self._executable.set_optimizer(reading)
-            self._optimizer, self._reading = optimizer, reading
+                self._executable.take_loaded_state()
 
     def copyWeightsToHost(self) -> None:
-        """Copy the executor's weights and buffers into the module."""
+        """Copy the executor's weights and buffers into the module, if it is attached."""
         with self._lock:
-            self._compiled().mirror.pull()
-            if self._training and self._wrapping is not None:
-                self._wrapping.pulls += 1
+            mirror = self._compiled().mirror
+            if self._attachment.attached:
+                mirror.pull()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Do that if training has changed them since the last copy, and say whether it had."""
@@ -176,8 +229,12 @@ class PoplarExecutor:
         """Replace the executor's weights and buffers by the module's."""
         with self._lock:
             self._compiled().mirror.push()
-            if self._wrapping is not None:
-                self._pulls_seen = self._wrapping.pulls
+            self._note_push()
+
+    def copyNamedBuffersToDevice(self) -> None:
+        """Do that for just the buffers that `Options.updatableNamedBuffers` lists."""
+        with self._lock:
+            self._compiled().push_named_buffers()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load weights into the module, and into the executor if it is attached."""
@@ -188,6 +245,7 @@ class PoplarExecutor:
             return result
 
     def isAttachedToDevice(self) -> bool:
+        """Whether the executor holds its devices."""
         return self._attachment.attached
 
     def attachToDevice(self) -> None:
@@ -202,97 +260,187 @@ class PoplarExecutor:
             self._compiled()
             if not self._attachment.attached:
                 raise Error("Device is not attached")
-            self.copyWeightsToHostIfNeeded()
+            self._compiled().detach()
             self._attachment.release()
+
+    def save(
+        self, filename: FileName, export_model: bool = True, save_rng_state: bool = True
+    ) -> None:
+        """Write the native code to a file and, with `export_model`, all that `load` needs."""
+        with self._lock:
+            executable, snapshot = self._compiled(), None
+            if export_model:
+                if not self._training and self._wrapping is not None and self._attachment.attached:
+                    self._follow_trainer()
+                snapshot = Snapshot.take(self._model, executable, self._link, save_rng_state)
+            write_export(filename, executable, snapshot)
+
+    def compileAndExport(
+        self, filename: FileName, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """`compile` for these arguments, and `save`. It needs no device."""
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: FileName) -> None:
+        """Compile with the native code of a trusted file, keeping the weights and options."""
+        with self._lock, translated_errors():
+            if self.isCompiled():
+                raise Error(
+                    "The model is already compiled. Call destroy() before loadExecutable()."
+                )
+            export = Export(filename)
+            export.check_kind(self._training)
+            arguments = export.arguments()
+            bound = arguments and self._signature.bind(*arguments)
+            self._export = export
+            if bound is not None:
+                self._compile(bound)
+
+    def getTensorNames(self) -> list[str]:
+        """The long names that `Options.anchorTensor` accepts for this model."""
+        if self._executable is None:
+            raise AssertionError("The model must be compiled before its tensors have names.")
+        return list(self._executable.anchors.names)
+
+    def getAnchoredTensor(self, short_name: str) -> Tensor:
+        """What an anchored tensor held in the latest call."""
+        values = self._executable.anchors.values if self._executable else {}
+        if short_name not in values:
+            raise AssertionError(
+                f"No anchor named {short_name!r} has been filled. Add it with "
+                "Options.anchorTensor(), and run the model."
+            )
+        return values[short_name]
+
+    def getPerfCounters(self) -> _timing.Counters:
+        """When the latest call began and ended each transfer, in `time.perf_counter` seconds."""
+        return self._executable.counters() if self._executable else _timing.counters(None, [0], [0])
+
+    def getHostIpuLatency(self) -> _timing.Latency:
+        """The least, greatest and mean seconds spent on checking and handing over the inputs."""
+        return self._latency("input", "input_complete")
+
+    def getComputeLatency(self) -> _timing.Latency:
+        """The same for the time from then until the results were ready."""
+        return self._latency("input_complete", "output")
+
+    def getIpuHostLatency(self) -> _timing.Latency:
+        """The same for putting the results together."""
+        return self._latency("output", "output_complete")
+
+    def getLatency(self) -> _timing.Latency:
+        """The same for the whole call."""
+        return self._latency("input", "output_complete")
+
+    def compilationTime(self) -> timedelta:
+        """How long compilation kept the caller waiting, which a background build does not."""
+        if not self.isCompiled():
+            raise Error("Please compile the model before obtaining compilation time.")
+        if not self._options.show_compilation_progress_bar:
+            raise Error("Please set showCompilationProgressBar option to obtain compilation time.")
+        return self._compilation_time
+
+    def cycleCount(self) -> int:
+        """The nanoseconds for which the latest call computed. There are no IPU cycles to count."""
+        if not self._options.log_cycle_count:
+            raise Error(
+                "Cycle count logging is disabled. Turn it on with Options.logCycleCount(True)."
+            )
+        if self._executable is None or self._executable.clock is None:
+            raise Error("Please run the model at least once before obtaining cycle count.")
+        clock = _timing.Clock(*self._executable.clock)
+        return clock.output - clock.input_complete
+
+    def _latency(self, start: str, end: str) -> _timing.Latency:
+        return _timing.latency(self._executable and self._executable.transfers(), start, end)
 
     def _compiled(self) -> Executable:
         if self._executable is None:
             raise Error("Model has not been compiled or has been destroyed.")
         return self._executable
 
-    def _fill_devices(self) -> None:
-        try:
-            self.copyWeightsToDevice()
-        except BaseException:
-            self._attachment.release()
-            raise
-        self._compiled().start_optimizer()
-
-    def _compile(self, arguments: Arguments) -> Executable:
+    def _compile(self, arguments: Arguments, saved: Snapshot | None = None) -> Executable:
+        start = time.perf_counter()
         log_options(self._options)
         if self._training and wrapping_of(self._user_model) is not self._wrapping:
             self._wrapping = Wrapping(self._user_model, self.destroy)
         template = Template(self._signature, arguments)
-        executable = Executable(self._model, template, self._options, self._reading)
+        executable = Executable(self._model, template, self._options, self._link, self._groupings)
+        if self._export is not None:
+            self._export.give_code(executable.session)
+        if saved is not None:
+            saved.restore_position(executable)
         with self._attachment.compiling(executable.devices):
-            executable.session.prepare()
-        self._executable, self._executable_inputs = executable, template
-        self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment)
-        self._finalizer.atexit = False
-        if self._training and self._wrapping is not None:
-            self._wrapping.mirror = executable.mirror
-            _pull_through(executable.mirror, weakref.ref(self))
+            executable.prepare()
+        self._adopt(executable)
+        self._compilation_time = timedelta(seconds=time.perf_counter() - start)
         if self._attachment.attached:
             self._fill_devices()
         return executable
+
+    def _adopt(self, executable: Executable) -> None:
+        self._executable, self._executable_inputs = executable, executable.template
+        self._export = None
+        self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment)
+        self._finalizer.atexit = False
+        executable.start()
+        if self._training and self._wrapping is not None:
+            executor = weakref.ref(self)
+            self._wrapping.mirror = mirror = executable.mirror
+            mirror.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
+            mirror.on_copy = self._wrapping.count_copy
+
+    def _resume(self, export: Export, saved: Snapshot) -> None:
+        self._export, self._groupings = export, saved.groupings
+        if self._link is not None and saved.optimizer_values is not None:
+            self._link.resume(saved.optimizer_values, saved.moments)
+        with translated_errors():
+            executable = self._compile(self._signature.bind(*saved.arguments), saved)
+        executable.restore_variables(saved.variables)
+
+    def _fill_devices(self) -> None:
+        try:
+            self._compiled().attach(self._attachment.torch_devices[0])
+        except BaseException:
+            self._attachment.release()
+            raise
+        self._note_push()
+
+    def _note_push(self) -> None:
+        if self._wrapping is not None:
+            self._copies_seen = self._wrapping.copies
 
     def _follow_trainer(self) -> None:
         wrapping = wrapping_of(self._user_model) or self._wrapping
         assert wrapping is not None
         wrapping.refresh()
-        if wrapping is not self._wrapping or wrapping.pulls != self._pulls_seen:
+        if wrapping is not self._wrapping or wrapping.copies != self._copies_seen:
             self._wrapping = wrapping
             self.copyWeightsToDevice()
 
-    def _use_running_mean_if_half(self, optimizer: torch.optim.Optimizer, reading: Reading) -> None:
-        """A half-precision sum of gradients could overflow, where their running mean cannot."""
-        strategy = self._options.Training.meanAccumulationAndReplicationReductionStrategy
-        half = reading.accumulator_dtype == torch.float16
-        combined = getattr(optimizer, "use_combined_accum", False)
-        if not half or combined or strategy == MeanReductionStrategy.Running:
-            return
-        if self.isCompiled():
-            raise ValueError(
-                "A half-precision accum_type needs MeanReductionStrategy.Running, but the model "
-                "is already compiled for another. Call destroy() first."
-            )
-        self._options = self._options.clone()
-        training = self._options.Training
-        training.setMeanAccumulationAndReplicationReductionStrategy(MeanReductionStrategy.Running)
-        self._options._freeze()
 
-
-def _pull_through(mirror: Mirror, executor: "weakref.ref[PoplarExecutor]") -> None:
-    mirror.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
+def _group_replicas(
+    reference: "weakref.ref[PoplarExecutor]",
+    name: str,
+    comm_group_type: CommGroupType,
+    shards: int,
+    variable_retrieval_mode: VariableRetrievalMode,
+) -> None:
+    """`executor.W.replicaGrouping`: give each group of `shards` replicas its own row of `W`."""
+    executor = reference()
+    if executor is None or executor.isCompiled():
+        raise Error("replicaGrouping must be called on an executor that is not compiled yet.")
+    parameter, replicas = getattr(executor.model, name), executor.options.replication_factor
+    executor._groupings[name] = grouping_of(
+        name, parameter, replicas, comm_group_type, shards, variable_retrieval_mode
+    )
 
 
 def _let_go(executable: Executable, attachment: Attachment) -> None:
     """End an executable's life, also when its executor was dropped without `destroy()`."""
-    executable.mirror.refresh()
-    executable.session.close()
-    attachment.release()
-
-
-def _own_options(options: Options | None, training: bool) -> Options:
-    if options is None:
-        options = Options()
-    if not isinstance(options, Options):
-        raise TypeError(f"options must be a poptorch.Options, but it is {options!r}.")
-    if not training and options.Training.gradient_accumulation != 1:
-        strategy = options._execution_strategy
-        pipelined = isinstance(strategy, PipelinedExecution) and not isinstance(
-            strategy, ShardedExecution
-        )
-        raise Error(
-            "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its "
-            "default value (1) when running a poptorch.inferenceModel()."
-            + pipelined
-            * " Use poptorch.Options().deviceIterations to process a sufficient number of batches "
-            "each run for pipelined execution instead."
-        )
-    own = options.clone()
-    options._freeze()
-    if own.defaultOutputMode():
-        own.outputMode(OutputMode.Final if training else OutputMode.All)
-    own._freeze()
-    return own
+    try:
+        with plain_torch():
+            executable.close()
+    finally:
+        attachment.release()

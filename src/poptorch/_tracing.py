@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from abele.capture import Traced, constant_value, current
-from abele.step import Forward, Keep, Output
+from abele.passes.exceptions import trapping
+from abele.step import Forward, Input, Keep, Output, synthetic
+from poptorch._anchors import Anchors, input_name
 from poptorch._arguments import Template
 from poptorch._batching import as_result, joined, keep_of, layout_of
 from poptorch._dialect import Dialect, held, returned
@@ -37,7 +41,7 @@ class Results:
 
 
 class Tracer:
-    """The engine's `forward` for a module. Calling it fills in `results` and `devices`."""
+    """The engine's `forward` for a module. Calling it fills in its public attributes."""
 
     def __init__(
         self,
@@ -45,13 +49,16 @@ class Tracer:
         homes: Mapping[str, Home],
         template: Template,
         options: Options,
+        anchors: Anchors,
         training: bool,
     ):
         self._module, self._homes, self._template = module, homes, template
         self._options, self._training = options, training
+        self._anchors = anchors
         self._outputs: list[Output] = []
         self.results = Results()
         self.devices = 0
+        self.half_loss = False
 
     def __call__(self, variables: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Forward:
         recorder, homes = current(), self._homes
@@ -61,13 +68,21 @@ class Tracer:
             name: tensor.clone() if homes[name].is_statistic and not self._training else tensor
             for name, tensor in variables.items()
         }
-        dialect = Dialect({id(home.tensor): twins[name] for name, home in homes.items()})
-        inputs = [held(tensor) for tensor in inputs]
+        dialect = Dialect(
+            [(home.tensor, twins[name]) for name, home in homes.items()],
+            bool(self._options._Popart.options.get("groupNormStridedChannelGrouping")),
+        )
+        self._name_variables(variables)
+        inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
         args, kwargs = self._template.filled(inputs)
         placement = Placement(self._options, self._training)
         with (
             substituted(self._module, homes, twins),
             placement.recording(),
+            self._anchors.naming_results(self._module),
+            trapping(variables)
+            if self._options.Precision.floating_point_exceptions
+            else nullcontext(),
             dialect.speaking(),
         ):
             result = self._module(*args, **kwargs)
@@ -76,7 +91,24 @@ class Tracer:
         tensors = [dialect.twin(tensor) for tensor in tensors_in(result)]
         loss = dialect.losses.final(tensors) if self._training else None
         self._collect(result, tensors, inputs)
+        if loss is not None:
+            self.half_loss = loss.dtype == torch.float16
+            self._anchors.named("loss", loss)
+        self._anchors.add_outputs(self._outputs)
         return Forward(self._outputs, loss)
+
+    def _name_variables(self, variables: Mapping[str, Tensor]) -> None:
+        for name, tensor in variables.items():
+            self._anchors.named(name, tensor)
+        self._anchors.name_optimizer()
+
+    def _input(self, number: int, tensor: Tensor) -> Tensor:
+        if self._options.synthetic_data:
+            # Noise would be out of range as an index, so integers are zero.
+            like = Input(tuple(tensor.shape), tensor.dtype)
+            made = synthetic(like, "normal") if tensor.is_floating_point() else tensor ^ tensor
+            tensor = made.requires_grad_(tensor.requires_grad)
+        return self._anchors.named(input_name(number), held(tensor))
 
     def _collect(self, result: Any, tensors: list[Tensor], inputs: Sequence[Tensor]) -> None:
         options, results = self._options, self.results
@@ -89,7 +121,7 @@ class Tracer:
             )
         results.structure = result
         for number, tensor in enumerate(inputs):
-            if isinstance(tensor, Traced) and tensor.changed:
+            if isinstance(tensor, Traced) and tensor.changed and not options.synthetic_data:
                 results.changed_inputs[number] = self._add(Output(tensor.detach(), Keep.ALL))
 
     def _add(self, output: Output) -> int:

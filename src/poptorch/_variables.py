@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from abele.capture import Traced, current
 from abele.step import Variable
 from poptorch._dialect import held_dtype
 from poptorch._errors import Error
+from poptorch._grouping import Grouping
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Home:
     is_parameter: bool
     is_statistic: bool
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    grouping: Grouping | None = None
 
     @property
     def tensor(self) -> Tensor:
@@ -29,10 +31,41 @@ class Home:
         return tensor
 
     def describe(self) -> Variable:
-        return Variable(tuple(self.tensor.shape), held_dtype(self.tensor.dtype))
+        shape, dtype = tuple(self.tensor.shape), held_dtype(self.tensor.dtype)
+        if self.grouping is None:
+            return Variable(shape, dtype)
+        return Variable(shape[1:], dtype, self.grouping.groups)
+
+    def for_replicas(self, tensor: Tensor) -> Tensor:
+        """What to write to a session, given the host's form of this tensor or of a moment."""
+        return tensor if self.grouping is None else self.grouping.spread(tensor)
+
+    def for_host(self, stack: Tensor) -> Tensor:
+        """The host's form of a stack that was read from a session."""
+        return stack[0] if self.grouping is None else self.grouping.collect(stack)
 
 
-def find_homes(module: nn.Module) -> dict[str, Home]:
+class Modes(NamedTuple):
+    """The flags of a module that compilation fixes, and that a program often changes afterwards."""
+
+    training: dict[str, bool]
+    requires_grad: dict[str, bool]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Modes":
+        return cls(
+            {name: layer.training for name, layer in module.named_modules()},
+            {name: tensor.requires_grad for name, tensor in module.named_parameters()},
+        )
+
+    def apply(self, module: nn.Module) -> None:
+        for name, layer in module.named_modules():
+            layer.training = self.training.get(name, layer.training)
+        for name, tensor in module.named_parameters():
+            tensor.requires_grad_(self.requires_grad.get(name, tensor.requires_grad))
+
+
+def find_homes(module: nn.Module, groupings: Mapping[str, Grouping | None]) -> dict[str, Home]:
     """The parameters and buffers of `module`, each under the first of its names."""
     by_identity: dict[int, tuple[str, Home]] = {}
     tables = ((torch_private.own_parameters, True), (torch_private.own_buffers, False))
@@ -50,6 +83,7 @@ def find_homes(module: nn.Module) -> dict[str, Home]:
                     )
                 found = by_identity.setdefault(id(tensor), (name, Home(is_parameter, is_statistic)))
                 found[1].places.append((table_of(layer), key))
+                found[1].grouping = groupings.get(name, found[1].grouping)
     return dict(by_identity.values())
 
 

@@ -6,7 +6,7 @@ left as `None` takes its usual default and counts as constant in `variable_attrs
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from abele import optim as rules
 from poptorch._logging import logger
+from poptorch._optimizer_names import LOSS_SCALES, agrees
 
 _Tensors = dict[str, Tensor] | None
 _DeviceState = tuple[_Tensors, _Tensors]
@@ -100,6 +101,21 @@ class Optimizer(torch.optim.Optimizer):
             )
         super().load_state_dict(state_dict)
         self._loaded_state = _unless_empty((state_dict["ipu_state"], state_dict["ipu_param"]))
+        # The loss scale is in no parameter group, but the moments can depend on it.
+        for name in (state_dict["ipu_param"] or {}).keys() & LOSS_SCALES:
+            scale = float(state_dict["ipu_param"][name])
+            if scale > 0 and not agrees(scale, self.loss_scaling):
+                self.loss_scaling = scale
+            self.variable_attrs.markAsVariable("loss_scaling")
+
+    def __copy__(self) -> Self:
+        """Another handle on the same state, which a deep copy would duplicate."""
+        twin = object.__new__(type(self))
+        names = (*self._extras, "variable_attrs", "_device_state", "_loaded_state")
+        twin.__setstate__(
+            {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
+        )
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: getattr(self, name) for name in (*self._extras, "variable_attrs")}

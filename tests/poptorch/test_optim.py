@@ -68,9 +68,7 @@ def test_accumulators_are_half_or_float():
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_keeps_the_extras_and_the_devices_state(name, duplicate):
     optimizer = getattr(optim, name)(weights(), 0.1, loss_scaling=4.0, accum_type=torch.half)
     torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from abele import settings
-from abele.backends import native
+from abele.backends import Executable, Looping, native
 from abele.backends.replay import Replay
 from abele.errors import CompilerError
 from abele.graph import calls, tensors_of, value
@@ -41,20 +41,19 @@ class Build(threading.Thread):
     def __init__(self, program: Program) -> None:
         super().__init__(name="abele-build", daemon=True)
         self.cancel = threading.Event()
-        self.seconds = 0.0
+        self.began, self.seconds = time.perf_counter(), 0.0
         self._program = program
         self._outcome: tuple[native.Source, Path] | Exception = CompilerError("not finished")
         _builds.add(self)
         self.start()
 
     def run(self) -> None:
-        start = time.perf_counter()
         try:
             source = native.generate(self._program)
             self._outcome = source, native.cached(source) or native.build(source, self.cancel)
         except Exception as error:
             self._outcome = error
-        self.seconds = time.perf_counter() - start
+        self.seconds = time.perf_counter() - self.began
         settings.debug(settings.TIMINGS, f"native code took {self.seconds:.3f} s")
 
     def result(self, progress: bool) -> tuple[native.Source, Path]:
@@ -94,8 +93,20 @@ class Chooser:
         self.build: Build | None = None
         self._program, self._frame, self._progress = program, frame, progress
         self._replay: Replay | None = None
+        self._code: tuple[native.Source, Path] | None = None
         self._cost = _estimated_seconds(program) if self.mode == "auto" else 0.0
         self._estimated = self._measured = 0.0
+
+    @property
+    def backend(self) -> str:
+        return "replay" if self.native is None else "native"
+
+    def succeeded_by(self, kind: type[Chooser], frame: Frame) -> Chooser:
+        """A chooser with the same settings, for when the state has moved to another frame."""
+        self.close()
+        chooser = kind(self._program, frame, self._progress)
+        chooser.mode, chooser.reproducible = self.mode, self.reproducible
+        return chooser
 
     def prepare(self) -> None:
         """Do the compiling that must come before the first iteration."""
@@ -105,12 +116,26 @@ class Chooser:
     def code(self) -> tuple[native.Source, Path]:
         """The native code, built now if need be."""
         try:
-            return self._started().result(self._progress)
+            self._code = self._code or self._started().result(self._progress)
         except Exception:
             self.build = None
             raise
+        return self._code
 
-    def executable(self) -> Replay | native.NativeExecutable:
+    def offer(self, source: native.Source, library: Path) -> None:
+        """Use code that was built earlier, instead of building any."""
+        self._code = source, library
+
+    @property
+    def mileage(self) -> float:
+        """How far a reproducible run is on its way to native code. A resumed run sets it."""
+        return self._estimated if self.native is None else WORTH_WAITING
+
+    @mileage.setter
+    def mileage(self, seconds: float) -> None:
+        self._estimated = seconds
+
+    def executable(self) -> Executable:
         self.prepare()
         if self.native is None and self.mode == "auto":
             self._consider_switching()
@@ -119,6 +144,10 @@ class Chooser:
         if self._replay is None:
             self._replay = Replay(self._program, self._frame)
         return self._replay
+
+    def looping(self) -> Looping | None:
+        """That executable, if it can run the iterations of a program without cuts by itself."""
+        return self.native
 
     def replayed(self, seconds: float) -> None:
         """Note that one more iteration has been replayed."""
@@ -137,10 +166,12 @@ class Chooser:
 
     def _consider_switching(self) -> None:
         counted = self.reproducible or torch.are_deterministic_algorithms_enabled()
-        if (self._estimated if counted else self._measured) < WORTH_COMPILING:
-            return
-        build = self._started()
-        if self._estimated < WORTH_WAITING if counted else build.is_alive():
+        if self._code is None:
+            if (self._estimated if counted else self._measured) < WORTH_COMPILING:
+                return
+            if self._started().is_alive() and not counted:
+                return
+        if counted and self._estimated < WORTH_WAITING:
             return
         try:
             self._load()

@@ -4,7 +4,7 @@ source = generate(program)
 executable = NativeExecutable(source, cached(source) or build(source), frame)
 """
 
-from abele.backends.native.compilation import build, cached
+from abele.backends.native.compilation import build, cached, program_key
 from abele.backends.native.executable import NativeExecutable, Timing
 from abele.backends.native.source import Source, generate
 from abele.backends.native.toolchain import host_fingerprint
@@ -17,4 +17,5 @@ __all__ = [
     "cached",
     "generate",
     "host_fingerprint",
+    "program_key",
 ]

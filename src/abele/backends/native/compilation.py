@@ -24,7 +24,7 @@ _COMMON_FLAGS = ("-pipe", "-fvisibility=hidden", "-fno-stack-protector")
 
 def cached(source: Source) -> Path | None:
     """The library for `source`, if it has been built. This needs no compiler."""
-    return cache.find(_program_key(source))
+    return cache.find(program_key(source))
 
 
 def build(source: Source, cancel: threading.Event | None = None) -> Path:
@@ -33,7 +33,7 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
         return path
     try:
         with tempfile.TemporaryDirectory(prefix="abele-") as name:
-            return cache.keep(_program_key(source), _compile(source, Path(name), cancel))
+            return cache.keep(program_key(source), _compile(source, Path(name), cancel))
     except OSError as error:
         raise CompilerError(
             f"The compiled program could not be written: {error}. "
@@ -72,7 +72,8 @@ def _parts(source: Source) -> list[Path]:
     return [_INCLUDE / "runtime.cpp", *library.sources(source.library_calls)]
 
 
-def _program_key(source: Source) -> str:
+def program_key(source: Source) -> str:
+    """Equal wherever `source` would be built into an equivalent library."""
     return _key(source.code, *map(_read, _parts(source)))
 
 
