@@ -166,7 +166,7 @@ class Adam:
     first_dtype: torch.dtype | None = torch.float32
     second_dtype: torch.dtype | None = torch.float32
     scaled: bool = False
-    """Whether the moments are stored as those of the loss-scaled gradient, to suit half precision."""
+    """Whether the moments are those of the loss-scaled gradient, to suit half precision."""
 
     def initial(self, weight: Tensor, hyper: Values) -> Moments:
         moments = {
@@ -283,7 +283,7 @@ def scale_powers(rule: Rule) -> dict[str, int]:
 
 
 class AutoScale(NamedTuple):
-    """Every `period` updates, halve the loss scale if too many gradients are large, or else double it.
+    """Every `period` updates, halve the scale if too many gradients are large, or double it.
 
     An update whose gradients are not finite is skipped, and halves the scale at once.
     """

@@ -230,7 +230,8 @@ class Annotations:
 
     def _annotate(self, name: str, outputs: Any, value: Any) -> Scope | None:
         if isinstance(outputs, str | Iterable):
-            return self._write(outputs, {name: int(value or 0)})
+            self._write(outputs, {name: int(value or 0)})
+            return None
         return self._draft.stamping({name: int((value if outputs is None else outputs) or 0)})
 
     def _has(self, name: str, outputs: Outputs | None) -> bool:

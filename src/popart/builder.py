@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Union
+from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from abele.onnx import TensorType, onnx_dtype, torch_dtype, write_tensor
 from popart import files, groups
@@ -38,9 +38,7 @@ REPLICATION_FACTOR = "__replicationFactor"
 VARIABLE_SETTINGS = "__variableSettings___"
 BROADCAST = "__broadcastInput___"
 
-Opset = Union[
-    AiOnnxOpset6, AiOnnxOpset7, AiOnnxOpset8, AiOnnxOpset9, AiOnnxOpset10, AiOnnxOpset11, AiOnnx
-]
+Opset = AiOnnxOpset6 | AiOnnxOpset7 | AiOnnxOpset8 | AiOnnxOpset9 | AiOnnxOpset10 | AiOnnxOpset11
 
 
 class Builder(Annotations):
@@ -68,7 +66,7 @@ class Builder(Annotations):
         self._draft, self._opset = draft, None
         self.aiGraphcore = self.aiGraphcoreOpset1 = AiGraphcore(draft)
 
-    def __getattr__(self, name: str) -> Opset:
+    def __getattr__(self, name: str) -> Opset | AiOnnx:
         """`aiOnnx` and `aiOnnxOpset{n}`. The first one used chooses the opset."""
         if name == "aiOnnx":
             return self._select(self._opset or self._draft.opsets().get(ONNX, DEFAULT_OPSET))
@@ -98,7 +96,7 @@ class Builder(Annotations):
 
     @translated()
     def addInputTensor(self, *args: Any, **keywords: Any) -> str:
-        """A streamed input: `(tensorInfo [, settings] [, debugContext])`, or `(dataType, shape, ...)`."""
+        """A streamed input: `(info [, settings] [, debugContext])` or `(type, shape, ...)`."""
         given = list(args)
         if "tensorInfo" in keywords:
             info = keywords.pop("tensorInfo")
@@ -248,12 +246,12 @@ class Builder(Annotations):
         known = self._draft.type_of(id)
         if known is None:
             raise popart_exception(
-                f"The type of '{id}' cannot be worked out: its op has untyped or unsuitable inputs. "
-                "Making a session reports which."
+                f"The type of '{id}' cannot be worked out from its op's inputs. "
+                "Making a session reports why."
             )
         return known
 
-    def _complete_model(self) -> Any:
+    def _complete_model(self) -> ModelProto:
         model = self._draft.model
         if ONNX not in self._draft.opsets() or self._draft.parent:
             model = files.copy_of(model)

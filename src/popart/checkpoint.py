@@ -29,8 +29,8 @@ def save(
 ) -> None:
     """Write the model with the `held` values. With `outputs`, write only what those need.
 
-    In a whole model of PopART's opsets, external tensors are rewritten in their own files. Otherwise
-    those files are left alone, and the data goes beside the new model.
+    In a whole model of PopART's opsets, external tensors are rewritten in their own files.
+    Otherwise those files are left alone, and the data goes beside the new model.
     """
     files.check_folder(filename)
     in_place = network.interpreter.legacy and outputs is None

@@ -1,4 +1,4 @@
-"""The mistakes that are caught as an op is added, while the program is still at the line at fault."""
+"""The mistakes that are caught as an op is added, on the line that makes them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def check_shape(shape: Sequence[int]) -> None:
 
 
 def check_op(draft: Draft, op_type: str, inputs: Sequence[str], given: Mapping[str, Any]) -> None:
-    """Check the attributes of a standard op against the shapes of its inputs, where those are known."""
+    """Check the attributes of a standard op against its inputs' shapes, where those are known."""
     if op_type in _WINDOWED:
         check_window(draft, inputs, given, is_conv=op_type == "Conv")
     elif op_type == "Pad" and "pads" in given and (shape := draft.shape_of(inputs[0])) is not None:

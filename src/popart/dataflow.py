@@ -10,7 +10,7 @@ _RETURN_TYPES = {kind.name.upper(): kind for kind in AnchorReturnTypeId}
 
 
 class InputSettings:
-    """How an input is streamed: `InputSettings([tileSet, exchangeStrategy] [, replicatedStreamMode])`."""
+    """How an input is streamed. Positional arguments are told apart by their types."""
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ class DeviceInfo:
 
 
 class _Leased(DeviceInfo):
-    """A block of the pool's devices. Until it is attached, it may be any of those that start at `firsts`."""
+    """A block of the pool's devices: whichever of those that start at `firsts` is free."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from abele.onnx import Inference, TensorType, read_tensor
+from abele.onnx import Inference, TensorType, read_tensor, torch_dtype
 from popart.debug import Debug, DebugInfo, as_context
 from popart.errors import popart_exception, translated
 from popart.files import input_for
@@ -18,6 +18,7 @@ ONNX, GRAPHCORE = "ai.onnx", "ai.graphcore"
 DEBUG_ID = "__debug_info_id"
 
 _LARGEST_SHAPE_CONSTANT = 256
+_LOSSES = ("IdentityLoss", "L1", "Nll", "Ctc")
 _log = getLogger("builder")
 _graph_numbers = itertools.count()
 
@@ -86,7 +87,7 @@ class Draft:
         outputs: int,
         debug: Debug,
     ) -> list[str]:
-        """Append a node of `op`, which is a domain, a type and an opset. Return its results' ids."""
+        """Append a node of `op` (a domain, a type and an opset), and return its results' ids."""
         domain, op_type, opset = op
         for id in inputs:
             if id and not self.knows(id):
@@ -131,7 +132,7 @@ class Draft:
         ids = {outputs} if isinstance(outputs, str) else set(outputs)
         node = self.producers.get(min(ids, default=""))
         if node is None or not ids.issubset(node.output):
-            raise popart_exception(f"Could not find a node with outputs {', '.join(sorted(ids))}.")
+            raise popart_exception(f"Could not find a node with outputs {sorted(ids)}.")
         return node
 
     def type_of(self, id: str) -> TensorType | None:
@@ -157,6 +158,18 @@ class Draft:
         finally:
             self.stamps = outer
 
+    def _infer_node(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
+        if node.domain != GRAPHCORE or node.op_type not in _LOSSES or not node.input:
+            self._inference.add(node, opsets)
+            return
+        # A loss has a known type even when the shapes before it are left open.
+        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        values, terms = (self._inference.type_of(node.input[at]) for at in (0, -1))
+        if values and terms:
+            dtype = torch_dtype(given["outDataType"]) if given.get("outDataType") else values.dtype
+            shape = terms.shape if given.get("reduction") == b"None" else ()
+            self._inference.declare(node.output[0], TensorType(dtype, shape))
+
     def _node_name(self, name: str) -> str:
         # ONNX Runtime refuses a graph in which two nodes share a name.
         number = next(self._suffixes.setdefault(f"\0{name}", itertools.count()))
@@ -164,14 +177,14 @@ class Draft:
 
     @translated()
     def _infer(self) -> None:
-        """Catch up with what has been added. Waiting until asked keeps loading a big model quick."""
+        """Catch up with what has been added. Waiting until asked keeps loading quick."""
         if self.parent:
             self.parent._infer()
         unseen, self._unseen = self._unseen, []
         opsets = self.opsets()
         for item in unseen:
             if isinstance(item, NodeProto):
-                self._inference.add(item, opsets)
+                self._infer_node(item, opsets)
             elif isinstance(item, ValueInfoProto):
                 self._inference.declare(item.name, TensorType.from_proto(item.type))
             elif prod(item.dims) <= _LARGEST_SHAPE_CONSTANT and not item.external_data:

@@ -63,7 +63,7 @@ class poplar_unknown_runtime_error(poplar_system_runtime_error):
 
 @contextmanager
 def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
-    """Turn the engine's errors into `kind`, and its faults into runtime errors. Also a decorator."""
+    """Turn the engine's errors into `kind`, and its faults into runtime errors."""
     try:
         yield
     except Fault as fault:

@@ -10,10 +10,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from abele import container
-
-with suppress(ImportError):
-    from abele import portable
+from abele import container, portable
 from abele.graph import calls
 from abele.runtime.session import Session
 from popart.devices import DeviceInfo

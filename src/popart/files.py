@@ -130,7 +130,7 @@ def make_external(tensor: TensorProto, file: FileName, offset: int) -> None:
 
 @contextmanager
 def replacing(filename: FileName, *, keep: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `filename` once it is complete. With `keep`, it starts as a copy."""
+    """A file that replaces `filename` once it is complete. With `keep`, it starts as a copy."""
     check_folder(filename)
     try:
         with atomic.replacing(Path(filename)) as file:

@@ -188,6 +188,7 @@ class Trace:
         tracked = [x for x in tensors if x.dtype == torch.float16 and x.requires_grad]
         if not tracked:
             raise popart_exception(
-                "[AutomaticLossScale transform] No tracked gradient tensors of type fp16 were found."
+                "[AutomaticLossScale transform] "
+                "No tracked gradient tensors of type fp16 were found."
             )
         return tracked

@@ -167,7 +167,7 @@ class AiGraphcore:
         enableConvDithering: Sequence[int] = (),
         debugContext: Debug = "",
     ) -> list[str]:
-        """A convolution for each `[x, w]` or `[x, w, bias]`. Options after `strides` have no effect."""
+        """A convolution for each `[x, w]` or `[x, w, bias]`. The last options only tune."""
         geometry = {
             "dilations": dilations,
             "inDilations": inDilations,
@@ -216,7 +216,7 @@ class AiGraphcore:
         return self._window("DynamicZero", args, 2, axes, sizes, debugContext)
 
     def sequenceslice(self, args: Ids, zeroUnused: int = 0, debugContext: Debug = "") -> str:
-        """From source, target, counts and two lists of offsets: the target with those rows copied."""
+        """From source, target, counts and offsets in each: the target with those rows copied."""
         return self._one("SequenceSlice", args, 5, debugContext, zeroUnused=int(zeroUnused))
 
     def packedDataBlock(
@@ -228,7 +228,7 @@ class AiGraphcore:
         callback: Any,
         debugContext: Debug = "",
     ) -> str:
-        """Unpack sequences, run the subgraph `callback` on batches of them, and pack the results."""
+        """Unpack sequences, run the subgraph `callback` on batches, and pack the results."""
         return self._one(
             "PackedDataBlock",
             args,
@@ -377,7 +377,7 @@ class AiGraphcore:
         top_paths: int = 1,
         debug_context: Debug = "",
     ) -> list[str]:
-        """From log-probabilities and lengths: the best paths' log-probabilities, lengths and labels."""
+        """From log-probabilities and lengths: the best paths' scores, lengths and labels."""
         search = {"blank": blank, "beam_width": beam_width, "top_paths": top_paths}
         return self._add("CtcBeamSearchDecoder", args, 2, 3, debug_context, **search)
 
@@ -539,7 +539,7 @@ class AiGraphcore:
         /,
         **attributes: Any,
     ) -> list[str]:
-        """Add a node that takes a number of `inputs`, or a range. Attributes of None are left out."""
+        """Add a node that takes a number or a range of `inputs`. None is an unset attribute."""
         ids = tensor_ids(args)
         least, most = (inputs, inputs) if isinstance(inputs, int) else inputs
         check_counts(op_type, "inputs", len(ids), least, most)

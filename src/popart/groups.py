@@ -19,7 +19,7 @@ class VariableSettings:
     """Gives each group of replicas its own copy of a weight.
 
     Made as `VariableSettings([commGroup] [, retrievalMode])`, or as
-    `VariableSettings(stride, groupSize [, retrievalMode])` for groups whose members are `stride` apart.
+    `VariableSettings(stride, groupSize [, retrievalMode])` for members that are `stride` apart.
     """
 
     def __init__(

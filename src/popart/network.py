@@ -98,7 +98,8 @@ class Network:
             if isinstance(size, str) or size < 0:
                 raise popart_exception(
                     f"Input tensor '{id}' must be specified in InputShapeInfo, as it has shape "
-                    f"[{', '.join(map(str, declared.shape))}], which uses an unknown value '{size}'."
+                    f"[{', '.join(map(str, declared.shape))}], "
+                    f"which uses an unknown value '{size}'."
                 )
         shape = tuple(map(int, declared.shape))
         return Input(shape, declared.dtype, broadcast=BROADCAST + id in self._metadata)

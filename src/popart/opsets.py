@@ -80,12 +80,14 @@ def _op_types() -> dict[str, str]:
 
 
 class _Method:
-    """How one version of an op is called: inputs, output count, required attributes, optional ones."""
+    """How one version of an op is called."""
 
     def __init__(self, name: str, opset: int) -> None:
         self.name, self.opset = name, opset
         self.schema = schema = defs.get_schema(_op_types()[name], opset)
-        self.attributes = {k: v for k, v in schema.attributes.items() if k not in _UNLISTED}
+        self.attributes: dict[str, Any] = {
+            k: v for k, v in schema.attributes.items() if k not in _UNLISTED
+        }
         defaults: dict[str, Any] = {"args": Parameter.empty} if schema.max_input else {}
         if schema.min_output != schema.max_output:
             defaults["num_outputs"] = Parameter.empty

@@ -105,7 +105,7 @@ class Optimizer:
         self.specific: dict[str, dict[str, OptimizerValue]] = {}
 
     def insertSpecific(self, id: str, values: Values) -> None:
-        """Give the weight `id` its own values, keyed without `default`: `learningRate` and so on."""
+        """Give the weight `id` its own values, keyed without `default`, as `learningRate` is."""
         if id in self.specific:
             raise popart_exception(f"Weight {id!r} already has specific optimizer values.")
         keys = {name: name for name in self.defaults if name != "lossScaling"}

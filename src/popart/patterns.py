@@ -51,7 +51,7 @@ def _switch(name: str) -> property:
 class Patterns:
     """`Patterns([level])`, or `Patterns(names)` with only those on.
 
-    Only SoftmaxGradDirect changes a result: it gives an NLL loss's softmax the gradient `p - onehot`.
+    Only SoftmaxGradDirect changes a result: an NLL loss's logits get the gradient `p - onehot`.
     """
 
     __slots__ = ("_on",)

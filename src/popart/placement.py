@@ -33,7 +33,7 @@ def local_replicas(options: SessionOptions) -> int:
 
 
 def check_options(options: SessionOptions, device: DeviceInfo, training: bool) -> None:
-    """Check that the options agree with each other, with the device and with the kind of session."""
+    """Check that the options agree with each other, the device and the kind of session."""
     if min(options.replicatedGraphCount, options.accumulationFactor) < 1:
         raise popart_exception("replicatedGraphCount and accumulationFactor must be at least 1.")
     if options.accumulationFactor > 1 and not options.enableGradientAccumulation:
@@ -74,7 +74,8 @@ def check_placement(
     graphs = _numbers(nodes, VIRTUAL_GRAPH)
     if mode == VirtualGraphMode.Manual and (unplaced := _unmarked(nodes, graphs)):
         raise popart_exception(
-            f"Either all ops in the main graph must have a virtual graph, or none. {unplaced} have none."
+            f"Either all ops in the main graph must have a virtual graph, or none. "
+            f"{unplaced} have none."
         )
     if not options.enablePipelining:
         return

@@ -201,8 +201,8 @@ def _layout(options: SessionOptions, dataflow: DataFlow) -> step.Layout:
     replicas = placement.local_replicas(options)
     if options.getGlobalReplicationFactor() != replicas:
         raise popart_exception(
-            f"globalReplicationFactor is {options.globalReplicationFactor}, but a session's replicas "
-            f"are all in one process, which has {replicas}. Raise replicatedGraphCount instead."
+            f"globalReplicationFactor is {options.globalReplicationFactor}, but all of a "
+            f"session's {replicas} replicas are in one process. Raise replicatedGraphCount instead."
         )
     strategy = options.meanAccumulationAndReplicationReductionStrategy
     return step.Layout(

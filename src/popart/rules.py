@@ -1,6 +1,7 @@
 """A PopART optimizer in the engine's terms."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,8 +35,12 @@ _HYPER_NAMES = {
     "eps": "eps",
     "maxWeightNorm": "max_weight_norm",
 }
-_ADAM_VARIANTS = {AdamMode.AdaMax: "adamax", AdamMode.Lamb: "lamb", AdamMode.LambNoBias: "lamb"}
-_ADAPTIVE_VARIANTS = {
+_ADAM_VARIANTS: dict[AdamMode, Any] = {
+    AdamMode.AdaMax: "adamax",
+    AdamMode.Lamb: "lamb",
+    AdamMode.LambNoBias: "lamb",
+}
+_ADAPTIVE_VARIANTS: dict[AdaptiveMode, Any] = {
     AdaptiveMode.AdaGrad: "adagrad",
     AdaptiveMode.RMSProp: "rmsprop",
     AdaptiveMode.CenteredRMSProp: "centered",
@@ -80,12 +85,11 @@ def compiled(
 def hypers(optimizer: Optimizer) -> Sequence[optim.Hyper]:
     """The values for each of the groups that `compiled` numbers."""
     groups = [optimizer.shared, *(values for _, values in sorted(optimizer.specific.items()))]
-    return [
-        optim.Hyper(
-            **{new: values[old].val() for old, new in _HYPER_NAMES.items() if old in values}
-        )  # type: ignore[arg-type]
+    renamed: list[dict[str, Any]] = [
+        {new: values[old].val() for old, new in _HYPER_NAMES.items() if old in values}
         for values in groups
     ]
+    return [optim.Hyper(**values) for values in renamed]
 
 
 def state_id(rule: optim.Rule, moment: str, weight: str) -> str:
@@ -145,7 +149,7 @@ def _rule(optimizer: Optimizer, values: Values) -> optim.Rule:
     first, second = _dtype(form["accl1_type"]), _dtype(form["accl2_type"])
     if isinstance(optimizer, Adam):
         return optim.Adam(
-            _ADAM_VARIANTS.get(mode, "adam"),  # type: ignore[arg-type]
+            _ADAM_VARIANTS.get(mode, "adam"),
             decoupled,
             bias_correction=mode not in (AdamMode.AdamNoBias, AdamMode.LambNoBias),
             first_dtype=first,
@@ -153,7 +157,7 @@ def _rule(optimizer: Optimizer, values: Values) -> optim.Rule:
             scaled=form["scaled_optimizer_state"],
         )
     return optim.Adaptive(
-        _ADAPTIVE_VARIANTS[mode],  # type: ignore[arg-type]
+        _ADAPTIVE_VARIANTS[mode],
         decoupled,
         has_momentum,
         tensorflow=form["rmsprop_tf_variant"],

@@ -79,7 +79,9 @@ def _shared(flat: Array, dtype: torch.dtype) -> Tensor:
     """A tensor on the memory of `flat`. Going through bytes lets it be bfloat16 or float8."""
     if not flat.size:
         return torch.empty(0, dtype=dtype)
-    return torch.from_numpy(np.require(flat, requirements="CAW").view(np.uint8)).view(dtype)
+    return torch.from_numpy(np.require(flat, requirements=["C", "A", "W"]).view(np.uint8)).view(
+        dtype
+    )
 
 
 def _array(output: Tensor) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from abele.onnx import onnx_dtype, read_tensor
+from abele.report import requested_folder
 from popart import checkpoint, executable, files, placement, randomness
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
@@ -90,6 +91,8 @@ class Session:
         if not self._options.compileEngine:
             _log.info("compileEngine is false, so the model was not compiled.")
             return
+        if self._engine.profiler is None:
+            self._engine.profile_into(requested_folder(self._name, self._options.engineOptions))
         if not self._prepared and not self._has_code:
             executable.prepare(self._plan, self._device)
         self._prepared = True
@@ -108,6 +111,7 @@ class Session:
                 "Failed to attach to device. `abele devices` shows who holds it, and "
                 "DeviceManager().setOnDemandAttachTimeout makes a session wait for it."
             )
+        self._engine.move_to(self._device.torch_devices[0])
         if not self._loaded:
             self._loaded = True
             _log.info("Engine loaded")
@@ -223,7 +227,7 @@ class Session:
 
     @_method
     def compileAndExport(self, filename: files.FileName) -> None:
-        """Compile to native code and save that, in `filename` or in a new file if it is a folder."""
+        """Compile to native code, and save that as `filename`, or inside it if it is a folder."""
         placement.check_engine_options(self._options)
         executable.export(self._plan, filename)
 
@@ -373,5 +377,5 @@ class TrainingSession(Session):
 
     @_method
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
-        """Use new hyper-parameters from the next update on. Nothing is compiled, and state is kept."""
+        """Use new hyper-parameters from the next update on. The optimizer's state is kept."""
         self._plan.replace_optimizer(optimizer)

@@ -15,8 +15,8 @@ from popart.log import getLogger
 
 Array = np.ndarray[Any, Any]
 Compute = Callable[[Mapping[str, Array], int], dict[str, Array]]
-"""Runs a number of batches on flat inputs. Each anchor comes back as [micro-batches, replicas, elements]:
-every micro-batch for All and EveryN, and one entry for Final and Sum."""
+"""Runs a number of batches on flat inputs. Each anchor comes back as [micro-batches, replicas,
+elements], with every micro-batch for All and EveryN, and one entry for Final and Sum."""
 
 _log = getLogger("session")
 
@@ -41,7 +41,7 @@ class Stream:
         return prod(self.leading) * self.piece_size
 
     def returned(self, values: Array, first: int = 0) -> Array:
-        """Those of an anchor's micro-batches that go to the host. They are numbered from `first`."""
+        """Those of an anchor's micro-batches, numbered from `first`, that go to the host."""
         if self.art is None or self.art.id() != AnchorReturnTypeId.EveryN:
             return values
         return values[-(first + 1) % self.art.rp() :: self.art.rp()]
@@ -130,9 +130,9 @@ class PyStepIOCallback(IStepIO):
     """Functions that give and take one replica's micro-batch at a time.
 
     `input_callback(id, prefetch)` returns an array, and `input_complete_callback(id)` follows once
-    it has been copied. While one batch is computed, another thread asks for the next with `prefetch`
-    true; the callback may decline by returning None. `output_callback(id)` returns an array to fill,
-    and `output_complete_callback(id)` follows once it is full.
+    it has been copied. While one batch is computed, another thread asks for the next with
+    `prefetch` true; the callback may decline by returning None. `output_callback(id)` returns an
+    array to fill, and `output_complete_callback(id)` follows once it is full.
     """
 
     def __init__(
@@ -233,7 +233,7 @@ def _as_input(stream: Stream, flat: Array) -> Array:
         converted = flat.astype(stream.dtype)
         if (converted != flat).any():
             raise popart_runtime_error(
-                f"The data for tensor {stream.id} holds an integer that does not fit in its 32 bits."
+                f"The data for tensor {stream.id} holds an integer that does not fit in 32 bits."
             )
         return converted
     check_type(stream.id, stream.dtype, flat)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from onnx import defs
 
 from abele.onnx import supported_ops
+from abele.onnx.functions import has_body
 from popart.draft import ONNX
 
 
@@ -39,8 +40,7 @@ def getSupportedOperationsDefinition(
     first = {op.name: op.since for op in reversed(ops) if op.domain == ONNX}
     for schema in defs.get_all_schemas_with_history():
         is_written = first.get(schema.name, schema.since_version + 1) <= schema.since_version
-        has_body = schema.has_function or schema.has_context_dependent_function
-        if not schema.domain and (is_written or has_body):
+        if not schema.domain and (is_written or has_body(schema, schema.since_version)):
             definitions[OperatorIdentifier(ONNX, schema.name, schema.since_version)] = OpDefinition(
                 [each.name for each in schema.inputs],
                 [each.name for each in schema.outputs],

@@ -1,4 +1,4 @@
-"""The host's copy of a session's weights and optimizer state, and its moves to and from the engine."""
+"""The host's copy of a session's weights and optimizer state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Held:
     """One initializer, or one tensor of the optimizer's state."""
 
     value: Tensor
-    """As a model file has it: with a first dimension for the replica groups, if there are several."""
+    """As a model file has it: with a first dimension for replica groups, if there are several."""
     slot: str | None
     """Where the engine keeps it. None if it is frozen or unused."""
     settings: VariableSettings

@@ -106,6 +106,14 @@ def test_shapes_are_known_at_once_and_after_loading(builder):
         assert each.getTensorDtypeString(z) == "float16"
 
 
+def test_a_loss_has_a_type_even_after_an_open_shape(builder):
+    builder.aiOnnx.relu([builder.addInputTensor("FLOAT", [2, 3])])
+    model = onnx.load_from_string(builder.getModelProto())
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    loaded = popart.Builder(model)
+    assert loaded.getTensorShape(loaded.aiGraphcore.l1loss(["Relu:0"], 1)) == []
+
+
 def test_annotations_mark_nodes_and_nest(builder):
     x = builder.addInputTensor("FLOAT", [2])
     with builder.virtualGraph(1), builder.pipelineStage(4):

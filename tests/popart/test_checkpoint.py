@@ -100,7 +100,7 @@ def test_damaged_and_straying_files_are_refused(linear, start, tmp_path):
 
 @pytest.fixture
 def exported(tmp_path):
-    """A classifier as PyTorch exports it, with an open batch size and its weights in a second file."""
+    """A classifier as PyTorch exports it, with an open batch size and external weights."""
     layers = [torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Linear(8, 3)]
     module, path = torch.nn.Sequential(*layers), tmp_path / "model.onnx"
     with warnings.catch_warnings(action="ignore"):

@@ -139,3 +139,14 @@ def test_automatic_loss_scaling_moves_the_scale_but_not_the_weights(
     assert used[:, 1, 1].tolist() == scales
     assert counts[3, :, 0].sum(-1).tolist() == [10, 20]
     np.testing.assert_allclose(scaled.weight("w"), plain.weight("w"), atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_an_update_that_overflows_is_skipped_and_halves_the_scale(linear, start, backend, size):
+    (builder, w), optimizer = linear(np.float16), popart.Adam(variable(lossScaling=2**18))
+    settings = popart.AutomaticLossScalingSettings(True, updatePeriod=100)
+    ids = ["Step___w", "finalLossScale"]
+    running = start(builder, ids, LOSS, optimizer, batches=3, automaticLossScalingSettings=settings)
+    steps, scales = running.run({"x": np.full((3, 2, 3), size, np.float16)}).values()
+    assert (steps.tolist(), scales.tolist()) == ([0, 0, 0], [2**18, 2**17, 2**16])
+    np.testing.assert_array_equal(running.weight("w"), w)

@@ -10,7 +10,7 @@ something can tell them apart. Then each has its own, and the update begins with
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -54,6 +54,8 @@ class Step:
     """The weights that the loss depends on and the optimizer has a rule for."""
     changed: frozenset[str]
     """The variables that `forward` changes."""
+    captured: tuple[float, float] = (0.0, 0.0)
+    """When capture began, by `time.perf_counter`, and the seconds that it took."""
 
 
 def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None = None) -> Step:
@@ -61,8 +63,9 @@ def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None
     start = time.perf_counter()
     with _capturing:
         step = _Assembly(model, layout, optimizer).build()
-    settings.debug(settings.TIMINGS, f"capture took {time.perf_counter() - start:.3f} s")
-    return step
+    seconds = time.perf_counter() - start
+    settings.debug(settings.TIMINGS, f"capture took {seconds:.3f} s")
+    return replace(step, captured=(start, seconds))
 
 
 class _Assembly:
@@ -171,7 +174,9 @@ class _Assembly:
         usable = None
         if auto := self.optimizer.auto_scale:
             counts = self.counts if self.single else scaling.held_counts(body)
-            usable = scaling.adjust(body, auto, counts, list(grads.values()), self.private)
+            assert self.forward.loss is not None
+            seed = scaling.loss_scale(body, self.optimizer).to(self.forward.loss.dtype)
+            usable = scaling.adjust(body, auto, counts, [seed, *grads.values()], self.private)
         new = training.update(body, self.optimizer, self.model.variables, grads, divisor, usable)
         for number, (source, _, _) in enumerate(self.forward.outputs):
             if not isinstance(source, Updated):

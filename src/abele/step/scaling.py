@@ -25,7 +25,7 @@ def loss_scale(body: Body, optimizer: optim.Optimizer) -> Tensor:
 
 
 def count(body: Body, auto: optim.AutoScale, grads: Iterable[Tensor | None], adds: bool) -> Tensor:
-    """How many elements of `grads` are small and how many large. If it `adds`, in the update so far."""
+    """Count the small and the large elements of `grads`: if it `adds`, in the update so far."""
     edge, large, total = auto.edge * torch.finfo(torch.float16).max, torch.tensor(0), 0
     for grad in grads:
         if grad is not None:

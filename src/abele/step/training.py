@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from abele import collectives, optim
-from abele.capture import scope
+from abele.capture import checkpoint, scope
 from abele.errors import CaptureError
 from abele.generator import round_stochastically
 from abele.graph import stand_in
@@ -27,6 +27,7 @@ def differentiate(loss: Tensor, scale: Tensor, wanted: Sequence[Tensor]) -> list
     if not (loss.requires_grad and reachable):
         return [None] * len(wanted)
     with torch.enable_grad():
+        checkpoint()
         scaled = _widened(loss) * scale
     grads = iter(torch.autograd.grad(scaled, reachable, allow_unused=True))
     return [next(grads) if tensor.requires_grad else None for tensor in wanted]
@@ -70,7 +71,7 @@ def update(
     divisor: int,
     usable: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """Apply `grads`, less the loss scale and `divisor`, if `usable`. Returns each slot's new value."""
+    """Apply `grads`, less the loss scale and `divisor`, if `usable`. Returns the new slots."""
     with scope("update"):
         scale = scaling.loss_scale(body, optimizer) * divisor
         hypers: dict[int, optim.Values] = {}
