@@ -70,7 +70,7 @@ struct Queries {
     const float scale = shape.scale;
     for (int j = 0; j < count; j += kLanes) {
       Vec logits = load(row + j) * scale;
-      if (added) logits += First(count - j).load(added + j);
+      if (added) logits += j + kLanes <= count ? load(added + j) : load(added + j, count - j);
       if (j + kLanes > seen) logits = lane_numbers() < seen - j ? logits : splat(-kInfinity);
       visit(j, logits);
     }

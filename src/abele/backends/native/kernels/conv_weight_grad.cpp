@@ -83,12 +83,12 @@ class WeightGrad {
   void add_parts(float* shared, long parts, long size) const {
     const Range rows = team_.share(conv_.out_channels);
     float* total = dw_ ? dw_ : shared;
-    for (long i = rows.begin * row_; i < rows.end * row_; i += kLanes) {
-      const First valid(rows.end * row_ - i);
+    const long first = rows.begin * row_;
+    along(rows.size() * row_, [&](long i, int n) {
       Vec sum{};
-      for (long part = 0; part < parts; ++part) sum += valid.load(shared + part * size + i);
-      valid.store(total + i, sum);
-    }
+      for (long part = 0; part < parts; ++part) sum += load(shared + part * size + first + i, n);
+      store(total + first + i, sum, n);
+    });
     if (rows.size()) finish(block(total, rows.begin, rows.size(), 0, row_));
   }
 

@@ -149,9 +149,7 @@ void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to,
   for (long i = 0; i < rows; ++i) offsets[i] = i / kLanes * kLanes * depth + i % kLanes;
   for (long k = 0; k < depth; ++k, a += g.a_column) {
     prefetch(a + 12 * g.a_column, rows);
-    for (long i = 0; i < rows; i += kLanes) {
-      store(to + i * depth + k * kLanes, First(rows - i).load(a + i));
-    }
+    along(rows, [&](long i, int n) { store(to + i * depth + k * kLanes, load(a + i, n)); });
   }
 }
 

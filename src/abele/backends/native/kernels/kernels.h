@@ -133,10 +133,10 @@ void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out,
 
 // ---- Recurrent layers ---------------------------------------------------------------------------
 
-enum class Cell { lstm, gru, tanh, relu };
+enum Cell { kLstm, kGru, kTanh, kRelu };
 
 struct Recurrence {
-  Cell cell;
+  int cell;
   long steps, batch, hidden;
 };
 

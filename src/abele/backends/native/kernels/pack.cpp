@@ -10,23 +10,42 @@ ABELE_INLINE void put(float* to, Vec v, First valid) {
   Fill ? store(to, v) : valid.store(to, v);
 }
 
+// Row i of a matrix whose rows are adjacent in memory, for i < rows <= kLanes, goes to v[i].
+ABELE_INLINE void load_transposed(const float* from, long from_column, int rows, long columns,
+                                  Vec (&v)[kLanes]) {
+  ABELE_UNROLL for (int j = 0; j < kLanes; ++j, advance(from, from_column)) {
+    v[j] = j < columns ? load(from, rows) : Vec{};
+  }
+  transpose(v);
+}
+
 // Up to kLanes columns, whose rows are adjacent in `from`.
 template <bool Fill>
 ABELE_INLINE void transpose_part(const float* from, long from_column, long rows, long columns,
                                  float* to, long to_row) {
   const First valid(columns);
   for (long i = 0; i < rows; i += kLanes) {
-    const First some(rows - i);
-    const float* column = from + i;
     Vec v[kLanes];
-    ABELE_UNROLL for (int j = 0; j < kLanes; ++j, advance(column, from_column)) {
-      v[j] = j < columns ? some.load(column) : Vec{};
-    }
-    transpose(v);
+    load_transposed(from + i, from_column, min(rows - i, kLanes), columns, v);
     ABELE_UNROLL for (int r = 0; r < kLanes; ++r, to += to_row) {
       if (i + r < rows) put<Fill>(to, v[r], valid);
     }
   }
+}
+
+// The same, when row c * taps + t goes to row t * sources + c.
+void deal_taps(const float* from, long from_column, long sources, long columns, long taps,
+               float* to, long to_row) {
+  const long to_tap = sources * to_row;
+  long tap = 0;
+  along(sources * taps, [&](long i, int rows) __attribute__((always_inline)) {
+    Vec v[kLanes];
+    load_transposed(from + i, from_column, rows, columns, v);
+    ABELE_UNROLL for (int r = 0; r < kLanes; ++r) {
+      if (r < rows) store(to + tap * to_tap, v[r]);
+      if (++tap == taps) tap = 0, to += to_row;
+    }
+  });
 }
 
 template <bool Fill>
@@ -76,20 +95,18 @@ void copy_matrix(const float* from, long from_row, long from_column, long rows, 
 
 void pack_taps(const float* from, long from_source, long from_result, long sources, long results,
                long taps, float* to) {
-  const long stride = round_up(results, kLanes), to_tap = sources * stride;
-  const auto transpose_one = [&](long c, long j) __attribute__((always_inline)) {
-    transpose_part<true>(from + c * from_source + j * from_result, from_result, taps, results - j,
-                         to + c * stride + j, to_tap);
-  };
-  // Both orders read `from` in the longest stretches that it has.
-  if (from_source < from_result) {
+  const long stride = round_up(results, kLanes);
+  if (from_source == taps) {
     for (long j = 0; j < results; j += kLanes) {
-      for (long c = 0; c < sources; ++c) transpose_one(c, j);
+      deal_taps(from + j * from_result, from_result, sources, results - j, taps, to + j, stride);
     }
-  } else {
-    for (long c = 0; c < sources; ++c) {
-      prefetch(from + (c + 2) * from_source, results * taps);
-      for (long j = 0; j < results; j += kLanes) transpose_one(c, j);
+    return;
+  }
+  for (long c = 0; c < sources; ++c, from += from_source, to += stride) {
+    prefetch(from + 2 * from_source, results * taps);
+    for (long j = 0; j < results; j += kLanes) {
+      transpose_part<true>(from + j * from_result, from_result, taps, results - j, to + j,
+                           sources * stride);
     }
   }
 }

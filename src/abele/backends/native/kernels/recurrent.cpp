@@ -31,11 +31,11 @@ struct Share {
 
   Share(const Team& team, const Recurrence& r)
       : hidden(r.hidden),
-        products(r.cell == Cell::lstm  ? 4
-                 : r.cell == Cell::gru ? 3
-                                       : 1),
+        products(r.cell == kLstm  ? 4
+                 : r.cell == kGru ? 3
+                                  : 1),
         saved(products == 1 ? 1 : 4),
-        carried(r.cell == Cell::lstm ? 2 : 1) {
+        carried(r.cell == kLstm ? 2 : 1) {
     const long weights = products * hidden * hidden;
     by_units = weights > kPrivateWeights ||
                (r.batch < 6 * team.size && weights * r.batch > 1 << 17);
@@ -76,12 +76,12 @@ ABELE_INLINE void activate(const Share& s, int part, const float* inputs, const 
   });
 }
 
-void activate_gates(Cell cell, const Share& s, const float* inputs, const float* bias,
+void activate_gates(int cell, const Share& s, const float* inputs, const float* bias,
                     float* gates) {
-  for (int part = 0; part < (cell == Cell::gru ? 2 : s.products); ++part) {
-    if (cell == Cell::relu) {
+  for (int part = 0; part < (cell == kGru ? 2 : s.products); ++part) {
+    if (cell == kRelu) {
       activate(s, part, inputs, bias, gates, [](Vec x) { return maximum(x, Vec{}); });
-    } else if (cell == Cell::tanh || part == 2) {
+    } else if (cell == kTanh || part == 2) {
       activate(s, part, inputs, bias, gates, [](Vec x) { return tanh(x); });
     } else {
       activate(s, part, inputs, bias, gates, [](Vec x) { return sigmoid(x); });
@@ -89,11 +89,11 @@ void activate_gates(Cell cell, const Share& s, const float* inputs, const float*
   }
 }
 
-ABELE_INLINE void step_forward(Cell cell, In input, In bias, In before, Out gate, Out after) {
-  if (cell == Cell::lstm) {
+ABELE_INLINE void step_forward(int cell, In input, In bias, In before, Out gate, Out after) {
+  if (cell == kLstm) {
     const Vec c = gate[1] * before[1] + gate[0] * gate[2];
     after.set(0, gate[3] * tanh(c)), after.set(1, c);
-  } else if (cell == Cell::gru) {
+  } else if (cell == kGru) {
     const Vec recalled = bias.data ? gate[2] + bias[2] : gate[2];
     const Vec n = tanh(input[2] + gate[0] * recalled);
     gate.set(2, recalled), gate.set(3, n);
@@ -104,10 +104,10 @@ ABELE_INLINE void step_forward(Cell cell, In input, In bias, In before, Out gate
 }
 
 // `carry` goes from the gradient of `after` to that of `before`, less what the products add.
-ABELE_INLINE void step_back(Cell cell, In d_hidden, In gate, In before, In after, Out d_gate,
+ABELE_INLINE void step_back(int cell, In d_hidden, In gate, In before, In after, Out d_gate,
                             Out carry) {
   const Vec dh = d_hidden[0] + carry[0];
-  if (cell == Cell::lstm) {
+  if (cell == kLstm) {
     const Vec i = gate[0], f = gate[1], g = gate[2], o = gate[3], squashed = tanh(after[1]);
     const Vec dc = carry[1] + dh * o * (1.0f - squashed * squashed);
     d_gate.set(0, dc * g * i * (1.0f - i));
@@ -115,7 +115,7 @@ ABELE_INLINE void step_back(Cell cell, In d_hidden, In gate, In before, In after
     d_gate.set(2, dc * i * (1.0f - g * g));
     d_gate.set(3, dh * squashed * o * (1.0f - o));
     carry.set(1, dc * f);
-  } else if (cell == Cell::gru) {
+  } else if (cell == kGru) {
     const Vec r = gate[0], z = gate[1], n = gate[3], dn = dh * (1.0f - z) * (1.0f - n * n);
     d_gate.set(0, dn * gate[2] * r * (1.0f - r));
     d_gate.set(1, dh * (before[0] - n) * z * (1.0f - z));
@@ -123,7 +123,7 @@ ABELE_INLINE void step_back(Cell cell, In d_hidden, In gate, In before, In after
     carry.set(0, dh * z);
   } else {
     const Vec h = gate[0];
-    d_gate.set(0, cell == Cell::tanh ? dh * (1.0f - h * h) : h <= 0.0f ? Vec{} : dh);
+    d_gate.set(0, cell == kTanh ? dh * (1.0f - h * h) : h <= 0.0f ? Vec{} : dh);
   }
 }
 
@@ -169,7 +169,7 @@ void recurrent_backward(const Team& team, const Recurrence& r, const float* d_hi
   const long h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
              width = s.saved * h;
   Gemm shape{1, s.rows.size(), s.units.size(), s.products * h, 0, width, 1, 0, h, 1, 0, h};
-  shape.accumulate = r.cell == Cell::gru;
+  shape.accumulate = r.cell == kGru;
   weight = s.pack(team, shape, weight + s.units.begin, shared);
   copy_state(s, d_final, state, d_initial, state);
   for (long t = r.steps - 1; t >= 0; --t) {

@@ -71,7 +71,8 @@ class First {
   int count_;
 };
 
-// Calls visit(j, lanes) for each vector of a row of `count`.
+// Calls visit(j, lanes) for each vector of a row of `count`. Only the last is ever masked, because
+// processors do not prefetch ahead of masked loads.
 template <class Visit>
 ABELE_INLINE void along(long count, Visit visit) {
   long j = 0;

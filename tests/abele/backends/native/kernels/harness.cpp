@@ -68,7 +68,7 @@ Heads<Element> heads(const Call& call, int index) {
   return {call.tensors[index], strides[0], strides[1], strides[2]};
 }
 
-Recurrence recurrence(const long* s) { return {Cell(s[0]), s[1], s[2], s[3]}; }
+Recurrence recurrence(const long* s) { return {int(s[0]), s[1], s[2], s[3]}; }
 
 }  // namespace
 

@@ -1,0 +1,147 @@
+"""Convolutions, as calls of the kernel library. Images have their channels last."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from abele.backends.native.builder import Builder
+from abele.backends.native.kernels import library
+from abele.backends.native.lowering.calls import dense, packed, reading, scratch, single, writing
+from abele.backends.native.lowering.reductions import finish
+from abele.backends.native.lowering.table import lowers, per_axis, require
+from abele.backends.native.tasks import Call, Matrix, Pointer
+from abele.backends.native.values import Strided, Value
+
+_Kernel = tuple[str, list, Pointer]
+"""A function, with its shape and its weight."""
+
+
+class _Convolution:
+    """The geometry of a plain convolution from `x` to `y`, whichever way it is run."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        x: Sequence[int],
+        y: Sequence[int],
+        weight: Value,
+        settings: Sequence[Any],
+        groups: int,
+    ) -> None:
+        axes = len(x) - 2
+        require(axes in (1, 2) and prod(weight.shape[2:]) <= library.MAX_TAPS)
+        sliding = [per_axis(setting, axes) for setting in settings]
+        spatial = [
+            list(axis) for axis in zip(x[2:], y[2:], weight.shape[2:], *sliding, strict=True)
+        ]
+        self.builder, self.x, self.y, self.weight, self.groups = builder, x, y, weight, groups
+        self.shape = [x[0], x[1], y[1], groups, *[[1, 1, 1, 1, 0, 1], *spatial][-2:]]
+        self.order = [0, *range(2, len(x)), 1]
+        self.work = prod(y) * max(prod(weight.shape[1:]), 32)
+        stride, padding, dilation = sliding
+        self.suits_winograd = (
+            weight.shape[2:] == (3, 3) and {groups, *stride, *dilation} == {1} and max(padding) <= 2
+        )
+
+    def forward(self, x: Value, bias: Value | None) -> Value:
+        weight = self.builder.dense(single(self.builder, self.weight))
+        if tile := self._tile(self.y, weight.buffer.constant):
+            call = self._winograd(tile, weight, backward=False)
+        elif weight.buffer.constant:
+            size = library.conv_packed_size(self.weight.shape, self.groups)
+            call = (
+                "conv_forward",
+                [*self.shape, True],
+                packed(self.builder, "conv_pack", self.shape, weight, size),
+            )
+        else:
+            call = "conv_forward", self.shape, reading(weight)
+        return self._image(call, x, bias, self.y)
+
+    def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
+        weight = self.builder.dense(single(self.builder, self.weight))
+        if tile := self._tile(self.x, weight.buffer.constant):
+            call = self._winograd(tile, weight, backward=True)
+        else:
+            call = "conv_input_grad", self.shape, reading(weight)
+        return self._image(call, dy, bias, self.x)
+
+    def weight_grad(self, x: Value, dy: Value) -> Value:
+        builder, size = self.builder, self.weight.shape
+        if tile := self._tile(self.y, packed_once=False):
+            function, shape = "winograd_weight_grad", [self.shape, tile, False]
+            shared = library.winograd_shared_size(tile, size, _pixels(self.y))
+        else:
+            function, shape = "conv_weight_grad", self.shape
+            shared = library.conv_weight_grad_shared_size(size)
+        images = [dense(builder, image, self.order) for image in (x, dy)]
+        result = builder.empty(size, torch.float32)
+        target = writing(result)
+        arguments = [shape, *images, target, scratch(builder, shared)]
+        matrix = Matrix(target.buffer, size[0], prod(size[1:]), True)
+        builder.add(Call(function, arguments, self.work, matrix))
+        return result
+
+    def _tile(self, result: Sequence[int], packed_once: bool) -> int:
+        if not self.suits_winograd:
+            return 0
+        return library.winograd_tile(self.weight.shape, _pixels(result), packed_once=packed_once)
+
+    def _winograd(self, tile: int, weight: Strided, backward: bool) -> _Kernel:
+        shape, size = (
+            [self.shape, tile, backward],
+            library.winograd_packed_size(tile, self.weight.shape),
+        )
+        return "winograd", shape, packed(self.builder, "winograd_pack", shape, weight, size)
+
+    def _image(
+        self, call: _Kernel, source: Value, bias: Value | None, size: Sequence[int]
+    ) -> Value:
+        builder, (function, shape, weight) = self.builder, call
+        result = builder.empty(size, torch.float32, self.order)
+        target = writing(result)
+        arguments = [
+            shape,
+            dense(builder, source, self.order),
+            weight,
+            dense(builder, bias),
+            target,
+        ]
+        matrix = Matrix(target.buffer, result.size // size[1], size[1], False)
+        builder.add(Call(function, arguments, self.work, matrix))
+        return result
+
+
+def _pixels(image: Sequence[int]) -> list[int]:
+    return [image[0], *image[2:]]
+
+
+@lowers("convolution")
+def _convolution(
+    builder: Builder, x: Value, weight: Value, bias: Value | None, *settings: Any
+) -> Value:
+    *sliding, transposed, _, groups = settings
+    if transposed:
+        plain = _Convolution(builder, builder.result.shape, x.shape, weight, sliding, groups)
+        return finish(builder, plain.input_grad(x, bias))
+    plain = _Convolution(builder, x.shape, builder.result.shape, weight, sliding, groups)
+    return finish(builder, plain.forward(x, bias))
+
+
+@lowers("convolution_backward")
+def _convolution_backward(
+    builder: Builder, grad: Value, x: Value, weight: Value, _: Any, *settings: Any
+) -> Any:
+    *sliding, transposed, _, groups, wanted = settings
+    source, result = (grad, x) if transposed else (x, grad)
+    plain = _Convolution(builder, source.shape, result.shape, weight, sliding, groups)
+    dx = dw = db = None
+    if wanted[0]:
+        dx = finish(builder, plain.forward(grad, None) if transposed else plain.input_grad(grad), 0)
+    if wanted[1]:
+        dw = finish(builder, plain.weight_grad(source, result), 1)
+    if wanted[2]:
+        db = finish(builder, builder.reduce("add", grad, plain.order[:-1]), 2)
+    return dx, dw, db
