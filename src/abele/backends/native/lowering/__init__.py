@@ -14,12 +14,15 @@ from abele.backends.native.expressions import REGISTERS, Buffer, Unsupported
 from abele.backends.native.indexing import dense_strides
 from abele.backends.native.lowering import (
     activations,
+    attention,
+    convolutions,
     gathers,
-    library,
     losses,
     norms,
     pointwise,
     pooling,
+    products,
+    recurrent,
     reductions,
     shapes,
 )
@@ -29,8 +32,24 @@ from abele.backends.native.values import Strided, Value
 from abele.graph import calls, has_effect, inputs, outputs, tensors_of, value
 from abele.program import Role, Segment, Slot
 
-FAMILIES = (activations, gathers, library, losses, norms, pointwise, pooling, reductions, shapes)
+FAMILIES = (
+    activations,
+    attention,
+    convolutions,
+    gathers,
+    losses,
+    norms,
+    pointwise,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+)
 """Importing these fills the table."""
+
+aten = torch.ops.aten
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
 def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) -> list[Task]:
@@ -50,7 +69,7 @@ def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) ->
         if isinstance(result, Value):
             builder.limit(result)
             if len(node.users) > 1:
-                builder.share(result)
+                _share(builder, result)
     results = {node: values[node] for node in outputs(segment.graph)}
     _write_slots(builder, results, outputs(segment.graph), [pieces[i] for i in segment.writes])
     return _needed(builder.tasks)
@@ -64,6 +83,19 @@ def _piece(index: int, slot: Slot, segment: Segment, constant: bool) -> Buffer:
 
 def _whole(buffer: Buffer, shape: Sequence[int]) -> Value:
     return Value.stored(shape, Strided(buffer, dense_strides(shape)))
+
+
+def _share(builder: Builder, result: Value) -> None:
+    """Prepare for several users. If a product will need it in memory, all may as well read that."""
+    users = list(builder.node.users)
+    users += [user for view in users if view.target is aten.reshape.default for user in view.users]
+    if (
+        result.cost
+        and result.dtype == torch.float32
+        and any(user.target in _PRODUCTS for user in users)
+    ):
+        builder.strided(result) if result.rank <= 2 else builder.dense(result)
+    builder.share(result)
 
 
 def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:
@@ -135,9 +167,7 @@ def _write_slots(
 
 def _copied_by_torch(builder: Builder, source: Value, target: Value) -> Value:
     arguments = (_dense(builder, source),)
-    builder.add(
-        Fallback(torch.ops.aten.alias.default, arguments, {}, _dense(builder, target), False)
-    )
+    builder.add(Fallback(aten.alias.default, arguments, {}, _dense(builder, target), False))
     return target
 
 
