@@ -1,4 +1,7 @@
-"""Training speed beside eager PyTorch, torch.compile and, if it is installed, JAX."""
+"""Training speed beside eager PyTorch, torch.compile and, if it is installed, JAX.
+
+With ABELE_DEVICES=cuda:0, every contender runs on that GPU.
+"""
 
 import argparse
 import importlib.util
@@ -16,6 +19,7 @@ from limits import measure_limits
 from workloads import FURTHER, MAIN, WORKLOADS
 
 import poptorch
+from abele.devices import device_names
 
 CHECKED_UPDATES = 10
 
@@ -32,21 +36,22 @@ def abele(name: str, backend: str | None) -> Call:
 
 
 def pytorch(name: str, compiled: bool) -> Call:
-    workload = WORKLOADS[name]
-    model = workload.model()
+    workload, device = WORKLOADS[name], device_names()[0]
+    model = workload.model().to(device)
     optimizer = workload.make_optimizer(model, fused=True)
-    forward = torch.compile(model) if compiled else model
-    batches = list(zip(*(x.split(workload.micro_batch) for x in workload.batch()), strict=True))
+    mode = "default" if device == "cpu" else "reduce-overhead"
+    forward = torch.compile(model, mode=mode) if compiled else model
+    tensors = workload.batch()
 
     def call() -> torch.Tensor:
         losses = []
-        for batch in batches:
+        for batch in zip(*(x.to(device).split(workload.micro_batch) for x in tensors), strict=True):
             optimizer.zero_grad()
             loss = forward(*batch)
             loss.backward()
             optimizer.step()
-            losses.append(loss.detach())
-        return torch.stack(losses)
+            losses.append(loss.detach().clone())
+        return torch.stack(losses).cpu()
 
     return call
 
@@ -83,21 +88,24 @@ def speed_up(results: dict[str, Result]) -> float:
 
 
 def report_speed(measured: dict[str, dict[str, Result]], with_jax: bool) -> None:
-    limits = measure_limits()
-    rows = [["Workload", "Eager", "torch.compile", "Abele", "Speed-up", "Share of limit"]]
+    limits = measure_limits() if device_names()[0] == "cpu" else None
+    rows = [["Workload", "Eager", "torch.compile", "Abele", "Speed-up"]]
+    rows[0] += ["Share of limit"] * bool(limits)
     rows[0] += ["JAX", "Over JAX"] * with_jax
     for name, results in measured.items():
         count, ours = WORKLOADS[name].iterations, results["Abele"].seconds
         times = [
             f"{best(results, key) / count * 1e6:,.1f}" for key in ("eager", "compile", "Abele")
         ]
-        share = limits.share(WORKLOADS[name], ours / count)
-        rows.append([name, *times, f"{speed_up(results):.2f}x", share])
+        rows.append([name, *times, f"{speed_up(results):.2f}x"])
+        if limits:
+            rows[-1].append(limits.share(WORKLOADS[name], ours / count))
         if with_jax:
             theirs = best(results, "jit", "scan")
             rows[-1] += [f"{theirs / count * 1e6:,.1f}", f"{theirs / ours:.2f}x"]
     print_table("Microseconds per update, and the speed-up over the faster PyTorch", rows)
-    print(f"\nLimits: {limits.flops / 1e9:.0f} GFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s.")
+    if limits:
+        print(f"\nLimits: {limits.flops / 1e9:.0f} GFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s.")
     if main := [speed_up(measured[name]) for name in MAIN if name in measured]:
         names = ", ".join(name for name in MAIN if name in measured)
         print(f"Geometric mean over {names}: {statistics.geometric_mean(main):.2f}x.")
@@ -130,6 +138,8 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     with_jax = not arguments.no_jax and importlib.util.find_spec("jax") is not None
     print(describe_machine())
+    if device_names()[0] != "cpu":
+        print(f"All on {torch.cuda.get_device_name(device_names()[0])}")
     measured = {}
     for name in arguments.names or WORKLOADS:
         measured[name] = measure(name, arguments.rounds, with_jax)

@@ -1,4 +1,4 @@
-"""A plain PyTorch training loop with PopTorch's batching, and its optimizers written out by hand."""
+"""A plain PyTorch training loop with PopTorch's batching, and its optimizers written by hand."""
 
 import copy
 import math

@@ -32,6 +32,8 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class _Collective(Exchange):
     """Applies `combine` to each group's values of each argument, giving one result a member."""
 
+    on_host = False
+
     def __init__(self, name: str, groups: Sequence[Sequence[int]], combine: Combine) -> None:
         super().__init__(name)
         self.groups = groups

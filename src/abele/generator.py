@@ -36,8 +36,7 @@ class Generator:
 
     def __init__(self, seed: Tensor, count: Tensor, stream: Tensor) -> None:
         self.draws = 0
-        self._words = [stream, count]
-        self._seed = seed
+        self._words = [seed, stream, count]
         self._keys: dict[Level, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
@@ -65,7 +64,7 @@ class Generator:
     def _key(self) -> tuple[Tensor, Tensor]:
         level = current().tape.levels[-1]
         if level not in self._keys:
-            first, second = _halves(self._seed)
+            first = second = torch.zeros((), dtype=torch.int32)
             for word in self._words:
                 low, high = _halves(word)
                 first = _mix(first + low + _GOLDEN, second)

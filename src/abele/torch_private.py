@@ -1,11 +1,13 @@
 """Every private torch API that the project uses, so that a new torch breaks one file at most."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
@@ -121,3 +123,58 @@ def unvalidated_distributions() -> Iterator[None]:
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
     """The live table of a module's own forward pre-hooks."""
     return module._forward_pre_hooks
+
+
+def has_kernel(operator: Operator, key: str) -> bool:
+    """Whether `operator` has a kernel of its own for a dispatch key, such as "Autograd"."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def schema_refusal(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Why `operator` would not take these arguments, or nothing if it would."""
+    try:
+        torch._C._check_schema_allow_fake_script_object(operator._schema, *args, **kwargs)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0].partition(" Declaration:")[0]
+    return ""
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+    """Inductor's kernels for a graph of ATen operators, without going through Dynamo."""
+    import torch._inductor
+
+    return torch._inductor.compile(module, examples)
+
+
+pack_padded: Any = torch._pack_padded_sequence
+pad_packed: Any = torch._pad_packed_sequence
+
+
+@contextmanager
+def checkpoints_marked(mark: Callable[[], None]) -> Iterator[None]:
+    """In this thread, make `torch.utils.checkpoint` call `mark`, its function, and `mark` again."""
+    module: Any = torch.utils.checkpoint
+    thread = get_ident()
+
+    def around(*_: Any, **__: Any) -> Iterator[None]:
+        mark()
+        yield
+        mark()
+
+    def reentrant(function: Any, _preserve: bool, *args: Any) -> Any:
+        with contextmanager(around)():
+            return function(*args)
+
+    @contextmanager
+    def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+        old = getattr(owner, name)
+        setattr(owner, name, lambda *a, **k: (new if get_ident() == thread else old)(*a, **k))
+        try:
+            yield
+        finally:
+            setattr(owner, name, old)
+
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
+    with replaced(module, name, around), replaced(module.CheckpointFunction, "apply", reentrant):
+        yield

@@ -1,8 +1,17 @@
 """The ways to run a program's segments. They give the same results, within rounding."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from abele.program import Place
+
+
+class Timing(NamedTuple):
+    """The time spent in one kernel. Its name lists the operators whose results it stores."""
+
+    name: str
+    scope: str
+    seconds: float
+    calls: int
 
 
 class Executable(Protocol):
@@ -10,3 +19,16 @@ class Executable(Protocol):
 
     def run_segment(self, index: int, place: Place) -> None:
         """Run one segment at one place."""
+
+    def set_profiling(self, enabled: bool) -> None:
+        """Start timing each kernel from zero, or stop."""
+
+    def profile(self) -> list[Timing]:
+        """Each kernel that ran while profiling was on, in the program's order."""
+
+
+class Looping(Protocol):
+    """An executable that can run whole iterations of a program without cuts."""
+
+    def run_iterations(self, stop: int) -> None:
+        """Advance the frame's `finished` towards `stop`, returning often enough to see signals."""

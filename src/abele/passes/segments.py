@@ -26,6 +26,9 @@ class CutTarget(Opaque):
 class Exchange(CutTarget):
     """A cut that is a Python function of every replica's tensors."""
 
+    on_host = True
+    """Whether it needs its arguments on the CPU."""
+
     def exchange(self, values: list[list[Tensor]], places: Sequence[Place]) -> list[list[Tensor]]:
         """The results for each of `places`, given its arguments, which must not be changed."""
         raise NotImplementedError
@@ -33,6 +36,8 @@ class Exchange(CutTarget):
     def plan(self, planner: "Planner", reads: Sequence[int], writes: Sequence[int]) -> Cut:
         def run(frame: Frame, places: Sequence[Place], _: Any) -> None:
             values = [[frame.piece(slot, place) for slot in reads] for place in places]
+            if self.on_host:
+                values = [[tensor.cpu() for tensor in own] for own in values]
             for place, results in zip(places, self.exchange(values, places), strict=True):
                 for slot, result in zip(writes, results, strict=True):
                     frame.piece(slot, place).copy_(result)

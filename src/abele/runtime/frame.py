@@ -9,13 +9,17 @@ from torch import Tensor
 
 from abele.program import Place, Slot
 
+_NOTHING = torch.empty(0)
+
 
 class Frame:
     """One stack of pieces for each slot, with its address in a table that native code reads."""
 
+    device = torch.device("cpu")
+
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
-        self.stacks: list[Tensor] = [torch.empty(0)] * len(slots)
+        self.stacks: list[Tensor] = [_NOTHING] * len(slots)
         """Contiguous tensors, of any shape that has the right number of elements."""
         self.table = np.zeros((len(slots), 4), dtype=np.int64)
         """Each slot's address, then its bytes between iterations, micro-batches and replicas."""
@@ -30,6 +34,24 @@ class Frame:
         """Put `stack` behind a slot."""
         self.stacks[index] = stack
         self.table[index, 0] = stack.data_ptr()
+
+    def feed(self, index: int, tensor: Tensor) -> None:
+        """Give an input slot the caller's tensor for one call."""
+        self.bind(index, tensor)
+
+    def open(self, index: int, shape: Sequence[int], zeroed: bool) -> None:
+        """Give an output slot a stack of `shape` for one call."""
+        make = torch.zeros if zeroed else torch.empty
+        self.bind(index, make(shape, dtype=self.slots[index].dtype, device=self.device))
+
+    def take(self, index: int, shape: Sequence[int]) -> Tensor:
+        """The stack that `open` made, on the CPU, for the caller to keep."""
+        return self.stacks[index]
+
+    def release(self, indices: Sequence[int]) -> None:
+        """End a call's use of these input and output slots."""
+        for index in indices:
+            self.stacks[index] = _NOTHING
 
     def piece(self, index: int, place: Place) -> Tensor:
         """A view of what a slot holds for `place`."""

@@ -10,27 +10,42 @@ from typing import Any
 from abele.backends import Executable
 from abele.backends.auto import Chooser
 from abele.program import Cut, Phase, Place, Program, Steps
+from abele.report import Profiler
 from abele.runtime.frame import Frame
 
 
-def run_iterations(program: Program, frame: Frame, chooser: Chooser, count: int) -> None:
-    """Run `count` iterations. Native code loops by itself unless the program has cuts."""
-    finished = frame.finished
-    finished[0] = 0
-    while (iteration := finished.item()) < count:
-        executable = chooser.executable()
-        if chooser.native is not None and not program.has_cuts:
-            chooser.native.run_iterations(count)
-            continue
-        start = time.perf_counter()
-        first, *rest = program.phases
-        _run_phase(executable, frame, first, iteration)
-        if rest:
-            with _signals_deferred():
-                for phase in rest:
-                    _run_phase(executable, frame, phase, iteration)
-        finished[0] += 1
-        chooser.replayed(time.perf_counter() - start)
+def run_iterations(
+    program: Program, frame: Frame, chooser: Chooser, count: int, profiler: Profiler | None = None
+) -> None:
+    """Run `count` iterations."""
+    frame.finished[0] = 0
+    if profiler is None:
+        while frame.finished.item() < count:
+            _advance(program, frame, chooser, chooser.executable(), count)
+        return
+    with profiler.call():
+        while frame.finished.item() < count:
+            executable = chooser.executable()
+            with profiler.stint(executable):
+                _advance(program, frame, chooser, executable, count)
+
+
+def _advance(
+    program: Program, frame: Frame, chooser: Chooser, executable: Executable, count: int
+) -> None:
+    """Run at least one iteration. Native code loops by itself unless the program has cuts."""
+    if not program.has_cuts and (looping := chooser.looping()) is not None:
+        looping.run_iterations(count)
+        return
+    iteration, start = frame.finished.item(), time.perf_counter()
+    first, *rest = program.phases
+    _run_phase(executable, frame, first, iteration)
+    if rest:
+        with _signals_deferred():
+            for phase in rest:
+                _run_phase(executable, frame, phase, iteration)
+    frame.finished[0] += 1
+    chooser.replayed(time.perf_counter() - start)
 
 
 def _run_phase(executable: Executable, frame: Frame, phase: Phase, iteration: int) -> None:

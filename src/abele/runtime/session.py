@@ -3,16 +3,21 @@
 import os
 import secrets
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from math import prod
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from abele import optim
 from abele.backends.auto import Chooser
+from abele.backends.gpu import GpuChooser, GpuFrame
+from abele.devices import device_names
 from abele.errors import AbeleError
 from abele.program import Role, Slot
+from abele.report import Profiler
 from abele.runtime.frame import Frame
 from abele.runtime.loop import run_iterations
 from abele.step import Keep, Step, names
@@ -30,6 +35,7 @@ class Session:
         self.step = step
         self.frame = Frame(step.program.slots)
         self.chooser = Chooser(step.program, self.frame, progress)
+        self.profiler: Profiler | None = None
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
@@ -52,15 +58,44 @@ class Session:
     @property
     def backend(self) -> str:
         """The backend in use: "native" or "replay"."""
-        return "replay" if self.chooser.native is None else "native"
+        return self.chooser.backend
 
     def prepare(self) -> None:
-        """Compile now whatever the first run would wait for."""
-        self.chooser.prepare()
+        """Compile now whatever the first run would wait for, unless a GPU is yet to be leased."""
+        if self.frame.device.type != "cpu" or "cpu" in (device_names() or ["cpu"]):
+            self.chooser.prepare()
+
+    def move_to(self, device: torch.device) -> None:
+        """Keep the state on `device` and run there. Every session starts on the CPU."""
+        old, program = self.frame, self.step.program
+        if device == old.device:
+            return
+        on_gpu = device.type != "cpu"
+        frame = GpuFrame(program.slots, device) if on_gpu else Frame(program.slots)
+        with self._lock, torch.inference_mode(False):
+            for index, slot in enumerate(program.slots):
+                if slot.role in (Role.STATE, Role.SCRATCH):
+                    frame.bind(index, old.stacks[index].to(device))
+                elif on_gpu:
+                    size = (self._pieces(slot, self.step.layout.iterations), *slot.shape)
+                    frame.bind(index, torch.zeros(size, dtype=slot.dtype, device=device))
+            chooser = self.chooser.succeeded_by(GpuChooser if on_gpu else Chooser, frame)
+            if self.profiler is not None:
+                self.profiler.follow(frame, chooser)
+            self.chooser = chooser
+            self.frame = frame
+
+    def profile_into(self, folder: Path | None) -> None:
+        """Keep a profile of the session in `folder`, if there is one."""
+        if folder is not None:
+            self.profiler = Profiler(folder, self.step, self.frame, self.chooser)
+            weakref.finalize(self, self.profiler.write)
 
     def close(self) -> None:
-        """Stop any compilation that is going on in the background."""
+        """Stop any compilation that is going on in the background, and finish any profile."""
         self.chooser.close()
+        if self.profiler is not None:
+            self.profiler.write()
 
     def run(self, inputs: Sequence[Tensor], iterations: int | None = None) -> list[Tensor]:
         """Run one call's iterations, or just the first `iterations` of them.
@@ -78,21 +113,18 @@ class Session:
         with self._lock:
             for index, tensor in zip(self._inputs, inputs, strict=True):
                 self._check_input(frame.slots[index], tensor, count)
-                frame.bind(index, tensor)
-            for index, stream in zip(self._outputs, step.outputs, strict=True):
-                slot, make = frame.slots[index], torch.zeros if stream.summed else torch.empty
-                kept, micro_batches, replicas = stream.pieces
-                shape = (min(kept, count) * micro_batches, replicas, *slot.shape)
-                frame.bind(index, make(shape, dtype=slot.dtype, device="cpu"))
+                frame.feed(index, tensor)
+            shapes = [self._output_shape(index, count) for index in range(len(step.outputs))]
+            for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
+                frame.open(index, shape, stream.summed)
             try:
-                run_iterations(step.program, frame, self.chooser, count)
-                stacks = [frame.stacks[index] for index in self._outputs]
+                run_iterations(step.program, frame, self.chooser, count, self.profiler)
+                stacks = list(map(frame.take, self._outputs, shapes))
             except BaseException:
                 self._roll_back()
                 raise
             finally:
-                for index in self._inputs + self._outputs:
-                    frame.stacks[index] = _NOTHING
+                frame.release(self._inputs + self._outputs)
         return list(map(self._gathered, stacks, step.outputs))
 
     def holds(self, name: str) -> bool:
@@ -101,7 +133,7 @@ class Session:
     def read(self, name: str) -> Tensor:
         """A copy of the stack in a slot of state."""
         with self._lock:
-            return self._stack(name).clone()
+            return self._stack(name).to("cpu", copy=True)
 
     def read_into(self, name: str, target: Tensor) -> None:
         """Copy the first replica's piece of a slot into `target`."""
@@ -167,6 +199,16 @@ class Session:
         shape = slot.shape if replicas == 1 else (replicas, *slot.shape)
         return torch.zeros(shape, dtype=slot.dtype, device="cpu")
 
+    def _pieces(self, slot: Slot, iterations: int) -> int:
+        """How many pieces of a slot that many iterations use."""
+        counts = (iterations, self.step.layout.accumulation, self.step.layout.replicas)
+        return 1 + sum(step * (count - 1) for step, count in zip(slot.steps, counts, strict=True))
+
+    def _output_shape(self, number: int, iterations: int) -> tuple[int, ...]:
+        kept, micro_batches, replicas = self.step.outputs[number].pieces
+        shape = self.frame.slots[self._outputs[number]].shape
+        return (min(kept, iterations) * micro_batches, replicas, *shape)
+
     def _stack(self, name: str) -> Tensor:
         index = self.step.index[name]
         slot, stack = self.frame.slots[index], self.frame.stacks[index]
@@ -174,9 +216,7 @@ class Session:
 
     def _check_input(self, slot: Slot, tensor: Tensor, iterations: int) -> None:
         """Native code would read past the end of an input that is not as it was promised."""
-        layout = self.step.layout
-        pieces = iterations * layout.accumulation * (layout.replicas if slot.steps[2] else 1)
-        size = pieces * prod(slot.shape)
+        size = self._pieces(slot, iterations) * prod(slot.shape)
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
         if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
             raise AbeleError(
@@ -208,4 +248,3 @@ class Session:
 
 
 _RANDOM = (names.SEED, names.DRAWS, names.ROUNDINGS)
-_NOTHING = torch.empty(0)

@@ -1,0 +1,43 @@
+"""What ABELE_BACKEND means on a GPU."""
+
+import time
+
+import torch
+
+from abele.backends.auto import Chooser
+from abele.backends.gpu.executable import GpuExecutable
+
+WORTH_FUSING = 20.0
+"""Seconds in use after which `auto` spends about as many again on Inductor."""
+
+
+class GpuChooser(Chooser):
+    """`replay` launches each operator, and `native` a CUDA graph of Inductor's kernels.
+
+    `auto` starts with a CUDA graph of the operators. It moves on to Inductor's kernels in a long
+    run, unless the run must be reproducible.
+    """
+
+    _gpu: GpuExecutable | None = None
+    _since = 0.0
+
+    @property
+    def backend(self) -> str:
+        return "native" if self._gpu is not None and self._gpu.fused else "replay"
+
+    def prepare(self) -> None:
+        if self._gpu is None:
+            self._gpu = GpuExecutable(self._program, self._frame, fused=self.mode == "native")
+            self._since = time.monotonic()
+
+    def executable(self) -> GpuExecutable:
+        self.prepare()
+        assert self._gpu is not None
+        free = not (self.reproducible or torch.are_deterministic_algorithms_enabled())
+        due = self.mode == "auto" and free and time.monotonic() - self._since > WORTH_FUSING
+        if due and not self._gpu.fused:
+            self._gpu = GpuExecutable(self._program, self._frame, fused=True)
+        return self._gpu
+
+    def looping(self) -> GpuExecutable | None:
+        return None if self.mode == "replay" else self._gpu

@@ -1,0 +1,165 @@
+"""The CUDA path against eager PyTorch on the CPU. Only the lowering is tested without a GPU."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from reference import PlainLoop, assert_same_weights, options_for
+from torch import nn
+from torch.nn import functional
+
+import popart
+import poptorch
+from abele.backends.gpu.lowering import FAULT, lower
+from abele.backends.replay import as_function
+from abele.capture import trace
+from abele.graph import inputs
+from abele.ops import guard
+from abele.program import Role, Segment, Slot
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["replay", "auto", "native"])
+def gpu(request, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setenv("ABELE_DEVICES", ",".join(["cuda:0"] * 4))
+    monkeypatch.setenv("ABELE_BACKEND", request.param)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+def lowered(function, *examples, role=Role.OUTPUT):
+    graph = trace(function, *examples)
+    reads = tuple(range(len(inputs(graph))))
+    writes = reads[:1] if role is Role.STATE else tuple(range(len(graph.output_node().args[0])))
+    slots = [Slot("", (), torch.float32, role)] * 8
+    (segment,), messages = lower([Segment(graph, reads, writes)], slots, CPU)
+    return segment, messages
+
+
+@pytest.mark.parametrize(("heads", "causal"), [(4, False), (2, True)])
+def test_attention_is_rewritten_with_its_gradient(heads, causal):
+    def attend(query, key, values, mask):
+        mask = None if causal else mask
+        result = functional.scaled_dot_product_attention(
+            query, key, values, mask, is_causal=causal, enable_gqa=True
+        )
+        return result, *torch.autograd.grad(result.square().sum(), (query, key, values))
+
+    tensors = [torch.randn(2, n, 5, 3, requires_grad=True) for n in (4, heads, heads)]
+    tensors.append(torch.randn(5, 5).index_fill(0, torch.tensor(1), -math.inf))
+    segment, _ = lowered(attend, *tensors)
+    assert "attention" not in str(segment.graph)
+    torch.testing.assert_close(as_function(segment)(*tensors), list(attend(*tensors)))
+
+
+def test_a_fault_number_names_the_first_failure_and_stops_writes():
+    def step(weight, x):
+        return weight + guard(x, x > 0, "first") + guard(x, x > 1, "second")
+
+    segment, messages = lowered(step, torch.ones(2), torch.ones(2), role=Role.STATE)
+    assert (segment.reads, segment.writes) == ((0, 1, FAULT), (0, FAULT))
+    assert messages == ["first", "second"]
+    for x, fault, expected in [(2, 0, (5, 0)), (1, 0, (1, 2)), (0, 0, (1, 1)), (2, 2, (1, 2))]:
+        number = torch.tensor(fault, dtype=torch.int32)
+        weight, number = as_function(segment)(torch.ones(2), torch.full((2,), float(x)), number)
+        assert (weight[0], number) == expected
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 8)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 12, 0.0, "gelu", batch_first=True)
+        self.lstm = nn.LSTM(8, 6, batch_first=True)
+        layers = nn.Conv1d(5, 4, 3, bias=False), nn.BatchNorm1d(4), nn.ReLU(), nn.MaxPool1d(2)
+        self.head = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 3))
+
+    def forward(self, tokens, labels):
+        scores = self.head(self.lstm(self.encoder(self.embedding(tokens)))[0])
+        return scores, functional.cross_entropy(scores, labels)
+
+
+@pytest.mark.parametrize("layout", [(4, 1, 1), (4, 2, 2)])
+def test_training_with_a_fault_and_a_detach(gpu, layout):
+    model = Mixed()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003, eps=1e-3)
+    plain = PlainLoop(model, optimizer, 1, *layout[1:])
+    options = options_for(*layout).outputMode(poptorch.OutputMode.All)
+    trainer = poptorch.trainingModel(model, options, optimizer)
+    rows = 6 * math.prod(layout)
+
+    def train(finished=4):
+        tokens, labels = torch.randint(11, (rows, 5)), torch.randint(3, (rows,))
+        parts = list(zip(tokens.chunk(4), labels.chunk(4), strict=True))
+        expected = torch.cat([plain(*part)[1].flatten() for part in parts[:finished]])
+        if finished < 4:
+            parts[finished][0][-1, -1] = 11
+        torch.testing.assert_close(trainer(tokens, labels)[1], expected, rtol=1e-3, atol=1e-4)
+
+    train()
+    train()
+    assert trainer._executable.session.frame.device.type == "cuda"
+    with pytest.raises(poptorch.Error, match="An index in layer 'embedding'"):
+        train(finished=2)
+    assert_same_weights(model, plain.model, rtol=1e-3, atol=1e-4)
+    optimizer.param_groups[0]["lr"] = 0.001
+    trainer.setOptimizer(optimizer)
+    train()
+    trainer.detachFromDevice()
+    assert trainer._executable.session.frame.device == CPU
+    plain.buffers = [[x.clone() for x in plain.buffers[0]] for _ in plain.buffers]
+    train()
+    assert_same_weights(model, plain.model, rtol=1e-3, atol=1e-4)
+    trainer.destroy()
+
+
+class WithCuts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.on_host = poptorch.CPU(lambda x: torch.from_numpy(np.sort(x.numpy())), "sort")
+
+    def forward(self, x):
+        (x,) = poptorch.for_loop(3, lambda x: self.layer(x).tanh(), [self.on_host(x)])
+        return functional.dropout(x), x.argmax(1)
+
+
+@pytest.mark.parametrize("make", [WithCuts, lambda: nn.Sequential(nn.Linear(4, 9), nn.Dropout())])
+@pytest.mark.parametrize("mode", [poptorch.OutputMode.All, poptorch.OutputMode.Sum])
+def test_inference_draws_the_numbers_of_the_cpu(gpu, make, mode, monkeypatch):
+    model, batches = make(), torch.randn(3, 12, 4)
+
+    def results():
+        options = options_for(3, replicas=2).randomSeed(5).outputMode(mode)
+        executor = poptorch.inferenceModel(model, options)
+        found = [executor(batch) for batch in batches]
+        executor.destroy()
+        return found
+
+    on_gpu = results()
+    monkeypatch.delenv("ABELE_DEVICES")
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    torch.testing.assert_close(on_gpu, results())
+
+
+def test_a_popart_session(gpu):
+    builder = popart.Builder()
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [2, 3]))
+    weight = builder.addInitializedInputTensor(np.ones((3, 2), np.float32))
+    product = builder.aiOnnx.matmul([x, weight])
+    loss = builder.aiGraphcore.identityloss([product], popart.ReductionType.Sum)
+    with popart.DeviceManager().acquireAvailableDevice(1) as device:
+        flow = popart.DataFlow(4, [loss])
+        session = popart.TrainingSession(
+            builder.getModelProto(), flow, loss, popart.ConstSGD(0.125), device
+        )
+        session.prepareDevice()
+        session.weightsFromHost()
+        anchors, before = session.initAnchorArrays(), torch.cuda.memory_allocated()
+        session.run(popart.PyStepIO({x: np.ones((4, 2, 3), np.float32)}, anchors))
+    assert before > 0
+    assert anchors[loss].tolist() == [12, 9, 6, 3]
