@@ -43,7 +43,7 @@ def run_eagerly(model, feed, mode=INFERENCE):
 
 
 def run_captured(model, feed, mode=INFERENCE):
-    """The outputs as the engine computes them, which must have the types that were inferred."""
+    """The outputs as the engine computes them."""
     interpreter = Interpreter(model)
 
     def forward(_, inputs):
@@ -52,11 +52,7 @@ def run_captured(model, feed, mode=INFERENCE):
 
     inputs = [Input(tuple(x.shape), x.dtype) for x in feed.values()]
     session = Session(capture_step(Model(forward, {}, inputs), Layout()), progress=False)
-    results = [stack[0, 0] for stack in session.run([x.contiguous() for x in feed.values()])]
-    declared = {name: TensorType.of(x) for name, x in feed.items()}
-    types = interpreter.types(declared, interpreter.outputs, mode)
-    assert [types[name] for name in interpreter.outputs] == list(map(TensorType.of, results))
-    return results
+    return [stack[0, 0] for stack in session.run([x.contiguous() for x in feed.values()])]
 
 
 def run_in_onnx_runtime(model, feed):

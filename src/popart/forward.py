@@ -88,7 +88,6 @@ class Trace:
             strided_groups=self.options.groupNormStridedChannelGrouping,
             fuse_softmax_loss=self.patterns.SoftMaxGradDirect,
             unfused=frozenset(self._watched),
-            replicas=network.replicas,
         )
         tensors = {**variables, **dict(zip(network.inputs, inputs, strict=True))}
         values = network.interpreter.run(tensors, network.wanted, mode, self._define, self._enter)

@@ -291,7 +291,7 @@ class AiGraphcore:
         self, args: Ids, axes: Ints | None = None, keepdims: int = 1, debugContext: Debug = ""
     ) -> list[str]:
         """The lower median, and its index within the flattened `axes`."""
-        attributes = {"axes": _ints(axes) or None, "keepdims": int(keepdims)}
+        attributes = {"axes": _ints(axes), "keepdims": int(keepdims)}
         return self._add("ReduceMedian", args, 1, 2, debugContext, **attributes)
 
     def scatterreduce(

@@ -18,7 +18,7 @@ from popart.errors import popart_exception, translated
 from popart.tensorinfo import onnx_code
 
 _KEYWORDS = ("And", "Or", "Not", "Xor", "If")
-_UNLISTED = ("auto_pad", "consumed_inputs")
+_UNLISTED = ("consumed_inputs",)
 
 
 def tensor_ids(args: Any) -> list[str]:
@@ -94,6 +94,8 @@ class _Method:
         for key in sorted(self.attributes, key=lambda k: (not self.attributes[k].required, k)):
             defaults[key] = Parameter.empty if self.attributes[key].required else None
         defaults["debugContext"] = ""
+        if "auto_pad" in defaults:  # Programs that pass attributes by position leave it out.
+            defaults["auto_pad"] = defaults.pop("auto_pad")
         self.signature = Signature(
             [Parameter(k, Parameter.POSITIONAL_OR_KEYWORD, default=v) for k, v in defaults.items()]
         )
@@ -129,7 +131,8 @@ class _Method:
                 value = onnx_code(value)
             if attribute.required or value is not None:
                 value = _CONVERSIONS[int(attribute.type)](value)
-            if attribute.required or value not in (None, []):
+            reduces_nothing = key == "axes" and value == [] and self.name.startswith("reduce")
+            if attribute.required or reduces_nothing or value not in (None, []):
                 arguments[key] = value
         return arguments
 

@@ -1,13 +1,12 @@
-"""Apply nodes to tensors, whether those are real, captured or mere shapes on the meta device."""
+"""Apply nodes to tensors, whether those are real or being captured."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from onnx import TypeProto
 from torch import Tensor
 
 from abele import capture
@@ -17,6 +16,7 @@ from abele.onnx.graph import Graph, Node
 from abele.onnx.registry import Op
 from abele.onnx.tensors import TensorType
 from abele.ops import guard
+from onnx import TypeProto
 
 _FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -32,7 +32,6 @@ class Mode:
     """Whether the gradient of Nll goes straight to the input of the Softmax before it."""
     unfused: frozenset[str] = frozenset()
     """The Softmax results whose own gradient is needed."""
-    replicas: int = 1
 
 
 @dataclass
@@ -48,13 +47,8 @@ class Context:
     """What all the nodes of one run share."""
 
     mode: Mode
-    device: torch.device
     variables: dict[str, Variable] = field(default_factory=dict)
     in_control_flow: bool = False
-
-    @property
-    def shapes_only(self) -> bool:
-        return self.device.type == "meta"
 
 
 @dataclass(frozen=True)
@@ -92,8 +86,9 @@ class Call:
         return self.context.mode
 
     @property
-    def device(self) -> torch.device:
-        return self.context.device
+    def legacy(self) -> bool:
+        """Whether the opset is one of PopART's, whose quirks then apply."""
+        return self.node.reader.legacy
 
     @property
     def output_count(self) -> int:
@@ -161,8 +156,6 @@ class Call:
             self._static(op, at, x) if at in op.static_inputs and x is not None else x
             for at, x in enumerate(given)
         ]
-        if not self.node.graphs:
-            inputs = on_one_device(inputs)
         if op.widens:
             inputs = [_widened(x) for x in inputs]
         result = op.function(*inputs, **self._keywords(op))
@@ -180,7 +173,7 @@ class Call:
         return keywords
 
     def _static(self, op: Op, position: int, tensor: Tensor) -> Any:
-        value = known_value(tensor)
+        value = capture.constant_value(tensor)
         if value is None:
             raise self._not_static(op, position)
         kind, numbers = op.static_inputs[position], _flat(value.tolist())
@@ -201,17 +194,6 @@ class Call:
             f"'{node.proto.input[position]}' depends on the model's input data. Shapes are static, "
             "so it must be computed from shapes and initializers, or must be of type Constant"
         )
-
-
-def known_value(tensor: Tensor) -> Tensor | None:
-    """The value of a tensor, if it is known before the model runs."""
-    return None if tensor.is_meta else capture.constant_value(tensor)
-
-
-def on_one_device(values: Sequence[Any]) -> list[Any]:
-    """`values`, with constants (which stay on the host) moved to where the other tensors are."""
-    devices = [x.device for x in values if isinstance(x, Tensor) and x.device.type != "cpu"]
-    return [x.to(devices[0]) if devices and isinstance(x, Tensor) else x for x in values]
 
 
 def _outside_capture() -> AbstractContextManager[None]:

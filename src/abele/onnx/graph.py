@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
-from onnx.defs import OpSchema
 from torch import Tensor
 
 from abele.onnx import functions
@@ -15,6 +13,10 @@ from abele.onnx.custom import find_custom_op
 from abele.onnx.errors import ModelError
 from abele.onnx.registry import GRAPHCORE, ONNX, Op, find_op
 from abele.onnx.tensors import read_sparse_tensor, read_tensor
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
+from onnx.defs import OpSchema
+
+LAST_POPART_OPSET = 11
 
 # Attributes of the standard that ask for nothing that an op must do.
 ADVISORY_ATTRIBUTES = frozenset({"consumed_inputs", "output_sequence", "seed", "sorted"})
@@ -62,7 +64,10 @@ class Node:
 
     @cached_property
     def has_effect(self) -> bool:
-        return any(node.op and node.op.has_effect for node in self.walk())
+        # A node without results can only be there for what it does.
+        return any(
+            node.op and (node.op.has_effect or not node.proto.output) for node in self.walk()
+        )
 
     def walk(self) -> Iterator["Node"]:
         """This node and all those in its subgraphs."""
@@ -79,6 +84,8 @@ class Graph:
     outputs: list[str]
     initializers: dict[str, Tensor]
     nodes: list[Node]
+    ranks: dict[str, int] = field(default_factory=dict)
+    """The rank of each input that declares one."""
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -142,13 +149,19 @@ class Reader:
     """A description of each op met so far that cannot be run."""
     callers: tuple[tuple[str, str, str], ...] = ()
 
+    @property
+    def legacy(self) -> bool:
+        return self.opsets.get(ONNX, 0) <= LAST_POPART_OPSET
+
     def graph(self, proto: GraphProto) -> Graph:
         initializers = {each.name: read_tensor(each, self.folder) for each in proto.initializer}
         for sparse in proto.sparse_initializer:
             initializers[sparse.values.name] = read_sparse_tensor(sparse, self.folder)
         inputs = [each.name for each in proto.input if each.name not in initializers]
         outputs = [each.name for each in proto.output]
-        return Graph(inputs, outputs, initializers, [self.node(each) for each in proto.node])
+        types = {each.name: each.type.tensor_type for each in proto.input}
+        ranks = {name: len(x.shape.dim) for name, x in types.items() if x.HasField("shape")}
+        return Graph(inputs, outputs, initializers, list(map(self.node, proto.node)), ranks)
 
     def function(self, function: FunctionProto, caller: NodeProto) -> Graph:
         """The body of `function`, with the attributes of `caller` filled in."""
@@ -188,8 +201,9 @@ class Reader:
         )
         if any(not name.startswith((ONNX, GRAPHCORE)) for name in self.unsupported):
             message += (
-                " To supply an op Cube of the domain com.acme, register com_acme::Cube with "
-                "torch.library before loading the model."
+                " Supply an op of your own before loading the model: write it in torch under "
+                "@abele.custom_ops.register(domain, name), define it with torch.library (Cube in "
+                "com.acme is com_acme::Cube), or load a library made by `abele build-op`."
             )
         raise ModelError(message)
 

@@ -3,17 +3,17 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
-from onnx import NodeProto, checker, helper, shape_inference
 from torch import Tensor
 
+from abele.capture import Recorder
 from abele.errors import AbeleError
 from abele.onnx.evaluation import Call, Context, Mode
 from abele.onnx.graph import Graph, Node, Reader
 from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType, write_tensor
+from onnx import NodeProto, checker, helper, shape_inference
 
 # Only small constants can be shapes, axes or scales, so only those are worth folding.
 _LARGEST_CONSTANT = 256
@@ -39,7 +39,7 @@ class Inference:
 
     def declare_constant(self, name: str, value: Tensor) -> None:
         self.declare(name, TensorType.of(value))
-        if not value.is_meta and value.numel() <= _LARGEST_CONSTANT:
+        if value.numel() <= _LARGEST_CONSTANT:
             self._constants[name] = value
 
     def add(self, proto: NodeProto, opsets: Mapping[str, int]) -> None:
@@ -70,7 +70,10 @@ class Inference:
 
     def _is_worth_running(self, node: Node) -> bool:
         """Whether running the node can give a missing type, or the value of a constant."""
-        if not all(self._is_static(name) for name in node.reads):
+        # A replica's share depends on how many there are, which only a session knows.
+        if node.proto.op_type == "ReplicatedReduceScatter" or not all(
+            map(self._is_static, node.reads)
+        ):
             return False
         if not all(self._is_static(name) for name in node.proto.output if name):
             return True
@@ -84,13 +87,17 @@ class Inference:
         return known is not None and known.is_static
 
     def _run(self, node: Node) -> None:
-        values = {name: self._value(name) for name in node.reads}
-        context = Context(Mode(), torch.device("meta"))
-        results = Call(node, Graph([], [], {}, [node]), values, context).results()
-        for name, result in results.items():
-            if isinstance(result, Tensor):
-                self.declare_constant(name, result)
+        with Recorder().recording() as recorder, torch.no_grad():
+            values = {name: self._value(name, recorder) for name in node.reads}
+            results = Call(node, Graph([], [], {}, [node]), values, Context(Mode())).results()
+            for name, result in results.items():
+                if isinstance(result, Tensor):
+                    self.declare(name, TensorType.of(result))
+                    if result.numel() <= _LARGEST_CONSTANT:
+                        self._constants[name] = recorder.constant_value(result)
 
-    def _value(self, name: str) -> Any:
+    def _value(self, name: str, recorder: Recorder) -> Tensor | None:
         constant, known = self._constants.get(name), self.type_of(name)
-        return constant if constant is not None else known and known.stand_in()
+        if constant is not None or known is None:
+            return constant
+        return recorder.input([int(size) for size in known.shape or ()], known.dtype)

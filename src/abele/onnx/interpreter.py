@@ -6,20 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call, Context, Mode, Variable
-from abele.onnx.graph import Node, Reader, opset_versions
+from abele.onnx.graph import LAST_POPART_OPSET, Node, Reader, opset_versions
 from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType
 from abele.ops import guard
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 
 Hook = Callable[[str, Tensor], Tensor]
 Around = Callable[[NodeProto], AbstractContextManager[Any]]
-
-LAST_POPART_OPSET = 11
 
 _NARROW = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 _INFERENCE = Mode()
@@ -62,7 +60,7 @@ class Interpreter:
         self.static = frozenset(graph.static.intersection(graph.initializers))
         self.updated = frozenset(graph.stored.intersection(graph.initializers))
         self.names = frozenset([*graph.inputs, *graph.initializers, *graph.producers])
-        self.legacy = opsets.get(ONNX, 0) <= LAST_POPART_OPSET
+        self.legacy = reader.legacy
         self.is_random = any(node.op and node.op.is_random for node in graph.walk())
 
     def narrow(self, dtype: torch.dtype) -> torch.dtype:
@@ -75,25 +73,6 @@ class Interpreter:
         for node in self._nodes(wanted):
             names.update(node.reads, node.proto.output)
         return names - {""}
-
-    def types(
-        self,
-        inputs: Mapping[str, TensorType],
-        wanted: Collection[str] | None = None,
-        mode: Mode = _INFERENCE,
-    ) -> dict[str, TensorType]:
-        """The static type of every needed tensor, found without any arithmetic on data."""
-        # Integers keep their values, which may settle a condition.
-        weights = {name for name, x in self.initializers.items() if x.is_floating_point()}
-        weights = (weights | self.updated) - self.static
-        types = {name: TensorType.of(self.initializers[name]) for name in weights}
-        types |= {name: each for name, each in inputs.items() if name not in self.static}
-        tensors = {name: each.stand_in() for name, each in types.items() if each.is_static}
-        context = Context(mode, torch.device("meta"))
-        values = self._evaluate(tensors, wanted, context, None, None)
-        return {
-            name: TensorType(self.narrow(x.dtype), tuple(x.shape)) for name, x in values.items()
-        }
 
     def run(
         self,
@@ -113,8 +92,7 @@ class Interpreter:
             hook: Sees each tensor of the main graph. Later nodes use what it returns.
             around: Gives a context manager to hold while a node of the main graph runs.
         """
-        device = next((x.device for x in tensors.values()), torch.device("cpu"))
-        context = Context(mode, device)
+        context = Context(mode)
         values = self._evaluate(tensors, wanted, context, hook, around)
         with torch.no_grad():
             for name, variable in context.variables.items():
@@ -147,7 +125,7 @@ class Interpreter:
         needed, given = self.needed(wanted), {**self.initializers, **tensors}
         for name in filter(needed.__contains__, [*self.inputs, *self.initializers]):
             if name not in given:
-                raise ModelError(f"The input '{name}' is needed, with a static shape.")
+                raise ModelError(f"The input '{name}' is needed, but was not given.")
             # The backward pass may want the value from before an update.
             define(name, given[name].clone() if name in self.updated else given[name])
             if name in self.updated:

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from textwrap import fill
 
-from onnx import defs
-
 from abele.onnx import functions
 from abele.onnx.registry import GRAPHCORE, ONNX, Op, find_op, registered_ops
+from onnx import defs
 
 _INTRODUCTION = """\
 # ONNX ops
@@ -29,8 +28,8 @@ anything compiles. `python -m abele.onnx.table > docs/onnx-ops.md` regenerates t
   iteration is unrolled, so its condition must be constant too.
 - **If** needs the same shapes from both branches, unless its condition is constant.
 - **Sequences and optionals** work inside a model, but not as its inputs or results.
-- A model's own functions run like any other node. A node of another domain runs a `torch.library`
-  op: `Cube` in `com.acme` is `torch.ops.com_acme.Cube`.
+- A model's own functions run like any other node. A node of another domain runs the custom op
+  of that domain and name.
 
 ## Opset 11 and below
 
@@ -40,6 +39,9 @@ These opsets are PopART's, and keep its behaviour. Later ones follow the standar
 |---|---|---|
 | 64-bit integer results | 32 bits; a value that does not fit is an error | 64 bits |
 | Round | Halves go away from zero | Halves go to the even neighbour |
+| Reduce ops with `axes=[]` | Reduce nothing | Reduce everything |
+| ConvTranspose with `output_shape` | The end loses the odd element | The start does |
+| Scan with an untyped body | Slices keep the scanned axis | Slices drop it |
 | Dropout | Active in a training session | Active if `training_mode` is true |
 """
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.files import read_external
+from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
 _TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -66,10 +66,6 @@ class TensorType(NamedTuple):
     def to_proto(self) -> TypeProto:
         shape = self.shape and [None if size == "?" else size for size in self.shape]
         return helper.make_tensor_type_proto(onnx_dtype(self.dtype), shape)
-
-    def stand_in(self) -> Tensor:
-        """A tensor of this static type that holds no data."""
-        return torch.empty([int(n) for n in self.shape or ()], dtype=self.dtype, device="meta")
 
 
 def torch_dtype(code: int) -> torch.dtype:

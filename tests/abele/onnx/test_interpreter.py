@@ -93,16 +93,14 @@ def test_initializers_that_decide_shapes_are_static():
 
 def test_a_shape_from_the_data_is_refused():
     model = parse("g (float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
-    interpreter = Interpreter(model)
     with pytest.raises(ModelError, match=r"Reshape:14 input 'shape'.*'s' depends on"):
-        interpreter.types(interpreter.inputs)
+        run_captured(model, {"x": torch.ones(6), "s": torch.tensor([2, 3])})
 
 
 def test_an_ops_error_names_the_node():
     model = parse("g (float[2, 3] a, float[4] b) => (float[?] y) { y = Concat<axis = 0>(a, b) }")
-    interpreter = Interpreter(model)
     with pytest.raises(ModelError, match=r"Op\(ai.onnx.Concat:13, inputs=\[a, b\], outputs=\[y\]"):
-        interpreter.types(interpreter.inputs)
+        run_captured(model, {"a": torch.ones(2, 3), "b": torch.ones(4)})
 
 
 def test_functions_take_attributes_defaults_and_missing_inputs():

@@ -3,7 +3,6 @@
 from abele.onnx.ops import (  # noqa: F401
     binary,
     control,
-    decoding,
     effects,
     indexing,
     linear,

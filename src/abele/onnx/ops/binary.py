@@ -6,8 +6,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from abele.capture import constant_value
 from abele.onnx.errors import ModelError
-from abele.onnx.evaluation import Call, known_value
+from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import choice
 from abele.onnx.registry import GRAPHCORE, ONNX, graphcore_op, onnx_op
 from abele.onnx.tensors import dtype_name, spaced
@@ -61,7 +62,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 def _power(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
         # A number as the exponent lets a square become a product.
-        fixed = known_value(b) if b.dim() == 0 and not b.requires_grad else None
+        fixed = constant_value(b) if b.dim() == 0 and not b.requires_grad else None
         return a.pow(b.to(a.dtype) if fixed is None else fixed.item())
     return (a.double() if b.is_floating_point() else a).pow(b).to(a.dtype)
 

@@ -1,9 +1,7 @@
 """Checks and small conversions that several families of ops share."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,16 +25,6 @@ def axes_of(axes: Ints | None, rank: int) -> list[int]:
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """`vector`, shaped to broadcast along one axis of a tensor of `rank`."""
     return vector.reshape([-1 if each == axis % rank else 1 for each in range(rank)])
-
-
-def positions(count: int, like: Tensor) -> Tensor:
-    """The indices below `count`, on the device of `like`."""
-    return torch.arange(count, device=like.device)
-
-
-def table(values: Sequence[Any] | np.ndarray, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """A constant on the device of `like`."""
-    return torch.tensor(np.asarray(values), dtype=dtype).to(like.device)
 
 
 def wrapped(indices: Tensor, size: int | Tensor) -> Tensor:

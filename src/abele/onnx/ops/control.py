@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele.onnx.evaluation import Body, known_value, on_one_device
-from abele.onnx.ops.common import positions
-from abele.onnx.ops.flow import Trip, branch, repeat
+from abele import control
+from abele.capture import constant_value
+from abele.onnx.evaluation import Body, Call
+from abele.onnx.ops.common import axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
+
+Trip = tuple[list[Tensor], list[Tensor]]
+"""What one trip of a loop carries to the next, and what it yields."""
 
 # Exporters write a `while` loop as one with the largest possible trip count.
 _UNBOUNDED = 2**31 - 1
@@ -24,18 +28,18 @@ def call_subgraph(*inputs: Tensor, callee: Body) -> tuple[Tensor, ...]:
 
 @onnx_op("If")
 def if_else(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    known = known_value(condition)
+    known = constant_value(condition)
     if known is not None:
         return tuple(then_branch() if known.item() else else_branch())
     bodies = then_branch.as_control_flow(), else_branch.as_control_flow()
-    return tuple(branch(condition.reshape(()).bool(), *bodies))
+    return tuple(control.branch(condition.reshape(()).bool(), *bodies))
 
 
 @onnx_op("Loop", widens=False)
 def loop(
     trips: Tensor | None = None, condition: Tensor | None = None, *initial: Any, body: Body
 ) -> tuple[Any, ...]:
-    known = None if trips is None else known_value(trips)
+    known = None if trips is None else constant_value(trips)
     count = _UNBOUNDED if known is None else min(max(int(known.item()), 0), _UNBOUNDED)
     yields = len(body.graph.outputs) > 1 + len(initial)
     sequences = not all(isinstance(x, Tensor) for x in initial)
@@ -48,8 +52,8 @@ def loop(
     def going_on(index: Tensor, answer: Tensor | None) -> Tensor:
         tests = [] if condition is None or answer is None else [answer.reshape(())]
         if trips is not None and known is None:
-            tests.append(torch.lt(*on_one_device([index, trips.long().reshape(())])))
-        return reduce(torch.logical_and, on_one_device([torch.tensor(True), *tests]))
+            tests.append(index < trips.long().reshape(()))
+        return reduce(torch.logical_and, tests, torch.tensor(True))
 
     def step(index: Tensor, carried: list[Tensor], _: Any) -> Trip:
         again, *results = inner(index, *carried)
@@ -57,9 +61,7 @@ def loop(
         return [going_on(index + 1, again), *new], results[len(initial) :]
 
     start = [going_on(torch.tensor(0), condition), *initial]
-    final, stacks = repeat(
-        count, step, start, conditional=True, shapes_only=body.context.shapes_only
-    )
+    final, stacks = control.loop(count, step, start, conditional=True)
     return *final[1:], *stacks
 
 
@@ -77,7 +79,7 @@ def _unrolled(
     running = torch.tensor(True) if condition is None else condition
     for index in itertools.count():
         limit = [] if trips is None else [index < trips]
-        answers = [known_value(each) for each in [*limit, running]]
+        answers = [constant_value(each) for each in [*limit, running]]
         if any(each is not None and not each.item() for each in answers):
             break
         if any(each is None for each in answers) or index == _LONGEST_UNROLLING:
@@ -89,7 +91,7 @@ def _unrolled(
         running = running if condition is None else again
         carried, row = results[: len(carried)], results[len(carried) :]
         rows.append(row)
-    return *carried, *(torch.stack(on_one_device(column)) for column in zip(*rows, strict=True))
+    return *carried, *(torch.stack(column) for column in zip(*rows, strict=True))
 
 
 @onnx_op("Scan", since=9, widens=False)
@@ -101,31 +103,56 @@ def scan(
     scan_input_directions: Ints = (),
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
+    call: Call,
 ) -> tuple[Tensor, ...]:
     states = len(inputs) - num_scan_inputs
     inner = body.as_control_flow()
+    # PopART's slices keep the scanned axis, and are joined along one. A body whose input is
+    # declared without that axis was written for the standard.
+    rank = body.graph.ranks.get(body.graph.inputs[states], inputs[states].dim())
+    keeps_axes = call.legacy and rank == inputs[states].dim()
 
     def step(_: Tensor, old: list[Tensor], parts: list[Tensor]) -> Trip:
         results = inner(*old, *parts)
         return results[:states], results[states:]
 
+    def sliced(x: Tensor, axis: int | None, backwards: int | None) -> Tensor:
+        axis = axis_of(axis or 0, x.dim())
+        x = x.unsqueeze(axis + 1) if keeps_axes else x
+        return _flipped(x.movedim(axis, 0), backwards)
+
+    def joined(x: Tensor, axis: int | None, backwards: int | None) -> Tensor:
+        merges = keeps_axes and x.dim() > 1
+        axis = axis_of(axis or 0, x.dim() - merges)
+        x = _flipped(x, backwards).movedim(0, axis)
+        return x.flatten(axis, axis + 1) if merges else x
+
     layouts = itertools.zip_longest(inputs[states:], scan_input_axes, scan_input_directions)
-    scanned = [_flipped(x.movedim(axis or 0, 0), backwards) for x, axis, backwards in layouts]
-    final, stacks = repeat(
-        len(scanned[0]), step, inputs[:states], scanned, shapes_only=body.context.shapes_only
-    )
+    scanned = [sliced(*layout) for layout in layouts]
+    final, stacks = control.loop(len(scanned[0]), step, inputs[:states], scanned)
     layouts = itertools.zip_longest(stacks, scan_output_axes, scan_output_directions)
-    return *final, *(_flipped(x, backwards).movedim(0, axis or 0) for x, axis, backwards in layouts)
+    return *final, *(joined(*layout) for layout in layouts)
 
 
 @onnx_op("Scan", since=8, widens=False)
 def scan_batches(
-    lengths: Tensor | None, *inputs: Tensor, body: Body, num_scan_inputs: int, directions: Ints = ()
+    lengths: Tensor | None,
+    *inputs: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    call: Call,
 ) -> tuple[Tensor, ...]:
     if lengths is not None:
         raise ValueError("has `sequence_lens`, which is not supported. Use opset 9 or later")
     rows = [
-        scan(*row, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        scan(
+            *row,
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+            call=call,
+        )
         for row in zip(*inputs, strict=True)
     ]
     return tuple(torch.stack(column) for column in zip(*rows, strict=True))
@@ -143,7 +170,7 @@ def packed_data_block(
     callback_batch_size: int,
     callback: Body,
 ) -> Tensor:
-    *packed, offsets, lengths = on_one_device(inputs)
+    *packed, offsets, lengths = inputs
     if len(offsets) % callback_batch_size:
         raise ValueError(f"cannot split {len(offsets)} sequences into batches of that size")
     batches = []
@@ -155,12 +182,8 @@ def packed_data_block(
             with_spare.index_select(0, rows).unflatten(0, (-1, callback_batch_size, longest))
         )
     inner = callback.as_control_flow()
-    _, (results,) = repeat(
-        len(batches[0]),
-        lambda _, __, parts: ([], inner(*parts)),
-        [],
-        batches,
-        shapes_only=callback.context.shapes_only,
+    _, (results,) = control.loop(
+        len(batches[0]), lambda _, __, parts: ([], inner(*parts)), [], batches
     )
     rows = _packed_rows(offsets, lengths, results.shape[2], spare=result_size)
     flat = results.flatten(0, 2)
@@ -169,5 +192,5 @@ def packed_data_block(
 
 def _packed_rows(offsets: Tensor, lengths: Tensor, longest: int, spare: int) -> Tensor:
     """The packed row for each place of each sequence, or `spare` past the sequence's end."""
-    places = positions(longest, offsets)
+    places = torch.arange(longest)
     return torch.where(places < lengths[:, None], offsets[:, None] + places, spare).flatten()

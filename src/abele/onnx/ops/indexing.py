@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abele import slicing
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import along, axis_of, choice, positions, table, wrapped
+from abele.onnx.ops.common import along, axis_of, choice, wrapped
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced
 from abele.ops import guard
@@ -51,7 +52,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     end = batch_dims + indices.shape[-1]
     rows = _flat_positions(indices, x.shape[batch_dims:end])
-    batches = positions(math.prod(x.shape[:batch_dims]), x)
+    batches = torch.arange(math.prod(x.shape[:batch_dims]))
     batches = batches.reshape((*x.shape[:batch_dims], *[1] * (rows.dim() - batch_dims)))
     rows = rows + batches * math.prod(x.shape[batch_dims:end])
     return x.flatten(0, end - 1).index_select(0, rows.flatten()).reshape(rows.shape + x.shape[end:])
@@ -59,12 +60,14 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 def _flat_positions(indices: Tensor, shape: Ints) -> Tensor:
     """The row-major positions of the tuples along the last axis of `indices`."""
-    sizes = table(shape, indices, torch.int64)
+    sizes = torch.tensor(shape, dtype=torch.int64)
     indices = wrapped(indices, sizes)
     inside = (indices >= 0) & (indices < sizes)
     message = f"An index is out of range for the shape {spaced(shape)}."
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return (guard(indices * inside, inside, message) * table(strides, indices, torch.int64)).sum(-1)
+    return (
+        guard(indices * inside, inside, message) * torch.tensor(strides, dtype=torch.int64)
+    ).sum(-1)
 
 
 @onnx_op("Scatter", since=9)
@@ -147,7 +150,7 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
-    index = along(positions(update.shape[axis], update), axis, update.dim())
+    index = along(torch.arange(update.shape[axis]), axis, update.dim())
     if starts is not None:
         index = index + along(starts, 0, update.dim())
     if mode == "circular":
@@ -158,7 +161,7 @@ def tensor_scatter(
 @onnx_op("OneHot", since=9, typed_by=2)
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
     indices = wrapped(indices, depth).unsqueeze(axis)
-    hot = indices == along(positions(depth, indices), axis, indices.dim())
+    hot = indices == along(torch.arange(depth), axis, indices.dim())
     return torch.where(hot, values[1], values[0])
 
 
@@ -166,7 +169,7 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    times = along(positions(x.shape[time_axis], x), time_axis, x.dim())
+    times = along(torch.arange(x.shape[time_axis]), time_axis, x.dim())
     lengths = along(lengths.long(), batch_axis, x.dim())
     return x.gather(
         time_axis, torch.where(times < lengths, lengths - 1 - times, times).expand_as(x)
@@ -175,7 +178,7 @@ def reverse_sequence(
 
 @onnx_op("Compress", since=9)
 def compress(x: Tensor, condition: Ints, *, axis: int | None = None) -> Tensor:
-    kept = table([at for at, keep in enumerate(condition) if keep], x, torch.int64)
+    kept = torch.tensor([at for at, keep in enumerate(condition) if keep], dtype=torch.int64)
     return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
 
 
@@ -185,27 +188,17 @@ def non_zero(x: Ints, *, call: Call) -> Tensor:
     return torch.tensor(np.array(np.nonzero(np.reshape(x, shape or 1))), dtype=torch.int64)
 
 
-def _window(x: Tensor, offsets: Tensor, axes: Ints, sizes: Ints) -> list[tuple[int, Tensor]]:
-    """Each axis of a run-time window, and its positions. It wraps at the end, as on an IPU."""
-    offsets = offsets.long().reshape(len(axes))
-    return [
-        (axis, (offsets[at] + positions(size, x)) % x.shape[axis])
-        for at, (axis, size) in enumerate(zip(axes, sizes, strict=True))
-    ]
-
-
 @graphcore_op("DynamicSlice")
 def dynamic_slice(
     x: Tensor, offsets: Tensor, like: Tensor | None = None, *, axes: Ints, sizes: Ints
 ) -> Tensor:
-    for axis, index in _window(x, offsets, axes, sizes):
-        x = x.index_select(axis, index)
-    return x if like is None else x.reshape(like.shape)
+    part = slicing.sliced(x, offsets, axes, sizes)
+    return part if like is None else part.reshape(like.shape)
 
 
 @graphcore_op("DynamicUpdate")
 def dynamic_update(x: Tensor, offsets: Tensor, part: Tensor, *, axes: Ints, sizes: Ints) -> Tensor:
-    return _written(x, _window(x, offsets, axes, sizes), part)
+    return slicing.updated(x, offsets, axes, sizes, part)
 
 
 @graphcore_op("DynamicAdd")
@@ -220,13 +213,6 @@ def dynamic_zero(x: Tensor, offsets: Tensor, *, axes: Ints, sizes: Ints) -> Tens
     return dynamic_update(x, offsets, zeros, axes=axes, sizes=sizes)
 
 
-def _written(x: Tensor, window: list[tuple[int, Tensor]], part: Tensor) -> Tensor:
-    if not window:
-        return part.reshape(x.shape).to(x.dtype)
-    axis, index = window[0]
-    return x.index_copy(axis, index, _written(x.index_select(axis, index), window[1:], part))
-
-
 @graphcore_op("SequenceSlice")
 def sequence_slice(
     source: Tensor,
@@ -237,7 +223,7 @@ def sequence_slice(
     *,
     zero_unused: int = 0,
 ) -> Tensor:
-    steps = positions(len(target), target)[:, None] - target_offsets
+    steps = torch.arange(len(target))[:, None] - target_offsets
     inside = (steps >= 0) & (steps < lengths)
     rows = torch.where(inside, steps + source_offsets, 0).amax(1)
     rest = torch.zeros_like(target) if zero_unused else target

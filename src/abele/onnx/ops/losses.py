@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abele import ctc
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import at_least_float, choice, positions
+from abele.onnx.ops.common import at_least_float, choice
 from abele.onnx.registry import ONNX, graphcore_op, onnx_op
 from abele.onnx.tensors import dtype_name, spaced, torch_dtype
 
@@ -72,19 +73,27 @@ def ctc_loss(
     zero_infinity: int = 0,
 ) -> Tensor:
     dtype = torch_dtype(out_data_type) if out_data_type else log_p.dtype
-    losses = at_least_float(log_p)[0, :, 0]
-    if not log_p.is_meta:
-        integers = (each.long() for each in (targets, input_lengths, target_lengths))
-        losses = F.ctc_loss(
-            at_least_float(log_p),
-            *integers,
-            blank=blank,
-            reduction="none",
-            zero_infinity=bool(zero_infinity),
-        )
+    integers = (each.long() for each in (targets, input_lengths, target_lengths))
+    losses = F.ctc_loss(
+        at_least_float(log_p),
+        *integers,
+        blank=blank,
+        reduction="none",
+        zero_infinity=bool(zero_infinity),
+    )
     if reduction == "Mean":
         losses = losses / target_lengths.clamp(min=1)
     return identity_loss(losses, reduction=reduction).to(dtype)
+
+
+@graphcore_op("CtcBeamSearchDecoder")
+def ctc_beam_search(
+    log_p: Tensor, lengths: Tensor, *, blank: int = 0, beam_width: int = 100, top_paths: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    scores, counts, labels = ctc.beam_search(
+        log_p.detach(), lengths.long(), blank, beam_width, top_paths
+    )
+    return scores, counts.to(torch.uint32), labels.to(torch.uint32)
 
 
 class _WithSlope(torch.autograd.Function):
@@ -115,7 +124,7 @@ def nll_loss(
     _check_labels(p, labels, call)
     # A label that is out of range is no error: it matches no class.
     labels = labels.long()
-    hot = labels.unsqueeze(-1) == positions(p.shape[-1], p)
+    hot = labels.unsqueeze(-1) == torch.arange(p.shape[-1])
     if input_is_log_probability:
         losses = -torch.where(hot, at_least_float(p), 0).sum(-1)
     else:
@@ -146,7 +155,7 @@ def _negative_log(p: Tensor, hot: Tensor, logits: Tensor | None) -> Tensor:
     picked = torch.where(hot, wide, 0).sum(-1)
     if logits is not None:
         value, slope = -(picked + value_floor).log(), wide - hot.to(wide.dtype)
-        return _WithSlope.apply(logits.to(p.device), value, slope)
+        return _WithSlope.apply(logits, value, slope)
     slope = torch.where(hot, -1 / wide.clamp(min=slope_floor), 0)
     return _WithSlope.apply(p, -picked.clamp(min=value_floor).log(), slope)
 

@@ -30,6 +30,8 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     # Before `training_mode`, a node trained exactly when it had more than one output.
     shape = _batch_norm_shape(x, (scale, bias, mean, var), spatial)
+    if not x.numel():
+        return x, mean, var, mean, var
     flat = x if spatial else x.flatten(1)
     wide = torch.promote_types(x.dtype, torch.float32)
     flat, scale, bias = flat.to(wide), scale.to(wide).flatten(), bias.to(wide).flatten()
@@ -45,7 +47,7 @@ def batch_norm(
         batch_var = batch_var * (count / max(count - 1, 1))
     running, saved = [], []
     for position, batch in ((3, batch_mean.detach()), (4, batch_var)):
-        old = call.latest(position).detach().to(x.device)
+        old = call.latest(position).detach()
         new = (momentum * old.to(wide) + (1 - momentum) * batch.reshape(shape)).to(old.dtype)
         if call.mode.training:
             call.store(position, new)

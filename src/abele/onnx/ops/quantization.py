@@ -46,6 +46,14 @@ def dequantize(
     return result.to(torch_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
+@onnx_op("DynamicQuantizeLinear", since=11)
+def quantize_to_own_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
+    scale = torch.where(high == low, 1, high - low) / 255
+    zero = (-low / scale).round().clamp(0, 255).to(torch.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or zero point for the tensor, an axis or each block, shaped to broadcast with `x`."""
     if parameter.numel() == 1:

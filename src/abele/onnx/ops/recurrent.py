@@ -1,20 +1,23 @@
 """Recurrent layers. The usual forms run as fused kernels, and the rest as a loop over a cell."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abele import control
 from abele.onnx.ops.common import at_least_float, choice
-from abele.onnx.ops.flow import Trip, repeat
+from abele.onnx.ops.control import Trip
 from abele.onnx.ops.indexing import reverse_sequence
 from abele.onnx.registry import Floats, graphcore_op, onnx_op
 from abele.recurrent import RECURRENT
 
 Activation = Callable[[Tensor], Tensor]
+
+_SATURATING = 1e9
 
 # Each activation, and the defaults of the parameters that it takes: alpha, then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -142,7 +145,7 @@ def _layer(
         holes = None if peepholes is None else peepholes[at].reshape(3, size)
         one = _Direction(w, r, wb, rb, holes, functions[own], variant)
         usual = (tuple(names[own]), variant, clip) == (kind.activations, kind.fused_variant, None)
-        run = _run_fused if usual and holes is None and lengths is None else _run_cell
+        run = _run_fused if usual and holes is None and x.numel() else _run_cell
         state = [each[at].to(x.dtype) for each in initial]
         y, *state = run(kind, one, _reversed(x, lengths) if backwards else x, state, lengths)
         runs.append([_reversed(y, lengths) if backwards else y, *state])
@@ -207,8 +210,8 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
 def _run_fused(
     kind: _Kind, d: _Direction, x: Tensor, state: list[Tensor], lengths: Tensor | None
 ) -> list[Tensor]:
-    if x.is_meta:
-        return _run_cell(kind, d, x, state, lengths)
+    if lengths is not None:
+        return _run_fused_with_lengths(kind, d, x, state, lengths.long())
     weights = [
         torch.cat([each.chunk(len(kind.torch_gates))[gate] for gate in kind.torch_gates])
         for each in (d.input_weight, d.state_weight, d.input_bias, d.state_bias)
@@ -217,6 +220,22 @@ def _run_fused(
     # With biases; one layer; no dropout; training; one direction; time first.
     y, *final = RECURRENT[kind.fused](x, start, weights, True, 1, 0.0, True, False, False)
     return [y, *(each[0] for each in final)]
+
+
+def _run_fused_with_lengths(
+    kind: _Kind, d: _Direction, x: Tensor, state: list[Tensor], lengths: Tensor
+) -> list[Tensor]:
+    """Run every sequence to the end, and discard what comes after its length."""
+    running = (torch.arange(len(x))[:, None] < lengths).unsqueeze(2)
+    x, size = torch.where(running, x, 0), state[0].shape[1]
+    if kind.states > 1:
+        # One more feature shuts the input gate and opens the forget gate, so the cell holds still.
+        holding = torch.tensor([-_SATURATING, 0, _SATURATING, 0]).repeat_interleave(size)
+        d = replace(d, input_weight=torch.cat([d.input_weight, holding[:, None].to(x.dtype)], 1))
+        x = torch.cat([x, (~running).to(x.dtype)], 2)
+    y, _, *cell = _run_fused(kind, d, x, state, None)
+    last = torch.cat([state[0][None], y]).gather(0, lengths[:, None].expand(1, -1, size))[0]
+    return [torch.where(running, y, 0), last, *cell]
 
 
 def _run_cell(
@@ -231,5 +250,5 @@ def _run_cell(
         return kept, [torch.where(running, new[0], 0)]
 
     projected = F.linear(x, d.input_weight, d.input_bias)
-    final, (y,) = repeat(len(x), step, state, [projected], shapes_only=x.is_meta)
+    final, (y,) = control.loop(len(x), step, state, [projected])
     return [y, *final]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import at_least_float, axes_of, axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 
@@ -15,9 +16,16 @@ Reduction = Callable[[Tensor, list[int]], Tensor]
 def _register(name: str, function: Reduction) -> None:
     @onnx_op(name)
     def apply(
-        x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Tensor,
+        axes: Ints | None = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+        call: Call,
     ) -> Tensor:
-        dims = [] if noop_with_empty_axes and not axes else axes_of(axes, x.dim())
+        # PopART tells an empty list of axes from no list.
+        none_given = not axes if noop_with_empty_axes else call.legacy and axes == []
+        dims = [] if none_given else axes_of(axes, x.dim())
         # Torch reads no axes as all of them, and some ops square or log even when none is given.
         result = function(x, dims) if dims else function(x.unsqueeze(0), [0])
         return _with_axes(result, x, dims, keepdims).to(x.dtype)
@@ -70,8 +78,8 @@ for _name, _function in _REDUCTIONS.items():
 def reduce_median(
     x: Tensor, *, axes: Ints | None = None, keepdims: int = 1
 ) -> tuple[Tensor, Tensor]:
-    dims = axes_of(axes, x.dim())
-    values, indices = (_merged(x, dims) if dims else x.unsqueeze(0)).median(-1)
+    dims = [] if axes == [] else axes_of(axes, x.dim())
+    values, indices = (_merged(x, dims) if dims else x.unsqueeze(-1)).median(-1)
     return _with_axes(values, x, dims, keepdims), _with_axes(indices.int(), x, dims, keepdims)
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from abele import collectives
-from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import choice, padded, table
+from abele.context import step_context
+from abele.onnx.ops.common import choice, padded
 from abele.onnx.registry import Ints, graphcore_op
 
 _REDUCTIONS: dict[str, collectives.Reduction] = {
@@ -23,28 +23,25 @@ _ALL, _CONSECUTIVE, _ORTHOGONAL, _UNGROUPED = range(4)
 
 @graphcore_op("ReplicatedAllReduce")
 def all_reduce(
-    x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = (), call: Call
+    x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = ()
 ) -> Tensor:
-    groups = _groups(collective_comm_group, call.mode.replicas)
+    groups = _groups(collective_comm_group)
     if collective_operator == "Local":
         return x
     how = choice(_REDUCTIONS, collective_operator, "operator")
     x = x * x if collective_operator == "SquareAdd" else x
-    return x.to(call.device) if call.context.shapes_only else collectives.all_reduce(x, how, groups)
+    return collectives.all_reduce(x, how, groups)
 
 
 @graphcore_op("ReplicatedReduceScatter")
 def reduce_scatter(
-    x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = (), call: Call
+    x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = ()
 ) -> Tensor:
-    groups = _groups(collective_comm_group, call.mode.replicas)
-    share = -(-x.numel() // len(groups[0]))
-    if call.context.shapes_only:
-        return x.new_empty(share, device=call.device)
+    groups = _groups(collective_comm_group)
     if collective_operator == "Local":
         order = {replica: at for group in groups for at, replica in enumerate(group)}
-        places = table([order[replica] for replica in sorted(order)], x, torch.int64)
-        shares = padded(x.flatten(), [0], [-x.numel() % len(groups[0])]).view(-1, share)
+        places = torch.tensor([order[replica] for replica in sorted(order)], dtype=torch.int64)
+        shares = padded(x.flatten(), [0], [-x.numel() % len(groups[0])]).view(len(groups[0]), -1)
         return shares.index_select(0, places.index_select(0, collectives.replica_index()))[0]
     x = x * x if collective_operator == "SquareAdd" else x
     return collectives.reduce_scatter(
@@ -52,8 +49,11 @@ def reduce_scatter(
     )
 
 
-def _groups(comm_group: Ints, replicas: int) -> list[range]:
+def _groups(comm_group: Ints) -> list[range]:
     """The groups that PopART describes by a type and a size."""
+    if step_context() is None:
+        return [range(1)]
+    replicas = collectives.replica_count()
     kind, size = comm_group or (_ALL, 0)
     size = choice(
         {_ALL: replicas, _CONSECUTIVE: size, _ORTHOGONAL: size, _UNGROUPED: 1}, kind, "group type"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abele.onnx.ops.common import along, at_least_float, axes_of, choice, table
+from abele.onnx.ops.common import along, at_least_float, axes_of, choice
 from abele.onnx.registry import Floats, Ints, onnx_op
 
 _ROUNDINGS = {
@@ -80,7 +80,7 @@ def resize(
                 y, axis, taps, weights * ((taps >= 0) & (taps < axis.old) | (not exclude_outside))
             )
         if transformation == "tf_crop_and_resize":
-            outside = table((sources < 0) | (sources > axis.old - 1), y, torch.bool)
+            outside = torch.tensor((sources < 0) | (sources > axis.old - 1), dtype=torch.bool)
             y = y.masked_fill(along(outside, axis.index, y.dim()), extrapolation_value)
     if y.is_floating_point() and not x.is_floating_point():
         y = y.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
@@ -89,10 +89,10 @@ def resize(
 
 @onnx_op("Resize", since=10)
 def resize_by_scales(
-    x: Tensor, scales: Floats, *, mode: str = "nearest", nearest_mode: str = "round_prefer_floor"
+    x: Tensor, scales: Floats, *, mode: str = "nearest", nearest_mode: str | None = None
 ) -> Tensor:
-    # Opset 10 leaves the coordinates open. PopART's nearest mode follows opset 11's defaults.
-    if mode == "nearest":
+    # PopART accepts opset 11's `nearest_mode` here, and then uses that opset's coordinates.
+    if mode == "nearest" and nearest_mode:
         return resize(x, None, scales, nearest_mode=nearest_mode)
     return upsample(x, scales, mode=mode)
 
@@ -154,13 +154,13 @@ def _filter(
 
 
 def _pick(x: Tensor, axis: _Axis, places: np.ndarray) -> Tensor:
-    return x.index_select(axis.index, table(places.clip(0, axis.old - 1), x, torch.int64))
+    return x.index_select(axis.index, torch.tensor(places.clip(0, axis.old - 1), dtype=torch.int64))
 
 
 def _blend(x: Tensor, axis: _Axis, taps: np.ndarray, weights: np.ndarray) -> Tensor:
     totals = weights.sum(0)
     terms = [
-        _pick(x, axis, places) * along(table(shares, x, x.dtype), axis.index, x.dim())
+        _pick(x, axis, places) * along(torch.tensor(shares, dtype=x.dtype), axis.index, x.dim())
         for places, shares in zip(taps, weights / np.where(totals == 0, 1, totals), strict=True)
     ]
     return sum(terms[1:], terms[0])

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abele.onnx.ops.common import along, at_least_float, choice, positions, table
+from abele import geometry
+from abele.onnx.ops.common import along, at_least_float, choice
 from abele.onnx.ops.windows import Window
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.ops import guard
@@ -32,7 +33,7 @@ def grid_sample(
 
 def _interpolation(places: Tensor, size: int) -> Tensor:
     """The linear weight of each of `size` samples at each place, along a new last axis."""
-    return (1 - (places.unsqueeze(-1) - positions(size, places)).abs()).clamp(min=0)
+    return (1 - (places.unsqueeze(-1) - torch.arange(size)).abs()).clamp(min=0)
 
 
 @onnx_op("RoiAlign", since=16)
@@ -78,8 +79,8 @@ def _bin_weights(
     # Room for the samples of a region twice the size of the image.
     room = ratio if ratio > 0 else math.ceil(2 * size / bins)
     counts = guard(counts, counts <= room, "A RoiAlign region is over twice the image's size.")
-    samples = positions(room, starts)
-    offsets = positions(bins, starts)[:, None] + (samples + 0.5) / counts
+    samples = torch.arange(room)
+    offsets = torch.arange(bins)[:, None] + (samples + 0.5) / counts
     places = starts.reshape(-1, 1, 1) + offsets * widths
     used = (samples < counts) & (places >= -1) & (places <= size)
     return _interpolation(places.clamp(0, size - 1), size) * used.unsqueeze(-1), counts
@@ -106,8 +107,10 @@ def deform_conv(
     corners = list(itertools.product(*map(range, window.kernel)))
     grid = []
     for axis, size in enumerate(sizes):
-        tap = table([corner[axis] * window.dilations[axis] for corner in corners], x, x.dtype)
-        start = positions(outputs[axis], x) * window.strides[axis] - window.before[axis]
+        tap = torch.tensor(
+            [corner[axis] * window.dilations[axis] for corner in corners], dtype=x.dtype
+        )
+        start = torch.arange(outputs[axis]) * window.strides[axis] - window.before[axis]
         rank = 1 + len(sizes)
         place = offset[:, :, axis] + along(tap, 0, rank) + along(start, axis + 1, rank)
         grid.append(((2 * place + 1) / size - 1).flatten(1, 2))
@@ -124,26 +127,8 @@ def deform_conv(
 def spline_basis(
     pseudo: Tensor, kernel_size: Tensor, is_open: Tensor, *, degree: int
 ) -> tuple[Tensor, Tensor]:
-    dimensions = pseudo.shape[1]
-    # The first dimension varies fastest.
-    corners = [each[::-1] for each in itertools.product(range(degree + 1), repeat=dimensions)]
-    knots, kernel_size = table(corners, pseudo, torch.int64), kernel_size.long()
-    place = at_least_float(pseudo).unsqueeze(1) * (kernel_size - degree * is_open.long())
-    strides = kernel_size.cumprod(0) // kernel_size
-    index = ((place.long() + knots) % kernel_size * strides).sum(-1)
-    # The uniform B-spline as a sum of truncated powers, taken from its nearer end.
-    distance = place - place.floor() + degree - knots
-    distance = torch.minimum(distance, degree + 1 - distance)
-    powers = [
-        (-1) ** k * math.comb(degree + 1, k) * (distance - k).clamp(min=0) ** degree
-        for k in range(degree // 2 + 1)
-    ]
-    basis = sum(powers[1:], powers[0]) / math.factorial(degree)
-    return basis.prod(-1).to(pseudo.dtype), index.int()
+    basis, index = geometry.spline_basis(pseudo, kernel_size, is_open, degree)
+    return basis, index.int()
 
 
-@graphcore_op("SplineWeighting")
-def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) -> Tensor:
-    chosen = weight.index_select(0, index.long().flatten()).unflatten(0, index.shape)
-    factors = (at_least_float(each) for each in (basis, x, chosen))
-    return torch.einsum("es,ei,esio->eo", *factors).to(x.dtype)
+graphcore_op("SplineWeighting")(geometry.spline_weighting)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele.onnx.evaluation import Body, Call, on_one_device
+from abele.onnx.evaluation import Body, Call
 from abele.onnx.registry import Ints, onnx_op
 
 
@@ -50,7 +50,7 @@ def split_to_sequence(
 
 @onnx_op("ConcatFromSequence", since=11)
 def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
-    return (torch.stack if new_axis else torch.cat)(on_one_device(sequence), axis)
+    return (torch.stack if new_axis else torch.cat)(sequence, axis)
 
 
 @onnx_op("SequenceMap", since=17, widens=False)

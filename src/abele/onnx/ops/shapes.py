@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import axes_of, axis_of, choice, padded, positions, table
+from abele.onnx.ops.common import axes_of, axis_of, choice, padded
 from abele.onnx.registry import Floats, Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced, torch_dtype
 
@@ -222,13 +222,13 @@ def _pad_from_inside(x: Tensor, before: Ints, after: Ints, mode: str) -> Tensor:
     for axis, amounts in enumerate(zip(before, after, strict=True)):
         if max(amounts) > 0:
             sources = np.pad(np.arange(x.shape[axis]), np.maximum(amounts, 0), mode)
-            x = x.index_select(axis, table(sources, x, torch.int64))
+            x = x.index_select(axis, torch.tensor(sources, dtype=torch.int64))
     return x
 
 
 @onnx_op("Trilu", since=14)
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonal = positions(x.shape[-1], x) - positions(x.shape[-2], x)[:, None]
+    diagonal = torch.arange(x.shape[-1]) - torch.arange(x.shape[-2])[:, None]
     offset = 0 if k is None else k.reshape(())
     return torch.where(diagonal >= offset if upper else diagonal <= offset, x, x.new_zeros(()))
 

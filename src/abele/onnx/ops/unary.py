@@ -4,13 +4,13 @@ import math
 
 import torch
 import torch.nn.functional as F
-from onnx import TensorProto
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import along, axis_of, positions
+from abele.onnx.ops.common import along, axis_of
 from abele.onnx.registry import GRAPHCORE, graphcore_op, onnx_op, unary_op
 from abele.onnx.tensors import torch_dtype
+from onnx import TensorProto
 
 for _name in (
     *("Abs", "Ceil", "Floor", "Neg", "Sign", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
@@ -139,7 +139,7 @@ def scale(x: Tensor, *, scale: float) -> Tensor:
 def increment_mod(x: Tensor, *, increment: float, modulus: float) -> Tensor:
     if not x.is_floating_point():
         increment, modulus = int(increment), int(modulus)
-    return (x + increment) % modulus
+    return torch.fmod(x + increment, modulus)
 
 
 @onnx_op("Softmax", since=13)
@@ -154,7 +154,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 @onnx_op("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    places = along(positions(x.shape[axis], x), axis, x.dim())
+    places = along(torch.arange(x.shape[axis]), axis, x.dim())
     return (places == x.argmax(axis, keepdim=True)).to(x.dtype)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import along, at_least_float, padded, positions
+from abele.onnx.ops.common import along, at_least_float, padded
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced
 
@@ -111,7 +111,10 @@ def conv_transpose(
     output_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    call: Call,
 ) -> Tensor:
+    # Given an `output_shape`, PopART crops the odd element from the other end.
+    more_after = (auto_pad == "SAME_UPPER") != (call.legacy and bool(output_shape))
     sizes, zeros = x.shape[2:], [0] * (x.dim() - 2)
     window = Window.over(sizes, weight.shape[2:], strides, dilations, pads, "NOTSET")
     extras = list(output_padding or zeros)
@@ -122,7 +125,7 @@ def conv_transpose(
             sizes, window.strides, window.spans, extras, output_shape[-len(sizes) :], strict=True
         )
         totals = [(n - 1) * stride + span + extra - out for n, stride, span, extra, out in axes]
-        window = window.padded_by([max(n, 0) for n in totals], auto_pad == "SAME_UPPER")
+        window = window.padded_by([max(n, 0) for n in totals], more_after)
         extras = [extra - min(n, 0) for extra, n in zip(extras, totals, strict=True)]
     full = torch.convolution(
         x, weight, None, window.strides, zeros, window.dilations, True, zeros, group
@@ -189,7 +192,7 @@ def max_pool(
         pool = getattr(F, f"max_pool{len(window.kernel)}d")
         return pool(real, window.kernel, window.strides, padding, window.dilations).to(x.dtype)
     values, chosen = window.contents(real, overhang, -math.inf, -math.inf).max(-1, keepdim=True)
-    places = positions(x.numel(), x).reshape(x.shape)
+    places = torch.arange(x.numel()).reshape(x.shape)
     if storage_order:
         spatial = list(range(2, x.dim()))
         places = places.reshape(*x.shape[:2], *x.shape[:1:-1]).permute(0, 1, *spatial[::-1])
@@ -284,7 +287,7 @@ def columns_to_image(
     window = Window.over(image, block, strides, dilations, pads, "NOTSET")
     size = math.prod(image)
     # The padding lands in one extra slot, which is dropped.
-    places = window.contents(positions(size, x).reshape(1, 1, *image), [], size, size)
+    places = window.contents(torch.arange(size).reshape(1, 1, *image), [], size, size)
     places = places.reshape(-1, math.prod(block)).T
     if x.shape[2] != places.shape[1]:
         raise ValueError(f"has {x.shape[2]} blocks for an image of {spaced(image)}")

@@ -119,6 +119,5 @@ def test_an_initializer_cannot_be_updated_in_a_branch():
         y = If(c) <then_branch = t () => (r) { r = ai.graphcore.CopyVarUpdate(w, x) },
                    else_branch = e () => (r) { r = Neg(x) }>
     }"""
-    interpreter = Interpreter(parse(text))
     with pytest.raises(ModelError, match="inside If, Loop or Scan"):
-        interpreter.types(interpreter.inputs)
+        run_captured(parse(text), {"c": torch.tensor(True), "x": torch.tensor(1.0)})
