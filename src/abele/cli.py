@@ -1,6 +1,7 @@
 """The `abele` command. A command imports what it needs when it runs, so that the rest stay fast."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 import click
@@ -37,3 +38,34 @@ def devices() -> None:
         first, *rest = run
         ids = f"{first}-{rest[-1]}" if rest else first
         click.echo(row.format(ids, name, *(holder or ("free", ""))).rstrip())
+
+
+@main.command()
+@click.option("--clear", is_flag=True, help="Remove it all. Programs that are running go on.")
+def cache(clear: bool) -> None:
+    """Show where compiled code is kept, and how much of it."""
+    from abele.backends.native import cache as compiled
+
+    if clear:
+        compiled.clear()
+    folder, files, size = compiled.usage()
+    click.echo(f"{folder}: {files} file{'s' * (files != 1)}, {size / 1e6:.1f} MB")
+
+
+@main.command("build-op")
+@click.argument(
+    "sources", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
+)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The shared library to write.",
+)
+@click.option("-X", "--flag", "flags", multiple=True, help="One more argument for the compiler.")
+def build_op(sources: tuple[Path, ...], output: Path, flags: tuple[str, ...]) -> None:
+    """Compile C++ custom ops into a library that registers them as it loads."""
+    from abele.op_builder import build
+
+    click.echo(build(sources, output, flags), err=True, nl=False)

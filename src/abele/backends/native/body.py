@@ -29,6 +29,8 @@ _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }
+_ROW = 1
+"""The level inside the loop over rows."""
 _PREFIX = {"neg": "-", "not": "~"}
 _ACROSS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
 
@@ -44,30 +46,43 @@ class Term(NamedTuple):
     vector: bool = False
 
 
-class Body:
-    """Statements for loops over `axes`, each as far out as it can go, and computed once.
+class Columns(NamedTuple):
+    """The part of the last kept axis to run."""
 
-    `outer` names axes that an enclosing loop gives. `columns` bounds the last kept axis, if only
-    part of it is to be run.
+    begin: str
+    end: str
+    whole: bool
+    """Whether it is cut only between vectors."""
+
+
+class Body:
+    """Statements for the loops of `leader`, each as far out as it can go, and computed once.
+
+    `outer` names the axes that an enclosing loop over rows gives.
     """
 
     def __init__(
         self,
         leader: Loop,
         outer: dict[Axis, str],
-        columns: tuple[str, str] | None,
+        columns: Columns | None,
         address: Address,
     ) -> None:
         self._axes = [axis for axis in leader.axes if axis not in outer]
-        self._kept = len(self._axes) - len(leader.serial)
+        self._kept = _ROW + len(self._axes) - len(leader.serial)
         self._lanes = leader.last if leader.vectorised and leader.last not in outer else None
-        self._bounds = {leader.kept[-1]: columns} if columns else {}
+        if self._lanes and leader.lanes_kept and self._lanes.extent <= WIDEST:
+            # Its loop has one turn, so outermost it lets all that depends on it alone be hoisted.
+            self._axes.sort(key=lambda axis: axis is not self._lanes)
+        self._bounds = {leader.kept[-1]: columns[:2]} if columns else {}
         self._address = address
-        self._counters = {axis: Term(text) for axis, text in outer.items()}
-        self._counters |= {axis: Term(f"i{n}", n) for n, axis in enumerate(self._axes, 1)}
-        self._ragged = bool(self._lanes and (columns or self._lanes.extent % WIDEST))
+        self._counters = {axis: Term(text, _ROW) for axis, text in outer.items()}
+        self._counters |= {axis: Term(f"i{n}", n) for n, axis in enumerate(self._axes, _ROW + 1)}
+        uneven = columns and not columns.whole
+        self._ragged = bool(self._lanes and (uneven or self._lanes.extent % WIDEST))
         self._count = "n" if self._ragged else "W"
-        self._opening: list[list[str]] = [[] for _ in range(len(self._axes) + 1)]
+        self._opening: list[list[str]] = [[] for _ in range(_ROW + len(self._axes) + 1)]
+        self._stores: list[str] = []
         self._closing: list[str] = []
         self._names: dict[str, Term] = {}
         self._stored: dict[Buffer, Term] = {}
@@ -77,24 +92,28 @@ class Body:
     def add(self, loop: Loop) -> None:
         """Append `loop`, which is over the same axes."""
         self._terms, self._now = {}, loop.now
-        term, innermost = self._term(loop.expr), self._opening[-1]
+        term = self._term(loop.expr)
         if loop.reduces:
             self._reduce(loop, term)
         elif loop.scatter and loop.combine:
-            old = self._access("load", loop.target, loop.index)
+            old = self._access("get", loop.target, loop.index)
             total = _applied(loop.combine, [old.text, self._as(old.vector, term, loop.expr).text])
-            innermost.append(self._store(loop, Term(total, vector=old.vector)))
+            self._stores.append(self._store(loop, Term(total, vector=old.vector)))
         else:
             self._stored[loop.target] = term
             if self._address(loop.target, loop.index):
-                innermost.append(self._store(loop, self._unrounded(loop)))
+                self._stores.append(self._store(loop, self._unrounded(loop)))
+
+    def invariants(self) -> list[str]:
+        return self._opening[0]
 
     def lines(self) -> list[str]:
-        lines: list[str] = []
-        for level in reversed(range(len(self._axes) + 1)):
+        """The statements for one row, which need those of `invariants` before them."""
+        lines = self._stores  # They come last, so that a result may take the place of an input.
+        for level in reversed(range(_ROW, len(self._opening))):
             lines = self._opening[level] + lines + (self._closing if level == self._kept else [])
-            if level:
-                lines = [*self._header(self._axes[level - 1]), *indented(lines), "}"]
+            if level > _ROW:
+                lines = [*self._header(self._axes[level - _ROW - 1]), *indented(lines), "}"]
         return lines
 
     def _header(self, axis: Axis) -> list[str]:
@@ -126,10 +145,8 @@ class Body:
 
     def _store(self, loop: Loop, term: Term) -> str:
         vector = self._lanes in loop.index.terms
-        return (
-            self._access("store", loop.target, loop.index, self._as(vector, term, loop.expr)).text
-            + ";"
-        )
+        stored = self._as(vector, term, loop.expr)
+        return self._access("put", loop.target, loop.index, stored).text + ";"
 
     def _access(self, verb: str, buffer: Buffer, index: Index, *stored: Term) -> Term:
         place = self._address(buffer, index)
@@ -139,8 +156,7 @@ class Body:
         stride = place[1].terms.get(self._lanes, 0) if self._lanes else 0
         arguments = [f"{place[0]} + {offset.text}", *(term.text for term in stored)]
         arguments += [self._count] * (stride != 0) + [str(stride)] * (stride not in (0, 1))
-        function = verb if stride else f"{verb}_one"
-        return Term(f"{function}({', '.join(arguments)})", offset.level, stride != 0)
+        return Term(f"{verb}({', '.join(arguments)})", offset.level, stride != 0)
 
     def _index(self, index: Index) -> Term:
         """The value of `index`, in the first lane if it has lanes."""
@@ -176,7 +192,7 @@ class Body:
         if expr.index is None:
             term = self._operation(expr)
         elif expr.op == "load":
-            term = self._access("load", expr.detail, self._now[expr.index])
+            term = self._access("get", expr.detail, self._now[expr.index])
         else:
             term = self._counted(self._now[expr.index])
         return self._named(_type(expr.dtype, term.vector), term)

@@ -253,10 +253,10 @@ def _address(target: Value, position: Sequence[Index]) -> tuple[Buffer, Index]:
 
 
 def _lazy_parents(value: Value) -> list[Value]:
-    """What `value` is a view of, nearest first, while that is no larger and is not in memory."""
+    """What `value` is a view of, nearest first, while that is not in memory or much larger."""
     parents = []
     parent = None if value.memory else value.parent
-    while parent and parent.size <= value.size and not parent.strided():
+    while parent and parent.size <= 4 * value.size and not parent.strided():
         parents.append(parent)
         parent = parent.parent
     return parents

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from abele import settings
+from abele.errors import AbeleError
 
 SIZE_LIMIT = 512 << 20
 """The bytes beyond which the entries that were used longest ago are removed."""
@@ -55,7 +56,7 @@ def find(key: str) -> Path | None:
 
 
 def keep(key: str, built: Path) -> Path:
-    """Store a copy of the file `built` under `key`: in the cache, or else until this process ends."""
+    """Store a copy of the file `built` under `key`, in the cache or else for this process."""
     data = built.read_bytes()
     name = f"{key}-{checksum(data)}{built.suffix}"
     try:
@@ -69,13 +70,25 @@ def keep(key: str, built: Path) -> Path:
 
 def usage() -> Usage:
     sizes = [status.st_size for _, status in _entries()]
-    return Usage(folder(), len(sizes), sum(sizes))
+    with suppress(OSError):
+        sizes += [path.lstat().st_size for path in _gpu_folder().rglob("*") if path.is_file()]
+    return Usage(folder().parent, len(sizes), sum(sizes))
 
 
 def clear() -> None:
     """Remove every entry. Programs that are running go on."""
-    for path, _ in _entries():
-        path.unlink(missing_ok=True)
+    try:
+        for path, _ in _entries():
+            path.unlink(missing_ok=True)
+        if _gpu_folder().exists():
+            shutil.rmtree(_gpu_folder())
+    except OSError as error:
+        raise AbeleError(f"The cache could not be cleared: {error}") from error
+
+
+def _gpu_folder() -> Path:
+    """Where Inductor keeps what it compiles for GPUs."""
+    return settings.cache_dir() / "inductor"
 
 
 def _is_private(place: Path) -> bool:

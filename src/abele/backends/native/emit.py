@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from abele.backends.native.body import TYPES, WIDEST, Body, indented, number_text
+from abele.backends.native.body import TYPES, WIDEST, Body, Columns, indented, number_text
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel, Nest
 from abele.backends.native.indexing import Axis, Index, counter, dense_strides
 from abele.backends.native.loops import Loop, count
-from abele.backends.native.tasks import Call, Pointer
+from abele.backends.native.tasks import Call, Matrix, Pointer
 
 _TILE = 2048
 """The elements that a tile should hold at most, to stay in the first-level cache."""
@@ -24,19 +24,22 @@ class Function(NamedTuple):
 
     body: str
     buffers: list[Buffer]
+    in_place: dict[Buffer, list[Buffer]]
+    """For a buffer that it writes, those that it reads and that may be at the same address."""
 
 
 def emit(kernel: Kernel, private: set[Buffer]) -> Function:
     """`private` are the buffers that nothing outside the kernel uses."""
     emitter = _Emitter(kernel, private)
     lines = emitter.call(kernel.head) if isinstance(kernel.head, Call) else emitter.loops()
-    return Function("\n".join(indented(lines)), list(emitter.arguments))
+    return Function("\n".join(indented(lines)), list(emitter.arguments), emitter.in_place)
 
 
 class _Emitter:
     def __init__(self, kernel: Kernel, private: set[Buffer]) -> None:
         self.kernel, self.private = kernel, private
         self.arguments: dict[Buffer, int] = {}
+        self.in_place: dict[Buffer, list[Buffer]] = {}
         nests = Counter(
             buffer
             for nest in kernel.nests
@@ -56,47 +59,69 @@ class _Emitter:
             if buffer.bytes <= tiles * _LARGEST_LOCAL:
                 name = self._locals[buffer] = f"tile{len(self._locals)}"
                 arrays.append(f"alignas(64) {TYPES[buffer.dtype]} {name}[{buffer.size // tiles}];")
-        bounds = ("part.begin", "part.end") if columns else None
-        lines = [line for nest in self.kernel.nests for line in self._nest(nest, tiles, bounds)]
+        part = Columns("part.begin", "part.end", whole=True) if columns else None
+        nests = [self._nest(nest, tiles, part) for nest in self.kernel.nests]
+        if len(nests) == 1:
+            before, lines = nests[0]
+        else:
+            before = arrays
+            lines = [x for first, rest in nests for x in ("{", *indented(first + rest), "}")]
         if columns:
             lines = [f"const Range part = team.share({columns}, {WIDEST});", *lines]
-        else:
+        elif tiles > 1 or self.kernel.shared:
             rows = "for (long row = part.begin; row < part.end; ++row) {"
             lines = [f"const Range part = team.share({tiles});", rows, *indented(lines), "}"]
-        return [*self._declared.values(), *arrays, *lines]
+        self.in_place = self.kernel.in_place(tiles)
+        return [*self._declared.values(), *before, *lines]
 
     def call(self, call: Call) -> list[str]:
-        lines, unused = [], None
+        lines, stand_ins = [], {}
         if self.kernel.nests and call.matrix:
-            self._block, rows, columns, optional = call.matrix
-            bounds = "block.column", "last"
-            nest = self._nest(self.kernel.nests[0], self._block.size // columns, bounds)
-            epilogue = [
-                "char* const* const a = (char* const*)context;",
-                *self._declared.values(),
-                f"const long first = block.batch * {rows} + block.row, end = first + block.rows;",
-                "const long last = block.column + block.columns, stride = block.stride;",
-                "const float* result = block.data - block.column;",
-                "for (long row = first; row < end; ++row, result += stride) {",
-                *indented(nest),
-                "}",
-            ]
-            opening = "const auto epilogue = [](void* context, const Block& given) {"
-            lines = [opening, "  const Block block = given;", *indented(epilogue), "};"]
-            unused = self._block if optional and self._block in self.private else None
-        arguments = [self._argument(argument, unused) for argument in call.arguments]
+            lines = self._epilogue(call.matrix)
+            if call.matrix.buffer in self.private:
+                stand_ins = self._stand_in(call.matrix)
+        arguments = [self._argument(argument, stand_ins) for argument in call.arguments]
         arguments += ["{epilogue, (void*)a}"] * bool(lines)
         return [*lines, f"{call.function}(team, {', '.join(arguments)});"]
 
-    def _argument(self, argument: Any, unused: Buffer | None) -> str:
+    def _epilogue(self, matrix: Matrix) -> list[str]:
+        self._block, tiles = matrix.buffer, matrix.buffer.size // matrix.columns
+        part = Columns("block.column", "last", whole=False)
+        before, lines = self._nest(self.kernel.nests[0], tiles, part)
+        self.in_place = self.kernel.in_place(tiles)
+        body = [
+            "const Block block = given;",
+            "char* const* const a = (char* const*)context;",
+            *self._declared.values(),
+            *before,
+            f"const long first = block.batch * {matrix.rows} + block.row;",
+            "const long last = block.column + block.columns;",
+            "const float* result = block.data - block.column;",
+            "for (long row = first; row < first + block.rows; ++row, result += block.stride) {",
+            *indented(lines),
+            "}",
+        ]
+        opening = "const auto epilogue = [](void* context, const Block& given) {"
+        return [opening, *indented(body), "};"]
+
+    def _stand_in(self, matrix: Matrix) -> dict[Buffer, Buffer | None]:
+        """What a call can write to in place of a result that only its epilogue reads."""
+        if matrix.optional:
+            return {matrix.buffer: None}
+        for buffer in self.in_place:
+            if buffer.dtype == matrix.buffer.dtype and buffer in self.arguments:
+                del self.in_place[buffer]
+                return {matrix.buffer: buffer}
+        return {}
+
+    def _argument(self, argument: Any, stand_ins: dict[Buffer, Buffer | None]) -> str:
         if isinstance(argument, list):
-            return f"{{{', '.join(self._argument(part, unused) for part in argument)}}}"
-        if argument is None or (isinstance(argument, Pointer) and argument.buffer is unused):
+            return f"{{{', '.join(self._argument(part, stand_ins) for part in argument)}}}"
+        if not isinstance(argument, Pointer):
+            return "nullptr" if argument is None else number_text(argument)
+        if (buffer := stand_ins.get(argument.buffer, argument.buffer)) is None:
             return "nullptr"
-        if isinstance(argument, Pointer):
-            buffer = argument.buffer
-            return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {argument.offset}"
-        return number_text(argument)
+        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {argument.offset}"
 
     def _number(self, buffer: Buffer) -> int:
         return self.arguments.setdefault(buffer, len(self.arguments))
@@ -119,8 +144,8 @@ class _Emitter:
         sizes = (count(rows[:depth]) for depth in range(len(rows)))
         return next((size for size in sizes if size >= 4 * _ENOUGH_TILES), count(rows)), 0
 
-    def _nest(self, nest: Nest, tiles: int, columns: tuple[str, str] | None) -> list[str]:
-        """The loops of one tile, whose number is `row`."""
+    def _nest(self, nest: Nest, tiles: int, columns: Columns | None) -> tuple[list[str], list[str]]:
+        """The statements that are the same for all tiles, and those for the tile numbered `row`."""
         axes = _axes(nest.cuts | {tiles})
         outer = [axis for depth, axis in enumerate(axes, 1) if count(axes[:depth]) <= tiles]
         loops: list[Loop] = [loop.over(axes) for loop in nest.loops]
@@ -137,7 +162,7 @@ class _Emitter:
         body = Body(loops[nest.loops.index(nest.leader)], names, columns, address)
         for loop in loops:
             body.add(loop)
-        return ["{", *indented([*_decoded(outer), *body.lines()]), "}"]
+        return body.invariants(), [*_decoded(outer), *body.lines()]
 
     def _pointer(self, buffer: Buffer) -> str:
         number, kind = self._number(buffer), TYPES[buffer.dtype]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from abele.backends import Timing
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.kernels.library import THREAD_SCRATCH
 from abele.backends.native.loading import Library, openmp, pages
@@ -23,15 +24,6 @@ _SLICE = 0.05
 
 _SCRATCH, _TIMINGS = 8, 9
 """Fields of runtime.cpp's Program that change."""
-
-
-class Timing(NamedTuple):
-    """The time spent in one kernel. Its name lists the operators whose results it stores."""
-
-    name: str
-    scope: str
-    seconds: float
-    calls: int
 
 
 class _Stretch(NamedTuple):

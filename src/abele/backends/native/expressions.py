@@ -31,7 +31,7 @@ REGISTERS = {
 _COSTS = {
     **dict.fromkeys(("add", "sub", "mul", "fma", "neg", "abs", "where", "cast", "narrow"), 1),
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "xor", "not", "shl", "shr"), 1),
-    **dict.fromkeys(("maximum", "minimum", "copysign"), 2),
+    **dict.fromkeys(("maximum", "minimum", "copysign", "reinterpret"), 2),
     **dict.fromkeys(("div", "sqrt", "round", "floor", "ceil", "trunc"), 6),
     **dict.fromkeys(("constant", "load", "index", "argument"), 0),
 }

@@ -7,6 +7,7 @@ the first-level cache. A nest that follows a library call runs on each block of 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -96,6 +97,34 @@ class Kernel:
             if all(cut % tiles == 0 or tiles % cut == 0 for cut in cuts):
                 yield tiles
 
+    def in_place(self, tiles: int) -> dict[Buffer, list[Buffer]]:
+        """For each result in the arena, the inputs that it could overwrite as it goes."""
+        writers = Counter(buffer for task in self.tasks for buffer in task.writes)
+        needed = {*writers, *(self.head.reads if self.head else ())}
+        found = {}
+        for number, nest in enumerate(self.nests):
+            # What each reader must keep to: an earlier nest its tile, and this one its element.
+            units = [*[tiles] * number, nest.size, *[0] * len(self.nests)]
+            for loop in nest.loops:
+                target = loop.target
+                if target.slot is None and writers[target] == 1 and _fills_in_order(loop):
+                    found[target] = [
+                        buffer
+                        for buffer in dict.fromkeys(b for x in nest.loops for b in x.reads)
+                        if (buffer.size, buffer.bytes) == (target.size, target.bytes)
+                        and buffer not in needed
+                        and self._keeps_to(buffer, units)
+                    ]
+        return found
+
+    def _keeps_to(self, buffer: Buffer, units: list[int]) -> bool:
+        return all(
+            unit and loop.alignment(buffer) % unit == 0
+            for nest, unit in zip(self.nests, units, strict=False)
+            for loop in nest.loops
+            if buffer in loop.reads
+        )
+
     def merge(self, loop: Loop) -> bool:
         """Add `loop` to the body of a nest, if it can run there."""
         if len(self.loops) >= _MOST_LOOPS:
@@ -174,6 +203,11 @@ def hazards(first: Task, second: Task) -> set[Buffer]:
 def is_chain(cuts: set[int]) -> bool:
     """Whether one set of loops can be cut at all of `cuts`."""
     return all(larger % smaller == 0 for smaller, larger in pairwise(sorted(cuts)))
+
+
+def _fills_in_order(loop: Loop) -> bool:
+    size = loop.target.size
+    return not (loop.serial or loop.scatter) and count(loop.axes) == size == loop.alignment(loop.target)
 
 
 def _most_rows(loop: Loop) -> int:

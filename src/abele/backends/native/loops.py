@@ -15,6 +15,8 @@ from abele.backends.native.expressions import Buffer, Expr
 from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, counter, flatten
 
 _WIDE = (torch.int64, torch.float64)
+_GATHER = 40
+"""The instructions that reading a vector's lanes one by one takes as long as."""
 
 
 class Loop:
@@ -82,7 +84,13 @@ class Loop:
         lanes = _Lanes(self, self.last)
         lanes.of_expr(self.expr)
         lanes.of_index(self.index)
-        return lanes.possible
+        return lanes.possible and not self._gathers_too_much(self.last)
+
+    def _gathers_too_much(self, axis: Axis) -> bool:
+        """Whether collecting lanes from all over memory would cost more than vectors save."""
+        steps = [index.terms.get(axis, 0) for index in (self.index, *self.now.values())]
+        gathers = sum(step not in (0, 1) for step in steps)
+        return gathers * _GATHER > min(axis.extent, 16) * (self.expr.cost + len(steps))
 
     def cuts(self) -> set[int]:
         """The number of iterations of the first loop, of the first two together, and so on."""

@@ -17,6 +17,8 @@ class Use:
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     shared: bool
+    in_place: Mapping[Buffer, Sequence[Buffer]]
+    """For a buffer that it writes, those that it may overwrite if it is the last to read them."""
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -43,13 +45,16 @@ def allocate(
     offsets: dict[Buffer, int] = {}
     gaps, end = _Gaps(start), start
     for number, buffers in enumerate(touched):
-        for buffer in buffers:
-            if buffer not in offsets:
+        dying = [buffer for buffer in buffers if last_use[buffer] == number]
+        for buffer in (buffer for buffer in buffers if buffer not in offsets):
+            if spent := [old for old in steps[number].in_place.get(buffer, ()) if old in dying]:
+                offsets[buffer] = offsets[spent[0]]
+                dying.remove(spent[0])
+            else:
                 offsets[buffer] = gaps.take(aligned(buffer.bytes))
                 end = max(end, gaps.top)
-        for buffer in buffers:
-            if last_use[buffer] == number:
-                gaps.give(offsets[buffer], aligned(buffer.bytes))
+        for buffer in dying:
+            gaps.give(offsets[buffer], aligned(buffer.bytes))
     return offsets, end
 
 

@@ -138,14 +138,15 @@ def _is_constant(task: Task) -> bool:
 
 def _function(kernel: Kernel, private: set[Buffer]) -> Function:
     if isinstance(kernel.head, Check | Fallback):
-        return Function("", [*kernel.head.reads, *kernel.head.writes])
+        return Function("", [*kernel.head.reads, *kernel.head.writes], {})
     return emit(kernel, private)
 
 
 def _use(kernel: Kernel, function: Function) -> Use:
     written = {buffer for task in kernel.tasks for buffer in task.writes}
     reads = [buffer for buffer in function.buffers if buffer not in written]
-    return Use(reads, [buffer for buffer in function.buffers if buffer in written], kernel.shared)
+    writes = [buffer for buffer in function.buffers if buffer in written]
+    return Use(reads, writes, kernel.shared, function.in_place)
 
 
 def _add_steps(source: Source, plan: _Plan) -> None:

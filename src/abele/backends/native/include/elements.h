@@ -130,7 +130,7 @@ ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, long stride) {
 }
 
 template <class T>
-ABELE_INLINE auto load(const T* p, int n, long stride) {
+ABELE_INLINE auto get(const T* p, int n, long stride) {
   using Bits = typename Format<T>::Bits;
 #if defined(__AVX512F__)
   if (sizeof(T) == 4 && stride * W == int(stride * W)) {
@@ -142,7 +142,7 @@ ABELE_INLINE auto load(const T* p, int n, long stride) {
 }
 
 template <class T>
-ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n, long stride) {
+ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n, long stride) {
   store_each((typename Format<T>::Bits*)p, Format<T>::encode(x), n, stride);
 }
 
@@ -150,11 +150,14 @@ ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n, long stride) 
 using Shorts = Lanes<short>::Vector;
 
 template <class T>
-ABELE_INLINE auto load(const T* p, int n) {
+ABELE_INLINE auto get(const T* p, int n) {
   using Bits = typename Format<T>::Bits;
-  if constexpr (sizeof(T) == 4) return (vi)load((const float*)p, n);
-  else {
-    if (n != W) return load(p, n, 1);
+  if constexpr (sizeof(T) == 4) {
+    // A mask that is not known until run time stops some processors from prefetching.
+    const vf x = __builtin_expect(n == W, 1) ? load((const float*)p) : load((const float*)p, n);
+    return Format<T>::decode((vi)x);
+  } else {
+    if (n != W) return get(p, n, 1);
     const typename Lanes<Bits>::Vector bits = *(const typename Lanes<Bits>::InMemory*)p;
     if constexpr (sizeof(T) == 2) return Format<T>::decode(__builtin_convertvector(bits, vi));
     else return Format<T>::decode(__builtin_convertvector(__builtin_convertvector(bits, Shorts), vi));
@@ -162,11 +165,13 @@ ABELE_INLINE auto load(const T* p, int n) {
 }
 
 template <class T>
-ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n) {
+ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
   using Memory = Lanes<typename Format<T>::Bits>;
-  if constexpr (sizeof(T) == 4) store((float*)p, (vf)x, n);
-  else if (n != W) store(p, x, n, 1);
-  else {
+  if constexpr (sizeof(T) == 4) {
+    __builtin_expect(n == W, 1) ? store((float*)p, (vf)x) : store((float*)p, (vf)x, n);
+  } else if (n != W) {
+    put(p, x, n, 1);
+  } else {
     const Shorts shorts = __builtin_convertvector(Format<T>::encode(x), Shorts);
     *(typename Memory::InMemory*)p = __builtin_convertvector(shorts, typename Memory::Vector);
   }
@@ -175,17 +180,21 @@ ABELE_INLINE void store(T* p, typename Format<T>::Vector x, int n) {
 // ---- Scalars in memory ---------------------------------------------------------------------------
 
 template <class T>
-ABELE_INLINE T load_one(const T* p) { return *p; }
-ABELE_INLINE float load_one(const Half* p) { return Format<Half>::decode(splat(int(*p)))[0]; }
-ABELE_INLINE float load_one(const BFloat* p) { return Format<BFloat>::decode(splat(int(*p)))[0]; }
+ABELE_INLINE T get(const T* p) { return *p; }
+ABELE_INLINE float get(const Half* p) { return Format<Half>::decode(splat(int(*p)))[0]; }
+ABELE_INLINE float get(const BFloat* p) { return Format<BFloat>::decode(splat(int(*p)))[0]; }
 
 template <class T, class X>
-ABELE_INLINE void store_one(T* p, X x) { *p = x; }
-ABELE_INLINE void store_one(Half* p, float x) { *p = Half(Format<Half>::encode(splat(x))[0] & 0xffff); }
-ABELE_INLINE void store_one(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(splat(x))[0]); }
+ABELE_INLINE void put(T* p, X x) { *p = x; }
+ABELE_INLINE void put(Half* p, float x) { *p = Half(Format<Half>::encode(splat(x))[0] & 0xffff); }
+ABELE_INLINE void put(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(splat(x))[0]); }
 
 // ---- Functions -----------------------------------------------------------------------------------
 
+ABELE_INLINE vi reinterpret(vf x) { return (vi)x; }
+ABELE_INLINE vf reinterpret(vi x) { return (vf)x; }
+ABELE_INLINE int reinterpret(float x) { return __builtin_bit_cast(int, x); }
+ABELE_INLINE float reinterpret(int x) { return __builtin_bit_cast(float, x); }
 ABELE_INLINE vi abs(vi x) { return x < 0 ? -x : x; }
 ABELE_INLINE int abs(int x) { return x < 0 ? -x : x; }
 ABELE_INLINE long abs(long x) { return x < 0 ? -x : x; }

@@ -289,6 +289,12 @@ def _masked_fill(builder: Builder, x: Value, mask: Value, fill: Value | Number) 
     )
 
 
+@lowers("view.dtype")
+def _reinterpret(builder: Builder, x: Value, dtype: torch.dtype) -> Value:
+    require({x.dtype, dtype} == {torch.float32, torch.int32})
+    return builder.map(lambda x: Expr("reinterpret", dtype, (x,)), x)
+
+
 @lowers("_to_copy")
 def _to_copy(builder: Builder, x: Value, **_: Any) -> Value:
     return builder.convert(x, builder.result.dtype)

@@ -1,0 +1,185 @@
+"""Each family of operators, with its gradients, against eager PyTorch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from native_support import assert_matches_eager, run, with_gradients
+
+from abele import ops
+
+random = torch.Generator().manual_seed(0)
+
+
+def real(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=random).to(dtype).requires_grad_()
+
+
+def positive(*shape):
+    return (torch.rand(shape, generator=random) + 0.5).requires_grad_()
+
+
+def whole(low, high, *shape, dtype=torch.int64):
+    return torch.randint(low, high, shape, generator=random, dtype=dtype)
+
+
+def extremes(dtype=torch.float32):
+    ordinary = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 1e-4, 30, -30, 100, -100, 7e4]
+    return torch.tensor([*ordinary, math.inf, -math.inf, math.nan]).to(dtype)
+
+
+def each(*functions):
+    return lambda *arguments: [function(*arguments) for function in functions]
+
+
+def hashed(key):
+    x = torch.arange(70, dtype=torch.int32) * -1640531527 + key
+    return (x ^ ((x >> 16) & 0xFFFF)) * 0x7FEB352D, x << 7, x.view(torch.float32).view(torch.int32)
+
+
+def residual_block(x, weight, gain):
+    y = F.batch_norm(F.conv2d(x, weight, padding=1), None, None, gain, gain, True)
+    return F.max_pool2d(torch.cat([y.relu(), x], 1), 2).flatten(1)
+
+
+SMOOTH = (torch.exp, torch.expm1, torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.cos)
+OF_POSITIVES = (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.log2)
+ROUNDINGS = (torch.floor, torch.ceil, torch.trunc, torch.round, torch.sign, torch.abs)
+ACTIVATIONS = (F.relu, F.gelu, F.silu, F.mish, F.elu, F.softplus, F.leaky_relu, F.hardswish)
+COMPARISONS = (torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne)
+TYPES = (torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.bool)
+
+CASES = {
+    "smooth": (each(*SMOOTH), real(3, 19)),
+    "of positives": (each(*OF_POSITIVES), positive(33)),
+    "extremes": (each(*SMOOTH[:5], *OF_POSITIVES, *ROUNDINGS, F.relu, F.hardtanh), extremes()),
+    "extremes of pairs": (
+        each(torch.maximum, torch.minimum, torch.div, torch.copysign, *COMPARISONS),
+        *(extremes()[:, None], extremes()),
+    ),
+    "activations": (each(*ACTIVATIONS, lambda x: F.gelu(x, approximate="tanh")), real(37)),
+    "powers": (lambda x, y: [x**2, x**-0.5, x**1.7, 2**x, x**y], positive(21), real(21)),
+    "broadcasts": (
+        lambda x, y, z: [torch.addcdiv(x, y, z, value=2), torch.lerp(x, y, z), 1 - x * z],
+        *(real(4, 1, 17), real(5, 1), positive()),
+    ),
+    "doubles": (lambda x: [x.exp().sum(0), x.softmax(1)], real(5, 9, dtype=torch.float64)),
+    "halves": (lambda x, y: (x * y + x).tanh(), *(real(3, 23, dtype=torch.float16) for _ in "xy")),
+    "conversions": (lambda x: [(x * 9).to(t).float() for t in TYPES], real(35).detach()),
+    "stored narrow": (lambda x: [(x * 9).to(t).t() for t in TYPES], real(18, 35).detach()),
+    "narrow extremes": (lambda x: [x.half(), x.bfloat16(), (x / 1e3).half()], extremes()),
+    "wrapping": (lambda x: [x * 77 + 200, x >> 1, ~x], whole(0, 256, 50, dtype=torch.uint8)),
+    "hash": (hashed, whole(0, 1 << 30, dtype=torch.int32)),
+    "division of integers": (
+        lambda x: [x // 7, x % 7, x.fmod(7), x.div(7, rounding_mode="trunc"), x / 7, x.int() // 3],
+        whole(-50, 50, 40),
+    ),
+    "logic": (
+        lambda a, b: [a & b, a ^ b, ~a | b, a + b, a > b, a.any(1), b.all(), a.sum(0)],
+        *(whole(0, 2, 3, 20, dtype=torch.bool) for _ in "ab"),
+    ),
+    "choices": (
+        lambda x: [x.masked_fill(x > 0, -9), x.clamp(-1, 0.5), x.triu(1), x.where(x < 0, 2 * x)],
+        real(6, 18),
+    ),
+    "views": (
+        lambda x: [x.permute(2, 0, 1).reshape(9, -1) + 1, x.flip(0, 2)[:, 1::2] * 2, x[1, :, -1]],
+        real(3, 5, 6),
+    ),
+    "rearrangements": (
+        lambda x: [x.repeat(2, 1, 3), x.roll((1, -2), (0, 2)), F.pixel_shuffle(x, 2)],
+        real(4, 3, 5),
+    ),
+    "windows": (lambda x: [x.unfold(1, 3, 2) * 2, x.diagonal(1)], real(5, 9).detach()),
+    "strided": (
+        lambda x: ops.strided_scatter(x, -ops.strided(x, [2, 3], [1, 4], 2), [7, 2], 1),
+        real(20).detach(),
+    ),
+    "joins": (
+        lambda x, y: [torch.cat([x, y, x], 1), torch.stack([x, -x], -1), F.pad(y, (2, -1, 0, 1))],
+        *(real(4, 5), real(4, 19)),
+    ),
+    "ranges": (lambda x: x + torch.arange(3, 60, 3) + torch.arange(0, 1.9, 0.1), real(19)),
+    "sums": (lambda x: [x.sum(), x.sum(0), x.mean((0, 2)), x.sum(-1), x.norm(dim=1)], real(7, 5, 19)),
+    "long sums": (lambda x: [x.sum(0), x.mean(), x.t().sum(1)], positive(10007, 5)),
+    "product": (lambda x: [x.prod(), x.prod(0), x.prod(1)], positive(3, 18).detach()),
+    "moments": (lambda x: [x.var(1), *torch.std_mean(x, 0, correction=0)], real(6, 21)),
+    "maxima": (lambda x: [x.amax(0), x.min(), *x.max(1), x.argmin(), x.logsumexp(1)], real(5, 21)),
+    "ties": (lambda x: [x.argmax(1), x.argmin(0), x.amax(1)], whole(0, 3, 20, 20).float()),
+    "maxima of extremes": (lambda x: [x.max(), x.argmax(), x[:-1].min()], extremes()),
+    "softmax": (lambda x: [x.softmax(-1), x.log_softmax(1), x.softmax(0)], real(3, 5, 19)),
+    "layer norm": (lambda x, w, b: F.layer_norm(x, (5, 7), w, b), real(70, 5, 7), real(5, 7), real(5, 7)),
+    "batch norm": (
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+        *(real(9, 5, 7, 6), real(5), real(5)),
+    ),
+    "frozen batch norm": (
+        lambda x, w, mean, var: F.batch_norm(x, mean, var, w),
+        *(real(4, 18, 3), real(18), real(18).detach(), positive(18).detach()),
+    ),
+    "group norm": (lambda x, w, b: F.group_norm(x, 3, w, b), real(2, 6, 5, 7), real(6), real(6)),
+    "cross-entropy": (
+        lambda x, y, w: [F.cross_entropy(x, y, w, ignore_index=2), F.nll_loss(x, y, reduction="none")],
+        *(real(9, 5), whole(0, 5, 9), positive(5).detach()),
+    ),
+    "cross-entropy of images": (F.cross_entropy, real(2, 4, 3, 5), whole(0, 4, 2, 3, 5)),
+    "regression": (
+        each(F.mse_loss, F.huber_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits),
+        *(real(4, 9), positive(4, 9).detach()),
+    ),
+    "embedding": (lambda w, i: F.embedding(i, w, padding_idx=1), real(6, 19), whole(0, 6, 4, 5)),
+    "gathers": (
+        lambda x, i: [x.gather(1, i), x.index_select(0, i[0]), x[i - 4, i], x[:, i]],
+        *(real(4, 6), whole(0, 4, 4, 3)),
+    ),
+    "scatters": (
+        lambda x, i: [x.scatter_add(0, i, x), x.index_add(1, i[0], x), x.scatter(1, i, 3.0)],
+        *(real(4, 4), whole(0, 4, 4, 4)),
+    ),
+    "max pooling": (
+        lambda x: [F.max_pool2d(x, 2), *F.max_pool2d(x, 3, 2, 1, 1, True, True)],
+        real(2, 3, 7, 8),
+    ),
+    "average pooling": (
+        lambda x: [F.avg_pool2d(x, 3, 2, 1, True, False), F.adaptive_avg_pool2d(x, (2, 4))],
+        real(2, 3, 6, 8),
+    ),
+    "upsampling": (lambda x: F.interpolate(x, scale_factor=2), real(2, 3, 4, 5)),
+    "products": (
+        lambda x, w, b: [F.linear(x, w, b).relu(), x[0] @ w.t(), x @ x.mT, w @ x[0, 0]],
+        *(real(2, 7, 19), real(21, 19), real(21)),
+    ),
+    "half product": (torch.mm, real(5, 8, dtype=torch.bfloat16), real(8, 3, dtype=torch.bfloat16)),
+    "convolutions": (
+        lambda x, w, b: [F.conv2d(x, w, b, 2, 1, groups=2), F.conv_transpose2d(x, w, stride=2)],
+        *(real(2, 4, 7, 6), real(4, 2, 3, 3), real(4)),
+    ),
+    "channels last": (residual_block, real(3, 5, 10, 10), real(19, 5, 3, 3), real(19)),
+    "attention": (
+        lambda q, k, mask: F.scaled_dot_product_attention(q.transpose(1, 2), k, k + 1, mask),
+        *(real(2, 5, 3, 8), real(2, 3, 7, 8), real(5, 7).detach()),
+    ),
+}
+
+LEFT_TO_TORCH = {
+    "sort": (lambda x: (x + 1).sort().values.cumsum(0) * 2, real(4, 5)),
+    "complex": (lambda x: [torch.fft.rfft(x + 1), torch.fft.rfft(x).abs()], real(3, 8).detach()),
+    "empty": (lambda x, y: [torch.cat([x, y]) + 1, y.sum(0), y * 2], real(2, 3), real(0, 3)),
+    "double product": (lambda x: x @ x.t() + 1, real(3, 4, dtype=torch.float64)),
+    "tensor divisor": (lambda x, y: x // y + 1, whole(-9, 9, 12), whole(1, 5, 12)),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    cases = CASES | LEFT_TO_TORCH
+    prepared = [(with_gradients(function), arguments) for function, *arguments in cases.values()]
+    return dict(zip(cases, run(prepared), strict=True))
+
+
+@pytest.mark.parametrize("name", CASES | LEFT_TO_TORCH)
+def test_results_match_eager(outcomes, name):
+    function, *arguments = (CASES | LEFT_TO_TORCH)[name]
+    assert_matches_eager(outcomes[name].results, with_gradients(function), arguments)
+    assert bool(outcomes[name].left_to_torch) == (name in LEFT_TO_TORCH), outcomes[name].left_to_torch

@@ -1,0 +1,78 @@
+"""What is fused, and how code and memory grow. Nothing here is compiled."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from native_support import plan
+
+from abele.backends import native
+
+
+def source_of(function, *shapes, updates=False):
+    arguments = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    return native.generate(plan([(function, arguments)], updates)[0])
+
+
+def test_a_chain_of_elements_is_one_kernel_without_memory():
+    def chain(x, y):
+        z = (x + y).exp()
+        return z * z, z.tanh()
+
+    source = source_of(chain, (100, 70), (70,))
+    assert (len(source.steps), source.arena_bytes) == (1, 0)
+
+
+def test_work_on_rows_is_one_kernel_without_memory():
+    source = source_of(lambda x: F.layer_norm(x.softmax(-1), [100]), (4, 64, 100))
+    assert (len(source.steps), source.arena_bytes) == (1, 0)
+
+
+def test_a_gradient_goes_straight_into_its_update():
+    def step(weight, velocity, x):
+        (gradient,) = torch.autograd.grad(F.linear(x, weight).square().sum(), weight)
+        velocity = 0.9 * velocity + gradient
+        return weight - velocity, velocity, x
+
+    source = source_of(step, (300, 200), (300, 200), (2, 200), updates=True)
+    assert len(source.steps) == 2
+    assert source.arena_bytes < 300 * 200
+
+
+def test_repeated_layers_share_their_code_and_memory():
+    def layers(x, *weights):
+        for weight in weights:
+            x = F.linear(x, weight).softmax(-1)
+        return x
+
+    few, many = (source_of(layers, (64, 40), *[(40, 40)] * count) for count in (4, 40))
+    assert few.code == many.code
+    assert few.arena_bytes == many.arena_bytes
+
+
+def test_a_very_long_chain_is_cut_into_pieces():
+    def chain(x):
+        for _ in range(600):
+            x = x.t().sin()
+        return x
+
+    assert len(source_of(chain, (4, 4)).functions) < 5
+
+
+def test_the_code_is_the_same_in_every_process():
+    script = (
+        "from native_support import plan, native; from random_graphs import random_step;"
+        "print(native.generate(plan([random_step(n) for n in range(4)], True)[0]).digest)"
+    )
+    outputs = {
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=Path(__file__).parents[3],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for seed in "12"
+    }
+    assert len(outputs) == 1

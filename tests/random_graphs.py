@@ -1,0 +1,160 @@
+"""Seeded random training steps: a tangle of operators, its gradients, and an update of the state."""
+
+import random
+from math import prod
+
+import torch
+import torch.nn.functional as F
+
+SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 32, 48, 67, 128, 300)
+LARGEST = 40_000
+
+
+class Maker:
+    """Makes the same choices each time it is run. State is asked for as it is needed."""
+
+    def __init__(self, seed, state):
+        self.random, self.state, self.used = random.Random(seed), state, 0
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def tensor(self, *shape):
+        if self.used == len(self.state):
+            self.state.append(torch.randn(shape, generator=self.generator).requires_grad_())
+        self.used += 1
+        return self.state[self.used - 1]
+
+    def size(self, most=300):
+        return self.random.choice([size for size in SIZES if size <= most])
+
+    def dim(self, x):
+        return self.random.randrange(x.dim())
+
+    def dims(self, x):
+        return self.random.sample(range(x.dim()), self.random.randint(1, x.dim()))
+
+    def partner(self, x, pool):
+        """Something that broadcasts with `x`."""
+        alike = [y for y in pool if y.numel() == x.numel()]
+        if self.random.random() < 0.6:
+            return self.random.choice(alike).reshape(x.shape)
+        return self.tensor(*(self.random.choice((1, size)) for size in x.shape))
+
+    def unary(self, x, pool):
+        functions = (torch.tanh, torch.sigmoid, F.gelu, F.silu, torch.neg, lambda x: x * 0.5 + 1)
+        return self.random.choice(functions)(x)
+
+    def binary(self, x, pool):
+        y = self.partner(x, pool)
+        return self.random.choice((torch.add, torch.sub, lambda x, y: x * y.tanh()))(x, y)
+
+    def mask(self, x, pool):
+        chosen = (torch.arange(x.numel(), dtype=torch.int32) * 7 % 5 < 2).view(x.shape)
+        return torch.where(chosen, x, self.partner(x, pool))
+
+    def reduce(self, x, pool):
+        function = self.random.choice((torch.mean, torch.logsumexp))
+        return function(x, self.dims(x), True)
+
+    def centre(self, x, pool):
+        return x - x.mean(self.dims(x), True)
+
+    def softmax(self, x, pool):
+        return self.random.choice((torch.softmax, torch.log_softmax))(x, self.dim(x))
+
+    def permute(self, x, pool):
+        return x.permute(self.random.sample(range(x.dim()), x.dim()))
+
+    def reshape(self, x, pool):
+        shape, left = [], x.numel()
+        for _ in range(self.random.randint(0, 3)):
+            shape.append(self.random.choice([size for size in SIZES if left % size == 0]))
+            left //= shape[-1]
+        return x.reshape(self.random.sample([*shape, left], len(shape) + 1))
+
+    def cut(self, x, pool):
+        dim = self.dim(x)
+        start = self.random.randrange(x.shape[dim] // 2 + 1)
+        if x.dim() > 1 and self.random.random() < 0.3:
+            return x.select(dim, start)
+        return x[(slice(None),) * dim + (slice(start, None, self.random.randint(1, 2)),)]
+
+    def rearrange(self, x, pool):
+        dim = self.dim(x)
+        return x.flip(dim) if self.random.random() < 0.5 else x.roll(3, dim)
+
+    def join(self, x, pool):
+        join = torch.cat if x.dim() > 3 else self.random.choice((torch.cat, torch.stack))
+        return join([x, self.partner(x, pool).expand(x.shape)], self.dim(x))
+
+    def overwrite(self, x, pool):
+        result, dim = x.clone(), self.dim(x)
+        result.narrow(dim, 0, (x.shape[dim] + 1) // 2).mul_(-0.5)
+        return result
+
+    def gather(self, x, pool):
+        dim = self.dim(x)
+        picks = [self.random.randrange(x.shape[dim]) for _ in range(self.size(x.shape[dim]))]
+        return x.index_select(dim, torch.tensor(picks))
+
+    def linear(self, x, pool):
+        width = self.size(max(LARGEST // x.shape[-1], 1))
+        weight, scale = self.tensor(width, x.shape[-1]), x.shape[-1] ** -0.5
+        if self.random.random() < 0.3:
+            return (x @ weight.t()).tanh() * scale @ weight / width**0.5
+        return F.linear(x * scale, weight, self.random.choice((None, self.tensor(width))))
+
+    def normalise(self, x, pool):
+        if x.dim() > 1 and x.numel() > x.shape[1] and self.random.random() < 0.5:
+            gain = self.tensor(x.shape[1])
+            return F.batch_norm(x, None, None, gain, gain, True, eps=0.5)
+        return F.layer_norm(x, x.shape[-1:], self.tensor(x.shape[-1]), eps=0.5)
+
+    def convolve(self, x, pool):
+        if x.dim() != 4 or x.shape[1] > 67:
+            return x
+        weight = self.tensor(self.size(32), x.shape[1], *[self.random.choice((1, 3))] * 2)
+        return F.conv2d(x / prod(weight.shape[1:]) ** 0.5, weight, None, self.size(2), 1)
+
+    def pool(self, x, pool):
+        if x.dim() != 4:
+            return x
+        return F.avg_pool2d(x, self.random.choice((2, 3)), self.size(2), 1, self.size(2) == 2)
+
+    def in_torch(self, x, pool):
+        return x.cumsum(-1) / x.shape[-1]
+
+    def step(self, length):
+        """The new state, then some other results."""
+        shape = [self.size(128) for _ in range(self.random.randint(1, 4))]
+        while prod(shape) > LARGEST:
+            shape[shape.index(max(shape))] = self.size(8)
+        pool = [self.tensor(*shape)]
+        for name in self.random.choices(OPERATORS, k=length):
+            x = self.random.choice(pool[-3:] if self.random.random() < 0.8 else pool)
+            result = getattr(self, name)(x, pool)
+            pool += [result] * (result.numel() <= 2 * LARGEST)
+        loss = sum(x.tanh().square().sum() / x.numel() ** 0.5 for x in pool[-3:])
+        gradients = torch.autograd.grad(loss, self.state, materialize_grads=True)
+        updated = [self.update(*pair, pool) for pair in zip(self.state, gradients, strict=True)]
+        return [*updated, loss, *self.random.choices(pool, k=2)]
+
+    def update(self, weight, gradient, pool):
+        other = self.random.choice([x for x in pool + self.state if x.numel() == weight.numel()])
+        other = other.reshape(weight.shape)
+        return self.random.choice(
+            (weight - gradient, weight - gradient, other, other.flip(-1) + gradient * weight)
+        )
+
+
+OPERATORS = (
+    *("unary", "binary", "linear", "permute", "reshape", "normalise", "convolve") * 2,
+    *("mask", "reduce", "centre", "softmax", "cut", "rearrange", "join", "overwrite"),
+    *("gather", "pool", "in_torch"),
+)
+
+
+def random_step(seed, length=10):
+    """A function from state to new state and results, and a state for it."""
+    state = []
+    Maker(seed, state).step(length)
+    return lambda *tensors: Maker(seed, list(tensors)).step(length), state
