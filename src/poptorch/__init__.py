@@ -33,9 +33,14 @@ from poptorch._poplar_executor import load as load
 from poptorch._poplar_executor import trainingModel as trainingModel
 from poptorch._structures import ICustomArgParser as ICustomArgParser
 from poptorch._structures import registerCustomArgParser as registerCustomArgParser
+from poptorch._structures import (
+    registerGeometricCustomArgParsers as registerGeometricCustomArgParsers,
+)
 from poptorch.enums import *  # noqa: F403
 from poptorch.ops import *  # noqa: F403
 from poptorch.options import *  # noqa: F403
 
 # Libraries choose their code paths by the PopTorch release, so that comes first.
 __version__ = f"3.4.0+abele-{abele.__version__}"
+
+registerGeometricCustomArgParsers()

@@ -1,11 +1,15 @@
 """Finding and replacing the tensors in nested arguments, results and batches."""
 
 import copy
+import importlib
+import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+
+from poptorch._logging import logger
 
 
 class ICustomArgParser(ABC):
@@ -33,6 +37,16 @@ def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | 
         raise TypeError(
             f"arg_parser must inherit from poptorch.ICustomArgParser, but it is {arg_parser!r}."
         )
+
+
+def registerGeometricCustomArgParsers() -> None:
+    """Register the parsers of PopTorch Geometric's graph types, if that package is installed."""
+    if importlib.util.find_spec("poptorch_geometric") is None:
+        return
+    try:
+        importlib.import_module("poptorch_geometric.types").registerCustomArgParsers()
+    except ImportError as error:
+        logger.warning("poptorch_geometric's graph types cannot be used as arguments: %s", error)
 
 
 def parser_for(obj: object) -> ICustomArgParser | None:

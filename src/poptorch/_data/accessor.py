@@ -8,11 +8,13 @@ import torch.utils.data
 
 from poptorch._data.producer import Message
 from poptorch._data.regroup import Regrouped, Regrouping
-from poptorch._data.worker import Worker
+from poptorch._data.worker import COULD_NOT_START, Worker
 from poptorch._errors import Error
 from poptorch._logging import logger
 from poptorch._option_store import member, whole_number
 from poptorch.enums import SharingStrategy
+
+_FAILED_TO_START = "The AsynchronousDataAccessor worker thread failed to start"
 
 
 class AsynchronousDataAccessor:
@@ -48,12 +50,8 @@ class AsynchronousDataAccessor:
             source = Regrouped(dataset, self._regrouping)
         try:
             self._worker = Worker(source, slots, strategy, load_indefinitely, early_preload)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise Error(
-                f"The dataset cannot be pickled for the loading process ({error}). Define its "
-                "classes and functions at the top level of a module, or choose "
-                "sharing_strategy=poptorch.SharingStrategy.Fork."
-            ) from error
+        except (pickle.PicklingError, AttributeError, TypeError, BrokenPipeError) as error:
+            raise Error(f"{_FAILED_TO_START} ({error}). {COULD_NOT_START}") from error
         self._pending: Message | None = self._first_message()
         self._epoch = 0
         self._started = self._finished = False
@@ -100,9 +98,7 @@ class AsynchronousDataAccessor:
         except Error as error:
             self._worker.stop(error.message)
             logger.error("%s", error.message)
-            raise Error(
-                f"The AsynchronousDataAccessor worker thread failed to start. {error.message}"
-            ) from None
+            raise Error(f"{_FAILED_TO_START}. {error.message}") from None
         return message
 
 

@@ -26,6 +26,12 @@ _START_METHODS = {
 }
 _LIVENESS_CHECK_SECONDS = 0.1
 
+COULD_NOT_START = (
+    "The dataset must be pickled and imported in a new process: define it at the top level of a "
+    'module and guard the script with `if __name__ == "__main__":`, or choose '
+    "sharing_strategy=poptorch.SharingStrategy.Fork."
+)
+
 
 class Worker:
     """A loading process, which ends at `stop()`, at garbage collection or with this process."""
@@ -96,11 +102,10 @@ class Worker:
                 if self._connection.poll(_LIVENESS_CHECK_SECONDS):
                     return self._read()
         self._process.join(GRACE_SECONDS)
-        return Message(
-            -1,
-            failure=f"The data loading process (pid {self._process.pid}) ended with exit code "
-            f"{self._process.exitcode}. It may have been interrupted or run out of memory.",
-        )
+        code = self._process.exitcode
+        # Python exits with 1 on an uncaught exception, and `produce` lets none through.
+        cause = COULD_NOT_START if code == 1 else "It was interrupted, killed or out of memory."
+        return Message(-1, failure=f"The data loading process ended with exit code {code}. {cause}")
 
     def _read(self) -> Message:
         try:

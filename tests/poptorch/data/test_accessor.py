@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -31,6 +32,14 @@ def test_a_fresh_interpreter_can_do_the_loading(strategy):
 def test_a_dataset_that_cannot_be_pickled_names_the_cure():
     with pytest.raises(poptorch.Error, match=r"SharingStrategy\.Fork"):
         accessor([lambda: 0], sharing_strategy=SharingStrategy.ForkServer)
+
+
+def test_a_dataset_that_the_new_process_cannot_import_names_the_cure(monkeypatch):
+    notebook = types.ModuleType("notebook")
+    notebook.Rows = type("Rows", (list,), {"__module__": "notebook"})
+    monkeypatch.setitem(sys.modules, "notebook", notebook)
+    with pytest.raises(poptorch.Error, match=r"exit code 1.*SharingStrategy\.Fork"):
+        accessor(notebook.Rows([0]), sharing_strategy=SharingStrategy.ForkServer)
 
 
 @pytest.mark.parametrize("load_indefinitely", [True, False])
