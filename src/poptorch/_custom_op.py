@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from abele import custom_ops, torch_private
-from abele.graph import stand_in
+from abele.custom_ops import CustomOp, Example
 from poptorch._dialect import current_dialect, held, held_dtype, returned
 from poptorch._errors import translated_errors
 
@@ -24,22 +24,22 @@ def custom_op(
     An op has one version, so `domain_version` is not used. The op also runs in plain PyTorch.
     """
     attributes = _checked_attributes({} if attributes is None else attributes)
-    inputs, like = _tensors(inputs, "inputs"), _tensors(example_outputs, "example_outputs")
+    inputs, examples = _tensors(inputs, "inputs"), _tensors(example_outputs, "example_outputs")
     dialect = current_dialect()
     with translated_errors():
         op = custom_ops.require(domain, name)
         if dialect is None:
-            return op(inputs, attributes, like)
+            return op(inputs, attributes, examples)
         inputs = [dialect.twin(x) for x in inputs]
         with torch_private.without_function_modes():
-            like = [stand_in(tuple(x.shape), held_dtype(x.dtype)) for x in like]
+            like = [Example(x.shape, held_dtype(x.dtype)) for x in examples]
             if not op.traced:
                 return _call_with_32_bits(op, inputs, attributes, like)
         return op(inputs, attributes, like)
 
 
 def _call_with_32_bits(
-    op: custom_ops.CustomOp, inputs: list[Tensor], attributes: dict[str, Any], like: list[Tensor]
+    op: CustomOp, inputs: list[Tensor], attributes: dict[str, Any], like: list[Example]
 ) -> list[Tensor]:
     """Give code outside the model the dtypes that the model sees."""
     narrow = [returned(x, f"input {number} of {op}") for number, x in enumerate(inputs)]
@@ -66,4 +66,6 @@ def _checked_attributes(attributes: Any) -> dict[str, Any]:
                 f"The attribute {key!r} is {item!r}. It must be a float, an int, a string, or a "
                 "list whose items are all of one of those types."
             )
+        if not all(part.isascii() for part in parts if isinstance(part, str)):
+            raise ValueError(f"The attribute {key!r}, {item!r}, contains non-ASCII characters.")
     return {key: list(x) if isinstance(x, tuple) else x for key, x in attributes.items()}
