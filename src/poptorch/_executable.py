@@ -14,6 +14,7 @@ from poptorch import _timing
 from poptorch._anchors import Anchors, input_name
 from poptorch._arguments import Arguments, Template
 from poptorch._batching import Batching, layout_of, pieces_of
+from poptorch._caching import use_cache
 from poptorch._errors import Error
 from poptorch._grouping import Grouping
 from poptorch._hooks import compile_hooks
@@ -24,6 +25,7 @@ from poptorch._random_state import RandomState
 from poptorch._tracing import Tracer
 from poptorch._variables import Modes, find_homes
 from poptorch.options import Options
+from poptorch.profiling import report_folder
 
 
 class Executable:
@@ -61,6 +63,9 @@ class Executable:
 
     def prepare(self) -> None:
         """Do the compiling that the first call would otherwise wait for."""
+        self.session.profile_into(report_folder(self.options, training=self._link is not None))
+        if self.options.cache_path is not None:
+            use_cache(self.session, self.options.cache_path)
         self.session.prepare()
 
     def start(self) -> None:

@@ -1,11 +1,15 @@
-"""Named spans of host code, which appear in traces made with `torch.profiler`."""
+"""Named spans of host code for `torch.profiler`, and the place of an executor's own profile."""
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+
+from abele.report import requested_folder
+from poptorch.options import Options
 
 T = TypeVar("T")
 
@@ -29,3 +33,12 @@ class Channel:
     def _call(self, name: str, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with self.tracepoint(name):
             return method(*args, **kwargs)
+
+
+def report_folder(options: Options, training: bool) -> Path | None:
+    """Where an executor's profile goes, if `enableProfiling` or the engine options ask for one."""
+    return requested_folder(
+        getattr(options, "model_name", "training" if training else "inference"),
+        options._Popart.options.get("engineOptions", {}),
+        getattr(options, "profile_dir", None),
+    )

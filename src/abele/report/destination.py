@@ -1,0 +1,49 @@
+"""Whether a program has asked for a profile, and which folder gets it."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from abele.errors import AbeleError
+
+_PREFIX, _DIRECTORY = "autoReport.", "autoReport.directory"
+
+_claims: Counter[Path] = Counter()
+
+
+def requested_folder(
+    name: str, engine_options: Mapping[str, Any], directory: str | None = None
+) -> Path | None:
+    """A folder of its own for the profile of the model `name`, or None if none is wanted.
+
+    One is wanted if `directory` is given, or if an `autoReport` switch is on in `engine_options` or
+    in POPLAR_ENGINE_OPTIONS, which overrides them.
+    """
+    options = {**engine_options, **_from_environment()}
+    switches = [on for key, on in options.items() if key.startswith(_PREFIX) and key != _DIRECTORY]
+    if directory is None and not any(str(on).lower() == "true" for on in switches):
+        return None
+    name = re.sub(r"[^\w.+-]", "_", name).strip(".") or "model"
+    if os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
+        name += f"-rank{os.environ.get('OMPI_COMM_WORLD_RANK', '0')}"
+    folder = Path(directory or str(options.get(_DIRECTORY, ".")), name).expanduser().absolute()
+    _claims[folder] += 1
+    return folder if _claims[folder] == 1 else folder.with_name(f"{name}-{_claims[folder]}")
+
+
+def _from_environment() -> dict[str, Any]:
+    text = os.environ.get("POPLAR_ENGINE_OPTIONS", "").lstrip("\ufeff").strip() or "{}"
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise AbeleError(
+            f"POPLAR_ENGINE_OPTIONS is {text!r}. Set it to a JSON object, such as "
+            '{"autoReport.all": "true", "autoReport.directory": "profiles"}.'
+        )
+    return options

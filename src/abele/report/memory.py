@@ -1,0 +1,85 @@
+"""What a session's memory holds."""
+
+from collections import Counter
+from math import prod
+from operator import getitem
+from typing import NamedTuple
+
+from torch import fx
+
+from abele.graph import calls, tensors_of, value
+from abele.program import Role, Slot
+from abele.runtime.frame import Frame
+from abele.step import Step, names
+
+KINDS = WEIGHTS, OPTIMIZER, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (
+    "Weights and buffers",
+    "Optimizer state",
+    "Gradient accumulators",
+    "Activations",
+    "Inputs and outputs",
+    "Constants and counters",
+)
+_BY_SLOT = {
+    "variable": WEIGHTS,
+    "committed": WEIGHTS,
+    "moment": OPTIMIZER,
+    "hyper": OPTIMIZER,
+    "accumulator": ACCUMULATORS,
+    "input": STREAMS,
+    "output": STREAMS,
+}
+
+
+class Block(NamedTuple):
+    name: str
+    kind: str
+    bytes: int
+    type: str = ""
+    """The dtype and shape, for one replica and one micro-batch."""
+
+
+def blocks(step: Step, frame: Frame, arena_bytes: int | None) -> list[Block]:
+    """Everything in memory during a call. `arena_bytes` is native code's, or None on replay."""
+    found = []
+    for slot, stack in zip(frame.slots, frame.stacks, strict=True):
+        kind = ACTIVATIONS if slot.role is Role.SCRATCH else _BY_SLOT.get(names.kind(slot.name))
+        size = _stream_bytes(step, slot) if kind == STREAMS else stack.nbytes
+        name = slot.name.removeprefix(names.variable("")) or f"({slot.role.name.lower()})"
+        dtype = str(slot.dtype).removeprefix("torch.")
+        found.append(Block(name, kind or OTHER, size, f"{dtype} {list(slot.shape)}"))
+    if arena_bytes is not None:
+        return [*found, Block("Native code's working memory", ACTIVATIONS, arena_bytes)]
+    peak = max((peak_bytes(segment.graph) for segment in step.program.segments), default=0)
+    return [*found, Block("Values alive at once, estimated from the graph", ACTIVATIONS, peak)]
+
+
+def peak_bytes(graph: fx.Graph) -> int:
+    """The most that the results of nodes take at once, if each is freed after its last use."""
+    owner: dict[fx.Node, fx.Node] = {}
+    last_use: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        shares = getattr(node.target, "is_view", False) or node.target is getitem
+        owner[node] = owner[node.all_input_nodes[0]] if shares else node
+        last_use |= {owner[each]: node for each in (node, *node.all_input_nodes)}
+    sizes = {
+        node: sum(tensor.nbytes for tensor in tensors_of(value(node)))
+        for node in calls(graph)
+        if owner[node] is node
+    }
+    freed: Counter[fx.Node] = Counter()
+    for node, size in sizes.items():
+        freed[last_use[node]] += size
+    alive = peak = 0
+    for node in graph.nodes:
+        alive += sizes.get(node, 0)
+        peak = max(peak, alive)
+        alive -= freed[node]
+    return peak
+
+
+def _stream_bytes(step: Step, slot: Slot) -> int:
+    layout = step.layout
+    counts = (layout.iterations, layout.accumulation, layout.replicas)
+    pieces = prod(count for count, stride in zip(counts, slot.steps, strict=True) if stride)
+    return pieces * prod(slot.shape) * slot.dtype.itemsize
