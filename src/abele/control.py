@@ -1,29 +1,30 @@
 """Loops and branches that stay loops and branches in the program, whatever their trip count.
 
-A body is captured once, into a graph of its own, and may use tensors from around it. Each is a cut:
-the runtime runs the body's segments, so a body may hold collectives and host calls. The backward
-pass runs the body again, with the same random numbers, beside its gradient. Outside a capture these
-are ordinary Python loops and branches.
+A body is captured into a graph of its own. It may use tensors from around it, and change those that
+need no gradient; then its Python code runs a second time, with those tensors as its own values.
+Each is a cut: the runtime runs the body's segments, so a body may hold collectives and host calls.
+The backward pass runs the body again, with the same random numbers, beside its gradient. Outside a
+capture these are ordinary Python loops and branches.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from abele.capture import Recorder, active
-from abele.capture.tape import Level
+from abele.capture import Recorder, active, current
+from abele.capture.subgraph import Closure, Subgraph
 from abele.context import step_context
 from abele.errors import CaptureError
-from abele.graph import add_input, ancestors, calls, has_effect, inputs, stand_in, value
-from abele.passes.flow import Branch, Loop
-from abele.passes.simplify import simplify
+from abele.graph import describe, stand_in
+from abele.passes.flow import Branch, Loop, Trips
 
 Tensors = list[Tensor]
 LoopBody = Callable[[Tensor, Tensors, Tensors], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Side = Callable[[], Sequence[Tensor]]
 
 
 def loop(
@@ -42,39 +43,67 @@ def loop(
     recorder = active()
     if recorder is None:
         return _eager_loop(count, body, list(carried), scanned, conditional)
-    kept = len(carried)
-
-    def flat_body(index: Tensor, *rest: Tensor) -> Tensors:
-        context = step_context()
-        with context.generator.varying_with(index) if context else nullcontext():
-            new, results = body(index, [x.clone() for x in rest[:kept]], list(rest[kept:]))
-        _check_alike(
-            "The body of a loop must return values like those that it takes", rest[:kept], new
-        )
-        return [*new, *results]
-
-    examples = [stand_in((), torch.int64), *carried, *(x[0] for x in scanned)]
-    sub = _Subgraph.capture(recorder, flat_body, examples)
-    loop = _CapturedLoop(recorder, sub, count, kept, len(scanned), conditional)
-    results = _Flow.apply(loop, *carried, *scanned, *sub.outside)
-    return list(results[:kept]), list(results[kept:])
+    sub = _capture_trip(recorder, body, carried, [], scanned)
+    if state := sub.changed:
+        sub = _capture_trip(recorder, body, carried, state, scanned)
+    own, kept = len(carried), len(carried) + len(state)
+    captured = _CapturedLoop(sub, Trips(count, kept, len(scanned), conditional))
+    results = _Flow.apply(captured, *carried, *state, *scanned, *sub.outside)
+    _store(state, results[own:kept], [sub])
+    return list(results[:own]), list(results[kept:])
 
 
-def branch(
-    condition: Tensor,
-    then: Callable[[], Sequence[Tensor]],
-    otherwise: Callable[[], Sequence[Tensor]],
-) -> Tensors:
+def branch(condition: Tensor, then: Side, otherwise: Side) -> Tensors:
     """`then()` if the one element of `condition` is true, else `otherwise()`."""
     recorder = active()
     if recorder is None:
         return list(then() if condition else otherwise())
     if condition.numel() != 1:
-        raise CaptureError(f"A condition must have one element, not the shape {condition.shape}.")
-    first, second = (_Subgraph.capture(recorder, side, []) for side in (then, otherwise))
+        raise CaptureError(f"A condition must have one element, not {condition.numel()}.")
+    flag = condition.detach().reshape(()).bool().clone()
+
+    def capture(side: Side, state: Tensors) -> Subgraph:
+        return Subgraph(recorder, lambda: [*side(), *state])
+
+    first, second = subs = [capture(side, []) for side in (then, otherwise)]
     _check_alike("Both sides of a branch must return like values", first.like, second.like)
-    captured = _CapturedBranch(recorder, condition.detach().reshape(()).bool(), first, second)
-    return list(_Flow.apply(captured, *first.outside, *second.outside))
+    own = len(first.results)
+    if state := [*first.changed, *second.changed]:
+        first, second = subs = [capture(side, state) for side in (then, otherwise)]
+    results = _Flow.apply(_CapturedBranch(flag, subs), *first.outside, *second.outside)
+    _store(state, results[own:], subs)
+    return list(results[:own])
+
+
+def _capture_trip(
+    recorder: Recorder,
+    body: LoopBody,
+    carried: Sequence[Tensor],
+    state: Tensors,
+    scanned: Sequence[Tensor],
+) -> Subgraph:
+    """One trip, which carries the values of the tensors in `state` too."""
+    own, kept = len(carried), len(carried) + len(state)
+
+    def trip(index: Tensor, *rest: Tensor) -> Tensors:
+        for tensor, held in zip(state, rest[own:kept], strict=True):
+            tensor.copy_(held.detach())
+        context = step_context()
+        with context.generator.varying_with(index) if context else nullcontext():
+            new, results = body(index, [x.clone() for x in rest[:own]], list(rest[kept:]))
+        _check_alike("A loop's body must return values like those that it takes", rest[:own], new)
+        return [*new, *state, *results]
+
+    slices = [stand_in(tuple(x.shape[1:]), x.dtype) for x in scanned]
+    return Subgraph(recorder, trip, stand_in((), torch.int64), *carried, *state, *slices)
+
+
+def _store(state: Tensors, values: Sequence[Tensor], subs: Sequence[Subgraph]) -> None:
+    """Make the changes that the bodies made to tensors from around them."""
+    if any(len(sub.changed) > len(state) for sub in subs):
+        raise CaptureError("A loop or branch must change the same tensors each time that it runs.")
+    for tensor, new in zip(state, values, strict=True):
+        tensor.copy_(new.detach())
 
 
 def _eager_loop(
@@ -97,95 +126,8 @@ def _eager_loop(
 
 
 def _check_alike(rule: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
-    kinds = [[f"{x.dtype}{list(x.shape)}" for x in side] for side in (first, second)]
-    if kinds[0] != kinds[1]:
-        raise CaptureError(f"{rule}, but one has {kinds[0]} and the other {kinds[1]}.")
-
-
-@dataclass
-class _Subgraph:
-    """A body's graph, which holds its gradient too if gradients were on."""
-
-    level: Level
-    arguments: list[fx.Node]
-    results: list[fx.Node]
-    effects: list[fx.Node]
-    outside: Tensors
-    """The tensors from around it that want a gradient."""
-    seeds: list[fx.Node]
-    """A placeholder for the gradient of each result."""
-    grads: list[fx.Node]
-    """The gradient of each argument, then of each tensor from outside."""
-
-    @property
-    def like(self) -> Tensors:
-        return [value(node) for node in self.results]
-
-    @classmethod
-    def capture(cls, recorder: Recorder, function: Any, examples: Sequence[Tensor]) -> "_Subgraph":
-        level, wanted = Level(), torch.is_grad_enabled()
-        recorder.tape.levels.append(level)
-        try:
-            arguments = [recorder.input_like(x) for x in examples]
-            nodes = [recorder.node(x) for x in arguments]
-            for x in arguments:
-                x.requires_grad_(wanted and x.is_floating_point())
-            results = [x.clone() for x in function(*arguments)]
-            effects = [node for node in calls(level.graph) if has_effect(node)]
-            outside = list(level.differentiable.values()) if wanted else []
-            sub = cls(level, nodes, [recorder.node(x) for x in results], effects, outside, [], [])
-            if wanted:
-                seeds = [recorder.input_like(x) for x in results]
-                sub.seeds = [recorder.node(x) for x in seeds]
-                grads = _gradients(results, seeds, arguments, outside)
-                sub.grads = [recorder.node(x) for x in grads]
-        finally:
-            recorder.tape.levels.pop()
-        return sub
-
-    def forward(self, results: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
-        return self._extract(self.arguments, results, self.effects)
-
-    def backward(self, arguments: Sequence[fx.Node], results: Sequence[fx.Node]) -> Any:
-        effects = [n for n in calls(self.level.graph) if has_effect(n) and n not in self.effects]
-        return self._extract(arguments, results, effects)
-
-    def _extract(
-        self, arguments: Sequence[fx.Node], results: Sequence[fx.Node], effects: Sequence[fx.Node]
-    ) -> tuple[fx.Graph, list[fx.Node]]:
-        """A graph of `arguments` and then of the outer nodes that are returned with it."""
-        needed = ancestors([*results, *effects])
-        borrowed = {outer: own for outer, own in self.level.borrowed.items() if own in needed}
-        graph = fx.Graph()
-        copies = {node: add_input(graph, value(node)) for node in [*arguments, *borrowed.values()]}
-        for node in calls(self.level.graph):
-            if node in needed:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(tuple(copies[node] for node in results))
-        assert len(inputs(graph)) == len(arguments) + len(borrowed)
-        return graph, list(borrowed)
-
-
-def _gradients(
-    results: Tensors, seeds: Sequence[Tensor], own: Sequence[Tensor], outside: Tensors
-) -> Tensors:
-    """The gradients of `own` and `outside` within the body alone; zeros where there are none."""
-    pairs = [(x, seed) for x, seed in zip(results, seeds, strict=True) if x.requires_grad]
-    wanted = [x for x in (*own, *outside) if x.requires_grad]
-    found: dict[int, Tensor | None] = {}
-    with ExitStack() as hooks:
-        # One tensor from outside may be computed from another. That path is not the body's.
-        for x in outside:
-            if x.grad_fn is not None:
-                hooks.enter_context(x.grad_fn.register_prehook(lambda gs: (None,) * len(gs)))
-        if pairs and wanted:
-            total = torch.stack([(x * seed).sum().float() for x, seed in pairs]).sum()
-            grads = torch.autograd.grad(total, wanted, allow_unused=True, retain_graph=True)
-            found = dict(zip(map(id, wanted), grads, strict=True))
-    return [
-        torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad
-        for x in (*own, *outside)
-    ]
+    if describe(first) != describe(second):
+        raise CaptureError(f"{rule}, but they are {describe(first)} and {describe(second)}.")
 
 
 class _Flow(torch.autograd.Function):
@@ -200,83 +142,50 @@ class _Flow(torch.autograd.Function):
         return None, *(grad if needed else None for grad, needed in results)
 
 
+def _record(target: Loop | Branch, arguments: Sequence[Tensor]) -> Tensors:
+    results: Tensors = current().call(target, arguments, target.like)
+    return results
+
+
 @dataclass
 class _CapturedLoop:
-    recorder: Recorder
-    sub: _Subgraph
-    count: int
-    carried: int
-    scanned: int
-    conditional: bool
+    sub: Subgraph
+    trips: Trips
+    stacks: Tensors = field(default_factory=list)
+    """What each trip started from, for the backward pass."""
 
     def forward(self, *tensors: Tensor) -> Tensors:
-        sub, kept, own = self.sub, self.carried, self.carried + self.scanned
-        # What each trip started from is stacked for the backward pass, if there will be one.
-        saved = (
-            sub.arguments[1 : 1 + kept]
-            if any(x.requires_grad for x in tensors) and sub.seeds
-            else []
-        )
-        graph, outer = sub.forward([*sub.results, *saved])
-        target = Loop(
-            self._simplified(graph), self.count, kept, self.scanned, conditional=self.conditional
-        )
-        results = self._call(target, tensors[:own], outer)
-        self.stacks = [
-            *results[len(sub.results) :],
-            *(x.detach().clone() for x in tensors[kept:own]),
-        ]
+        sub, kept, own = self.sub, self.trips.carried, self.trips.carried + self.trips.scanned
+        differentiated = sub.seeds and any(x.requires_grad for x in tensors)
+        saved = sub.arguments[1 : 1 + kept] if differentiated else []
+        graph, borrowed = sub.forward([*sub.results, *saved])
+        results = _record(Loop(graph, self.trips), [*tensors[:own], *borrowed])
+        self.stacks = [*results[len(sub.results) :], *(x.clone() for x in tensors[kept:own])]
         return results[: len(sub.results)]
 
     def backward(self, *grads: Tensor) -> Tensors:
-        sub, kept, own = self.sub, self.carried, self.carried + self.scanned
+        sub, kept = self.sub, self.trips.carried
         index, *arguments = sub.arguments
-        grad_own, grad_outside = sub.grads[1 : 1 + own], sub.grads[1 + own :]
-        graph, outer = sub.backward(
-            [index, *sub.seeds[:kept], *arguments, *sub.seeds[kept:]], [*grad_own, *grad_outside]
+        graph, borrowed = sub.backward(
+            [index, *sub.seeds[:kept], *arguments, *sub.seeds[kept:]], sub.grads[1:]
         )
         stacks = [*self.stacks, *grads[kept:]]
-        target = Loop(
-            self._simplified(graph),
-            self.count,
-            kept,
-            len(stacks),
-            len(grad_outside),
-            self.conditional,
-            True,
-        )
-        return self._call(target, [*grads[:kept], *stacks], outer)
-
-    def _simplified(self, graph: fx.Graph) -> fx.Graph:
-        with self.recorder.paused():
-            return simplify(graph)
-
-    def _call(self, target: Loop, tensors: Sequence[Tensor], outer: list[fx.Node]) -> Tensors:
-        arguments = [*tensors, *map(self.recorder.adopt, outer)]
-        results: Tensors = self.recorder.call(target, arguments, target.like)
-        return results
+        trips = self.trips._replace(scanned=len(stacks), summed=len(sub.outside), reverse=True)
+        return _record(Loop(graph, trips), [*grads[:kept], *stacks, *borrowed])
 
 
 @dataclass
 class _CapturedBranch:
-    recorder: Recorder
-    condition: Tensor
-    first: _Subgraph
-    second: _Subgraph
+    flag: Tensor
+    subs: Sequence[Subgraph]
 
     def forward(self, *_: Tensor) -> Tensors:
-        sides = [sub.forward(sub.results) for sub in (self.first, self.second)]
-        return self._call(sides, [], joined=True)
+        return self._call([sub.forward(sub.results) for sub in self.subs], [], joined=True)
 
     def backward(self, *grads: Tensor) -> Tensors:
-        sides = [sub.backward(sub.seeds, sub.grads) for sub in (self.first, self.second)]
+        sides = [sub.backward(sub.seeds, sub.grads) for sub in self.subs]
         return self._call(sides, grads, joined=False)
 
-    def _call(self, sides: list[Any], shared: Sequence[Tensor], joined: bool) -> Tensors:
-        with self.recorder.paused():
-            target = Branch([simplify(graph) for graph, _ in sides], joined)
-        arguments = [self.condition]
-        for _, outer in sides:
-            arguments += [*shared, *map(self.recorder.adopt, outer)]
-        results: Tensors = self.recorder.call(target, arguments, target.like)
-        return results
+    def _call(self, sides: list[Closure], shared: Sequence[Tensor], joined: bool) -> Tensors:
+        arguments = [x for side in sides for x in (*shared, *side.borrowed)]
+        return _record(Branch([side.graph for side in sides], joined), [self.flag, *arguments])

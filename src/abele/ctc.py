@@ -1,4 +1,4 @@
-"""Beam search over the outputs of a model that was trained with the CTC loss."""
+"""Connectionist temporal classification: the loss for lengths that vary, and beam search."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,38 @@ from torch import Tensor
 
 from abele.errors import Fault
 from abele.ops import define
+
+
+@define(
+    "ctc_loss(Tensor log_p, Tensor labels, Tensor lengths, Tensor label_counts, int blank, "
+    "bool zero_infinity) -> (Tensor, Tensor)",
+    lambda log_p, *_: (log_p.new_empty(log_p.shape[1]), log_p.new_empty(log_p.shape)),
+)
+def loss_and_slope(
+    log_p: Tensor,
+    labels: Tensor,
+    lengths: Tensor,
+    label_counts: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient. Torch's own operator has a shape that the data decides."""
+    aten = torch.ops.aten
+    wide = log_p.to(torch.promote_types(log_p.dtype, torch.float32))
+    if labels.dim() == 1:
+        used = labels[: int(label_counts.sum())]
+    else:
+        used = labels[torch.arange(labels.shape[1]) < label_counts.view(-1, 1)]
+    if not ((used >= 0) & (used < log_p.shape[2])).all():
+        raise Fault(f"A CTC label is out of range: it must be from 0 to {log_p.shape[2] - 1}.")
+    given = (wide, labels, lengths.view(-1).tolist(), label_counts.view(-1).tolist())
+    try:
+        loss, log_alpha = aten._ctc_loss.default(*given, blank, zero_infinity)
+    except RuntimeError as error:
+        raise Fault(f"The arguments of the CTC loss do not fit together: {error}") from None
+    seed = torch.ones_like(loss)
+    slope = aten._ctc_loss_backward.default(seed, *given, loss, log_alpha, blank, zero_infinity)
+    return loss.to(log_p.dtype), slope.to(log_p.dtype)
 
 
 class _Beams(NamedTuple):

@@ -142,6 +142,11 @@ def tensors_of(item: Any) -> Iterator[Any]:
             yield from tensors_of(part)
 
 
+def describe(tensors: Sequence[Tensor]) -> str:
+    """The dtypes and shapes of `tensors`, for comparing them and for messages."""
+    return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in tensors)})"
+
+
 def frozen(item: Any, leaf: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
     """A hashable form of operator arguments, in which 1, 1.0 and True differ, as do 0.0, -0.0."""
     if isinstance(item, list | tuple):

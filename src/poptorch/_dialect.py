@@ -4,31 +4,30 @@ Integers that the model sees as int32 are held as int64. So every operator accep
 and one that outgrows 32 bits is an error on its way out rather than a wrapped number.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import reduce
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from abele import ops, torch_private
-from abele.capture import Traced, current
-from abele.graph import Rules, map_tensors, rule_table, tensors_of
-from abele.passes.guards import checked
-from abele.recurrent import RECURRENT
+from abele.capture import Traced, checkpoint, current
+from abele.graph import map_tensors, tensors_of
 from poptorch._losses import LOSS_FUNCTIONS, Losses
+from poptorch._promotion import call_mixed
+from poptorch._structures import rebuild
+from poptorch._substitutes import DEVICE, substitutes
 
-_IPU, _CPU = torch.device("ipu", 0), torch.device("cpu")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CPU = torch.device("cpu")
 _HELD = {torch.float64: torch.float32, torch.int32: torch.int64}
 
 _dialect: ContextVar["Dialect | None"] = ContextVar("dialect", default=None)
-
-_SUBSTITUTES: Rules = dict(RECURRENT)
-_substitute = rule_table(_SUBSTITUTES)
 
 
 def current_dialect() -> "Dialect | None":
@@ -60,47 +59,100 @@ def returned(tensor: Tensor, name: str) -> Tensor:
     return ops.guard(narrow, narrow == tensor, message)
 
 
-class Dialect(TorchFunctionMode):
-    """`twins` maps the `id` of each parameter and buffer to the tensor that stands for it."""
+def one_operation(function: Function) -> Function:
+    """Make the dialect apply to the arguments and results of `function`, and not to its body."""
 
-    def __init__(self, twins: Mapping[int, Tensor]):
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if isRunningOnIpu() and has_torch_function_unary(None):
+            return handle_torch_function(call, (), *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+@contextmanager
+def _in_force(dialect: "Dialect | None") -> Iterator[None]:
+    token = _dialect.set(dialect)
+    try:
+        yield
+    finally:
+        _dialect.reset(token)
+
+
+class Dialect(TorchFunctionMode):
+    """`twins` pairs each parameter and buffer with the tensor that stands for it."""
+
+    def __init__(self, twins: Iterable[tuple[Tensor, Any]], strided_groups: bool = False):
         super().__init__()
         self.losses = Losses()
-        self._twins = dict(twins)
-        self._alive: list[Tensor] = []
+        self._substitutes = substitutes(strided_groups)
+        self._hosts: dict[int, Tensor] = {}
+        self._known: set[int] = set()
+        for real, twin in twins:
+            self._pair(real, twin)
 
     @contextmanager
     def speaking(self) -> Iterator[None]:
-        token = _dialect.set(self)
-        try:
-            with torch_private.unvalidated_distributions(), self:
-                yield
-        finally:
-            _dialect.reset(token)
+        with (
+            _in_force(self),
+            torch_private.unvalidated_distributions(),
+            torch_private.checkpoints_marked(checkpoint),
+            self,
+        ):
+            yield
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Let code use the module's own tensors, although their twins are in their places."""
+        with _in_force(None), _OnHost(self._hosts):
+            yield
 
     def twin(self, tensor: Tensor) -> Tensor:
         """What the model computes with in place of `tensor`."""
+        recorder = current()
         if isinstance(tensor, Traced):
-            return tensor
-        if id(tensor) not in self._twins:
-            self._alive.append(tensor)
-            self._twins[id(tensor)] = held(current().traced(tensor))
-        return self._twins[id(tensor)]
+            return tensor if tensor.tape is recorder.tape else recorder.traced(tensor)
+        if id(tensor) not in self._known:
+            with recorder.paused():
+                converted = held(tensor)
+            self._pair(tensor, recorder.traced(converted))
+        return recorder.traced(tensor)
+
+    def _pair(self, real: Tensor, twin: Traced) -> None:
+        current().substitute(real, twin)
+        self._known.add(id(real))
+        self._hosts[id(twin)] = real
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == DEVICE and not isinstance(args[0], Traced):
+            return _CPU
         args, kwargs = map_tensors(self.twin, (args, kwargs or {}))
         if func is not Tensor.view:  # It would reinterpret the bits as another dtype.
             args = tuple(_translated(item, func is Tensor.to) for item in args)
             kwargs = {key: _translated(item, key == "device") for key, item in kwargs.items()}
+        result = call_mixed(func, partial(self._call, func), args, kwargs)
         if func in LOSS_FUNCTIONS:
-            args, kwargs = _promoted((args, kwargs))
-            return self.losses.mark(func(*args, **kwargs))
-        result = _SUBSTITUTES[func](*args, **kwargs) if func in _SUBSTITUTES else NotImplemented
-        if result is NotImplemented:
-            result = func(*args, **kwargs)
-        if func is not Tensor.view and any(x.dtype in _HELD for x in tensors_of(result)):
-            return map_tensors(held, result)
+            return self.losses.mark(result)
+        if any(x.dtype in _HELD for x in tensors_of(result)):
+            return rebuild(result, map(held, tensors_of(result)))
         return result
+
+    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for table in self._substitutes:
+            if func in table and (result := table[func](*args, **kwargs)) is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+
+class _OnHost(TorchFunctionMode):
+    def __init__(self, hosts: dict[int, Tensor]):
+        super().__init__()
+        self._hosts = hosts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(lambda x: self._hosts.get(id(x), x), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _translated(item: Any, may_name_device: bool) -> Any:
@@ -108,47 +160,3 @@ def _translated(item: Any, may_name_device: bool) -> Any:
         return held_dtype(item)
     is_device = isinstance(item, torch.device) or (may_name_device and isinstance(item, str))
     return _CPU if is_device else item
-
-
-def _promoted(arguments: Any) -> Any:
-    """The arguments with all their floating-point tensors in one dtype."""
-    dtypes = [x.dtype for x in tensors_of(arguments) if x.is_floating_point()]
-    if len(set(dtypes)) < 2:
-        return arguments
-    dtype = reduce(torch.promote_types, dtypes)
-    return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, arguments)
-
-
-def _getter(name: str) -> Callable[..., Any]:
-    getter: Callable[..., Any] = getattr(Tensor, name).__get__
-    return getter
-
-
-_SUBSTITUTES[_getter("device")] = lambda x: _IPU
-_SUBSTITUTES[_getter("is_ipu")] = lambda x: True
-_SUBSTITUTES[_getter("dtype")] = lambda x: torch.int32 if x.dtype == torch.int64 else x.dtype
-_SUBSTITUTES[Tensor.ipu] = lambda x, *args, **kwargs: x
-_SUBSTITUTES[Tensor.int] = Tensor.long
-_SUBSTITUTES[Tensor.double] = Tensor.float
-for _name in ("tolist", "numpy", "__repr__", "__format__"):
-    _SUBSTITUTES[getattr(Tensor, _name)] = getattr(Traced, _name)
-
-
-@_substitute(vars(Tensor.__base__)["data"].__set__)
-def _set_data(x: Tensor, new: Tensor) -> None:
-    with torch.no_grad():
-        x.copy_(new)
-
-
-@_substitute(functional.linear)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return functional.linear(*_promoted((input, weight, bias))).to(input.dtype)
-
-
-@_substitute(functional.one_hot)
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
-    if num_classes < 0:
-        labels = current().data_of(tensor, "one_hot without num_classes")
-        num_classes = max(labels.flatten().tolist()) + 1
-    current().tape.origin = current().origins.here()
-    return (checked(tensor, num_classes).unsqueeze(-1) == torch.arange(num_classes)).long()

@@ -16,6 +16,7 @@ __all__ = [
     "Recorder",
     "Traced",
     "active",
+    "checkpoint",
     "constant_value",
     "current",
     "rewrite",
@@ -46,8 +47,7 @@ def rewrite(graph: fx.Graph, rules: Rules) -> fx.Graph:
         if isinstance(first, fx.Node) and isinstance(copies[first], list | tuple):
             copies[node] = copies[first][node.args[1]]
         elif node.target in rules:
-            origin = Origin(node.meta.get("scope", ""), node.meta.get("source", ""))
-            with recorder.recording(), torch.no_grad(), recorder.origins.fixed(origin):
+            with recorder.recording(), torch.no_grad(), recorder.origins.fixed(Origin.of(node)):
                 args, kwargs = fx.map_arg(
                     (node.args, node.kwargs), lambda source: recorder.adopt(copies[source])
                 )
@@ -60,6 +60,14 @@ def rewrite(graph: fx.Graph, rules: Rules) -> fx.Graph:
 def constant_value(tensor: Tensor) -> Tensor | None:
     """The values of `tensor`, unless it is being captured and depends on an input or on state."""
     return current().constant_value(tensor) if isinstance(tensor, Traced) else tensor
+
+
+def checkpoint() -> None:
+    """Let the backward pass start from the values that exist now, and compute the others again."""
+    recorder = active()
+    # The body of a loop or branch is computed again anyway.
+    if recorder is not None and len(recorder.tape.levels) == 1 and torch.is_grad_enabled():
+        recorder.tape.stretch += 1
 
 
 def scope(name: str) -> AbstractContextManager[None]:

@@ -46,6 +46,16 @@ def functional_twin(operator: Operator) -> Operator | None:
     return None
 
 
+def twin_options(operator: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for the twin. A reduction into `out` works in the dtype of that."""
+    written = {name for _, name in written_arguments(operator)}
+    options = {name: item for name, item in kwargs.items() if name not in written}
+    takes_dtype = any(a.name == "dtype" and a.kwarg_only for a in schema(operator).arguments)
+    if takes_dtype and "out" in written and options.get("dtype") is None:
+        options["dtype"] = kwargs["out"].dtype
+    return options
+
+
 class OnCopies(Opaque):
     """Runs an operator on copies of what it changes, and returns its results and those copies."""
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
 
+from torch import fx
+
 from abele import torch_private
 
 _NOT_THE_USER = {"torch", "abele", "poptorch", "popart", "popdist", "contextlib", "functools"}
@@ -14,6 +16,12 @@ _NOT_THE_USER = {"torch", "abele", "poptorch", "popart", "popdist", "contextlib"
 class Origin(NamedTuple):
     scope: str = ""
     source: str = ""
+    recomputed: bool = False
+    """Whether the operator repeats an earlier one on purpose, so that the two are never merged."""
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Origin":
+        return cls(**{name: node.meta[name] for name in cls._fields if name in node.meta})
 
     def __str__(self) -> str:
         """A phrase to follow the subject of a message, such as " in layer 'fc' at net.py:12"."""

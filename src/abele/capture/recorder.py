@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from operator import getitem
 from typing import Any
 
@@ -36,7 +37,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _left_over()
+        return func(*map_tensors(_outlived, args), **map_tensors(_outlived, kwargs or {}))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"tensor(<unavailable>, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -57,10 +58,14 @@ class Traced(Tensor):
         return self.view_record.root.changes > 0
 
     def tolist(self) -> Any:
-        return current().data_of(self, ".tolist()").tolist()
+        return self._data(".tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return current().data_of(self, ".numpy()").numpy()
+        return self._data(".numpy()").numpy()
+
+    def _data(self, reader: str) -> Tensor:
+        recorder = active()
+        return _outlived(self) if recorder is None else recorder.data_of(self, reader)
 
 
 def active() -> "Recorder | None":
@@ -73,6 +78,17 @@ def current() -> "Recorder":
     if recorder is None:
         raise _left_over()
     return recorder
+
+
+def _outlived(tensor: Tensor) -> Tensor:
+    """The values of a tensor that a cache has kept from an earlier capture, if it is a constant."""
+    if not isinstance(tensor, Traced):
+        return tensor
+    tape = tensor.tape
+    if tensor.level in tape.levels and tape.is_static(node := tensor.view_record.read(tape)):
+        values: Tensor = tape.evaluate(node)
+        return values
+    raise _left_over()
 
 
 def _left_over() -> CaptureError:
@@ -89,7 +105,7 @@ class Recorder(torch_private.DispatchMode):
         super().__init__()
         self.tape = Tape()
         self.origins = Origins()
-        self._rules = (*rules, CANONICAL)
+        self._rules = [*rules, CANONICAL]
         self._applying: list[tuple[int, Operator]] = []
         self._lifted: dict[int, tuple[Tensor, Traced]] = {}
 
@@ -107,6 +123,46 @@ class Recorder(torch_private.DispatchMode):
         """Let torch work on real tensors."""
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             yield
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Run the user's code as if no capture were going on."""
+        _thread.recorder = None
+        try:
+            with torch_private.without_dispatch_modes():
+                yield
+        finally:
+            _thread.recorder = self
+
+    @contextmanager
+    def applying(self, rules: Rules) -> Iterator[None]:
+        """Try one more table of rules, after the others."""
+        self._rules.append(rules)
+        try:
+            yield
+        finally:
+            self._rules.pop()
+
+    @contextmanager
+    def body(self) -> Iterator[Level]:
+        """Record into a graph of its own. Changes to tensors from outside it are undone after."""
+        with self.tape.writing([*self.tape.levels, Level()]) as level:
+            try:
+                yield level
+            finally:
+                for root, original in level.originals.items():
+                    root.write(self.tape, original)
+
+    def changed_from_outside(self) -> list[Tensor]:
+        """An alias of each tensor from outside the innermost body that the body has changed."""
+        level = self.tape.levels[-1]
+        if any(tensor.requires_grad for tensor in level.written):
+            raise CaptureError(
+                f"A loop or branch{self.origins.here()} changes a tensor from outside it that has "
+                "a gradient. Pass the tensor to the body as an input and return its new value."
+            )
+        with self.paused(), self.tape.writing(self.tape.levels[:-1]):
+            return [self._wrap(root) for root in level.originals]
 
     def input(self, shape: Sequence[int], dtype: torch.dtype) -> Traced:
         """A new placeholder of the innermost graph."""
@@ -131,6 +187,10 @@ class Recorder(torch_private.DispatchMode):
         """`tensor`, or for a real one the constant that stands for it."""
         with self.paused():
             return self._lift(tensor)
+
+    def substitute(self, real: Tensor, twin: Traced) -> None:
+        """Record `twin` wherever an operator is given `real`."""
+        self._lifted[id(real)] = real, twin
 
     def call(self, target: Any, args: Sequence[Any], like: Any) -> Any:
         """Record `target(*args)` as one node, whose results are shaped like `like`."""
@@ -178,7 +238,7 @@ class Recorder(torch_private.DispatchMode):
             return self._mutate(operator, args, kwargs)
         args, kwargs = map_tensors(self._lift, (args, kwargs))
         if operator is aten.lift_fresh.default:
-            return self._wrap(args[0].view_record)
+            return self._wrap(View(args[0].view_record.layout, self._node(args[0])))
         if operator.is_view or operator is aten._unsafe_view.default:
             return self._wrap(self._seen(args[0]).derive(operator, args[1:], kwargs))
         if _depends_on_data(operator, kwargs):
@@ -243,10 +303,10 @@ class Recorder(torch_private.DispatchMode):
             may_run = operator.namespace == "aten"
             result, *fresh = self._record(mutation.OnCopies(operator), lifted, options, may_run)
         else:
-            names = {name for _, name in mutation.written_arguments(operator)}
-            options = {name: item for name, item in kwargs.items() if name not in names}
-            result = fresh = self._dispatch(twin, args, options)
+            result = fresh = self._dispatch(twin, args, mutation.twin_options(operator, kwargs))
         for target, new in zip(tensors_of(targets), list(tensors_of(fresh)), strict=True):
+            if target.shape != new.shape and any(target is item for item in kwargs.values()):
+                self._become(target, self._resized(target, new.shape))
             self._assign(self._lift(target), new)
         returns = torch_private.schema(operator).returns
         if returns and all(item.alias_info is not None for item in returns):
@@ -255,20 +315,23 @@ class Recorder(torch_private.DispatchMode):
 
     def _new_geometry(
         self, operator: Operator, twin: Operator | None, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Traced:
-        result: Traced
-        if operator is aten.resize_.default and args[0].numel() == 0:
-            result = self._dispatch(aten.new_zeros.default, args[:2], {})
-        elif operator is aten.resize_.default:
-            result = self._dispatch(aten.view.default, args[:2], {})
-        elif twin is not None and twin.is_view:
-            result = self._dispatch(twin, args, kwargs)
-        else:
+    ) -> Any:
+        if operator in (aten.resize_.default, aten.resize_as_.default):
+            return self._resized(args[0], getattr(args[1], "shape", args[1]))
+        if twin is None or not twin.is_view:
             raise CaptureError(
                 f"{torch_private.operator_name(operator)}{self.tape.origin} replaces a tensor's "
                 "memory, which a compiled model cannot do. Use copy_ or make a new tensor."
             )
-        return result
+        return self._dispatch(twin, args, kwargs)
+
+    def _resized(self, tensor: Tensor, shape: Sequence[int]) -> Any:
+        """A view of the first elements of `tensor`, or a copy with zeros after them."""
+        with self:
+            flat, missing = tensor.view(-1), prod(shape) - tensor.numel()
+            if missing > 0:
+                flat = torch.cat([flat, flat.new_zeros(missing)])
+            return flat[: prod(shape)].view(shape)
 
     def _become(self, tensor: Tensor, other: Traced) -> None:
         traced = self._lift(tensor)
@@ -282,29 +345,29 @@ class Recorder(torch_private.DispatchMode):
             )
         new = self._dispatch(aten._to_copy.default, (new,), {"dtype": target.dtype})
         if new.shape != target.shape:
-            if target.numel() != 0:
-                raise RuntimeError(
-                    f"output with shape {list(target.shape)} doesn't match the broadcast shape "
-                    f"{list(new.shape)}"
-                )
-            self._become(target, self._lift(new))
-            return
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+                f"{list(new.shape)}"
+            )
+        level, root = self.tape.levels[-1], target.view_record.root
+        if (original := root.read(self.tape)).graph is not level.graph:
+            level.originals[root] = original
+        if root in level.originals:
+            level.written.append(target)
         target.view_record.write(self.tape, self._node(self._lift(new)))
 
     def _lift(self, tensor: Tensor) -> Traced:
-        if isinstance(tensor, Traced):
-            if tensor.tape is not self.tape:
-                raise _left_over()
+        if isinstance(tensor, Traced) and tensor.tape is self.tape:
             return tensor
-        known = self._lifted.get(id(tensor))
-        if known is None or known[1].level not in self.tape.levels:
-            layout = torch.empty_like(tensor, device="meta", requires_grad=False)
-            known = tensor, self._wrap(View(layout, self.tape.constant(tensor)))
-            self._lifted[id(tensor)] = known
-        return known[1]
+        if id(tensor) not in self._lifted:
+            values = _outlived(tensor)
+            layout = torch.empty_like(values, device="meta", requires_grad=False)
+            with self.tape.writing(self.tape.levels[:1]):
+                self.substitute(tensor, self._wrap(View(layout, self.tape.constant(values))))
+        return self._lifted[id(tensor)][1]
 
     def _seen(self, tensor: Traced) -> View:
-        """The view behind `tensor`, noting for each open body that it used a tensor from outside."""
+        """The view behind `tensor`, noting which open bodies use it from outside."""
         view = tensor.view_record
         if tensor.requires_grad:
             for level in reversed(self.tape.levels):
@@ -325,9 +388,8 @@ class Recorder(torch_private.DispatchMode):
 def _depends_on_data(operator: Operator, kwargs: dict[str, Any]) -> bool:
     if _NEEDS_DATA.isdisjoint(operator.tags):
         return False
-    # The first two are tagged for arguments (a mask, a tensor of lengths) that rules remove.
-    fixed = operator in (aten.index.Tensor, aten._ctc_loss.default)
-    return not fixed and kwargs.get("output_size") is None
+    # Indexing is tagged for its masks, which a rule removes.
+    return operator is not aten.index.Tensor and kwargs.get("output_size") is None
 
 
 def _is_random(operator: Operator) -> bool:

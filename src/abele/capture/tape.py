@@ -1,6 +1,7 @@
 """The graph that a capture is writing, with the graphs of the loops and branches open inside it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import getitem
 from typing import Any
@@ -32,18 +33,33 @@ class Level:
     borrowed: dict[fx.Node, fx.Node] = field(default_factory=dict)
     differentiable: dict[int, Tensor] = field(default_factory=dict)
     """The tensors from outside that it used and that want a gradient, by `id`."""
+    originals: dict[Any, fx.Node] = field(default_factory=dict)
+    """For the root view of each tensor from outside that it changed, what that held before."""
+    written: list[Tensor] = field(default_factory=list)
+    """The tensors through which it made those changes."""
 
 
 class Tape:
     def __init__(self) -> None:
         self.levels = [Level()]
         self.origin = Origin()
+        self.stretch = 0
+        """How many checkpoints have been passed. The start of the backward pass is one."""
         self._static: set[fx.Node] = set()
         self._values: dict[fx.Node, Any] = {}
 
     @property
     def graph(self) -> fx.Graph:
         return self.levels[-1].graph
+
+    @contextmanager
+    def writing(self, levels: list[Level]) -> Iterator[Level]:
+        """Add to the last of `levels` for a while."""
+        outer, self.levels = self.levels, levels
+        try:
+            yield levels[-1]
+        finally:
+            self.levels = outer
 
     def is_open(self, node: fx.Node) -> bool:
         """Whether `node` can still be used: it is not inside a body that has ended."""
@@ -66,6 +82,7 @@ class Tape:
         args, options = fx.map_arg((tuple(args), kwargs), self.local)
         val = map_tensors(lambda tensor: stand_in(tuple(tensor.shape), tensor.dtype), like)
         node = add_node(self.graph, target, args, options, val=val, **self.origin._asdict())
+        node.meta["stretch"] = self.stretch
         foldable = isinstance(target, Constant) or target is getitem or _is_pure_aten(node)
         if foldable and all(source in self._static for source in node.all_input_nodes):
             self._static.add(node)

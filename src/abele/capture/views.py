@@ -44,6 +44,8 @@ class View:
         self.root = self
         self.changes = 0
         """For a root, how often it was changed. For a view, that count when `_node` was made."""
+        self.read_only = ""
+        """For a root that must not be changed, why not."""
         self._node = node
         self._parent = self
         self._operator: Any = None
@@ -70,11 +72,8 @@ class View:
     def write(self, tape: Tape, node: fx.Node) -> None:
         """Record that this tensor now holds `node`, which has its shape and dtype."""
         if self is self.root:
-            if self.read(tape).graph is not tape.graph:
-                raise CaptureError(
-                    f"The body of a loop or branch changes a tensor from outside it{tape.origin}. "
-                    "Pass the tensor to the body as an input and return its new value."
-                )
+            if self.read_only:
+                raise CaptureError(f"A tensor is changed in place{tape.origin}. {self.read_only}")
             self._node = node
             self.changes += 1
             return

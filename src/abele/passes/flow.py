@@ -1,7 +1,8 @@
 """The cuts that run a loop or a branch: nodes that hold graphs of their own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
@@ -13,86 +14,107 @@ from abele.runtime.frame import Frame
 RunSteps = Callable[[Steps, Sequence[Place]], None]
 
 
+class Trips(NamedTuple):
+    """How often a loop runs, and how many values it has of each kind."""
+
+    length: int
+    carried: int
+    scanned: int
+    conditional: bool = False
+    """Whether to skip the trips for which a flag is false. That is the first carried value or, in
+    the backward pass of such a loop, the first scanned one."""
+    summed: int = 0
+    reverse: bool = False
+
+
 class Loop(CutTarget):
-    """Runs `body` `count` times.
+    """Runs `body` once for each trip.
 
     The node takes the carried values, the scanned stacks and what else the body reads. The body
     takes the index and the same, with one slice of each stack. It returns the new carried values,
-    then values to stack, then `summed` values to add up; the node returns all three kinds.
-
-    A `conditional` loop skips the trips for which a flag is false. That is the first carried value
-    or, in the backward pass of such a loop, which runs in `reverse`, the first scanned one.
+    then values to stack, then values to sum; the node returns all three kinds.
     """
 
-    def __init__(
-        self,
-        body: fx.Graph,
-        count: int,
-        carried: int,
-        scanned: int,
-        summed: int = 0,
-        conditional: bool = False,
-        reverse: bool = False,
-    ) -> None:
+    def __init__(self, body: fx.Graph, trips: Trips) -> None:
         super().__init__("loop")
-        self.body, self.count, self.conditional, self.reverse = body, count, conditional, reverse
-        self.carried, self.scanned = carried, scanned
+        self.body, self.trips = body, trips
         self.effect = any(map(has_effect, calls(body)))
         results = [value(node) for node in outputs(body)]
-        self.stacked = len(results) - carried - summed
+        stacked = range(trips.carried, len(results) - trips.summed)
         self.like = [
-            stand_in((count, *x.shape), x.dtype) if carried <= i < carried + self.stacked else x
+            stand_in((trips.length, *x.shape), x.dtype) if i in stacked else x
             for i, x in enumerate(results)
         ]
 
     def plan(self, planner: Planner, reads: Sequence[int], writes: Sequence[int]) -> Cut:
-        kept, own = self.carried, self.carried + self.scanned
-        likes: list[Tensor] = [value(node) for node in inputs(self.body)]
-        counter = planner.scratch(likes[0])
-        slices = [planner.scratch(like) for like in likes[1 + kept : 1 + own]]
+        kept, own = self.trips.carried, self.trips.carried + self.trips.scanned
+        arguments = inputs(self.body)
+        index = planner.scratch(value(arguments[0]))
+        slices = [planner.scratch(value(node)) for node in arguments[1 + kept : 1 + own]]
         parts = [planner.scratch(value(node)) for node in outputs(self.body)[kept:]]
         carried = writes[:kept]
-        steps = planner.steps(
-            self.body, [counter, *carried, *slices, *reads[own:]], [*carried, *parts]
-        )
-        count, stacked, reverse = self.count, self.stacked, self.reverse
-        flag = kept if reverse else 0
-        conditional = self.conditional
+        slots = _Slots(index, reads[:kept], carried, reads[kept:own], slices, parts, writes[kept:])
+        reads = [index, *carried, *slices, *reads[own:]]
+        steps = planner.steps(self.body, reads, [*carried, *parts])
+        return Cut("loop", partial(_run_loop, self.trips, slots, steps))
 
-        def run(frame: Frame, places: Sequence[Place], run_steps: RunSteps) -> None:
-            def views(*slots: Sequence[int]) -> dict[Place, list[Any]]:
-                return {
-                    place: [
-                        [frame.piece(slot, place) for slot in row]
-                        for row in zip(*slots, strict=True)
-                    ]
-                    for place in places
-                }
 
-            state, indices = views(carried, reads[:kept]), views([counter])
-            scans, results = views(slices, reads[kept:own]), views(writes[kept:], parts)
-            for place in places:
-                for current, first in state[place]:
-                    current.copy_(first)
-                for whole, _ in results[place]:
-                    whole.zero_()
-            for index in reversed(range(count)) if reverse else range(count):
-                for place in places:
-                    indices[place][0][0].fill_(index)
-                    for part, whole in scans[place]:
-                        part.copy_(whole[index])
-                going = [p for p in places if not conditional or (state[p] + scans[p])[flag][0]]
-                if not going and not reverse:
-                    break
-                if going:
-                    run_steps(steps, going)
-                for place in going:
-                    for whole, part in results[place][:stacked]:
-                        whole[index].copy_(part)
-                    for total, part in results[place][stacked:]:
-                        total.add_(part)
+class _Slots(NamedTuple):
+    index: int
+    initial: Sequence[int]
+    carried: Sequence[int]
+    scanned: Sequence[int]
+    slices: Sequence[int]
+    parts: Sequence[int]
+    wholes: Sequence[int]
 
-        return Cut("loop", run)
+
+class _Traveller:
+    """One replica's way through a loop."""
+
+    def __init__(self, trips: Trips, slots: _Slots, frame: Frame, place: Place) -> None:
+        def pairs(*sides: Sequence[int]) -> list[list[Tensor]]:
+            return [[frame.piece(slot, place) for slot in row] for row in zip(*sides, strict=True)]
+
+        self.place = place
+        self._index = frame.piece(slots.index, place)
+        self._scans = pairs(slots.slices, slots.scanned)
+        results = pairs(slots.wholes, slots.parts)
+        stacked = len(results) - trips.summed
+        self._stacks, self._sums = results[:stacked], results[stacked:]
+        flags = slots.slices if trips.reverse else slots.carried
+        self._flag = frame.piece(flags[0], place) if trips.conditional else None
+        for carried, initial in pairs(slots.carried, slots.initial):
+            carried.copy_(initial)
+        for whole, _ in results:
+            whole.zero_()
+
+    def start(self, index: int) -> bool:
+        """Set out a trip's arguments, and say whether it is to be made."""
+        self._index.fill_(index)
+        for part, whole in self._scans:
+            part.copy_(whole[index])
+        return self._flag is None or bool(self._flag)
+
+    def finish(self, index: int) -> None:
+        for whole, part in self._stacks:
+            whole[index].copy_(part)
+        for total, part in self._sums:
+            total.add_(part)
+
+
+def _run_loop(
+    trips: Trips, slots: _Slots, steps: Steps, frame: Frame, places: Sequence[Place], run: RunSteps
+) -> None:
+    travellers = [_Traveller(trips, slots, frame, place) for place in places]
+    for index in reversed(range(trips.length)) if trips.reverse else range(trips.length):
+        going = [traveller for traveller in travellers if traveller.start(index)]
+        if going:
+            run(steps, [traveller.place for traveller in going])
+        elif not trips.reverse:
+            break
+        for traveller in going:
+            traveller.finish(index)
 
 
 class Branch(CutTarget):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele import ops
+from abele import ctc, ops
 from abele.capture import current
 from abele.graph import Rules, rule_table
 
@@ -30,7 +30,7 @@ def checked(index: Tensor, size: int, *, wraps: bool = False) -> Tensor:
     if wraps:
         index = torch.where(index < 0, index + size, index)
     safe = index.clamp(0, max(size - 1, 0))
-    origin = current().tape.origin
+    origin = current().origins.here()
     message = f"An index{origin} is out of range: it must be from {low} to {size - 1}."
     return ops.guard(safe, safe == index, message)
 
@@ -109,6 +109,21 @@ def _divide(x: Tensor, y: Tensor, *, rounding_mode: str | None) -> Any:
     if rounding_mode is None:
         return NotImplemented
     return aten.div.Tensor_mode(x, _divisor(x, y), rounding_mode=rounding_mode)
+
+
+@_rule(aten._ctc_loss.default, aten._ctc_loss.Tensor)
+def _ctc_loss(
+    log_p: Tensor, labels: Tensor, lengths: Any, counts: Any, blank: int = 0, finite: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The gradient takes the place of the table that torch saves for the backward pass."""
+    lengths, counts = torch.as_tensor(lengths), torch.as_tensor(counts)
+    return ctc.loss_and_slope(log_p, labels.long(), lengths, counts, blank, finite)
+
+
+@_rule(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
+def _ctc_loss_backward(grad: Tensor, *args: Any) -> Tensor:
+    slope: Tensor = args[5]
+    return grad.unsqueeze(1) * slope
 
 
 def _is_mask(index: Tensor | None) -> bool:

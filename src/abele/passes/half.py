@@ -18,7 +18,7 @@ _WIDENED = """
     mm addmm bmm baddbmm addbmm mv addmv dot convolution convolution_backward
     native_batch_norm_backward native_layer_norm_backward native_group_norm_backward
     _scaled_dot_product_flash_attention_for_cpu_backward embedding_dense_backward
-    avg_pool3d avg_pool3d_backward _cdist_forward _cdist_backward _ctc_loss _ctc_loss_backward
+    avg_pool3d avg_pool3d_backward _cdist_forward _cdist_backward
     nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
 """
 _WIDENED_WITH_STATISTICS = """

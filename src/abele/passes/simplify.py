@@ -41,7 +41,8 @@ def _merge(graph: fx.Graph) -> fx.Graph:
             continue
         key: Any = node
         if node.op == "call_function" and not has_effect(node):
-            key = node.target, frozen(fx.map_arg((node.args, node.kwargs), copies.__getitem__))
+            arguments = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            key = node.target, frozen(arguments), node.meta.get("recomputed", False)
         if key not in seen:
             seen[key] = result.node_copy(node, copies.__getitem__)
         copies[node] = seen[key]

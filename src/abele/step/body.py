@@ -14,6 +14,7 @@ from abele.graph import inputs, value
 from abele.passes.guards import GUARDS
 from abele.passes.half import HALF
 from abele.passes.random import RANDOM
+from abele.passes.recompute import recompute
 from abele.passes.simplify import simplify
 from abele.step import names
 
@@ -66,6 +67,6 @@ class Body:
                 self.write(name, tensor)
         with self.recorder.paused():
             self.graph.output(tuple(self.writes.values()))
-            self.graph = simplify(self.graph)
+            self.graph = recompute(simplify(self.graph))
         if settings.debugging(settings.GRAPHS):
             settings.debug(settings.GRAPHS, self.graph)

@@ -1,0 +1,116 @@
+"""The torch functions that mean something else, or need help, in a model that is being compiled.
+
+Each table maps a function to what is called in its place. NotImplemented passes the call on.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from abele import geometry, scattering
+from abele.capture import Traced, current
+from abele.graph import Rules, map_tensors, rule_table
+from abele.packing import PACKED
+from abele.passes.guards import checked
+from abele.recurrent import RECURRENT
+from abele.slicing import SCALAR_INDEXING
+
+_IPU = torch.device("ipu", 0)
+
+_TORCH: Rules = {}
+_substitute = rule_table(_TORCH)
+
+
+def substitutes(strided_groups: bool) -> list[Rules]:
+    """The tables to try in turn. With `strided_groups`, GroupNorm deals its channels out."""
+    strided = {functional.group_norm: _strided_group_norm} if strided_groups else {}
+    return [strided, _TORCH, RECURRENT, PACKED, SCALAR_INDEXING, _extensions()]
+
+
+def _getter(name: str) -> Callable[..., Any]:
+    getter: Callable[..., Any] = getattr(Tensor, name).__get__
+    return getter
+
+
+DEVICE = _getter("device")
+
+_TORCH[DEVICE] = lambda x: _IPU
+_TORCH[_getter("is_ipu")] = lambda x: True
+_TORCH[_getter("dtype")] = lambda x: torch.int32 if x.dtype == torch.int64 else x.dtype
+_TORCH[Tensor.ipu] = lambda x, *args, **kwargs: x
+_TORCH[Tensor.int] = Tensor.long
+_TORCH[Tensor.double] = Tensor.float
+for _name in ("tolist", "numpy", "__repr__", "__format__"):
+    _TORCH[getattr(Tensor, _name)] = getattr(Traced, _name)
+
+
+@_substitute(vars(Tensor.__base__)["data"].__set__)
+def _set_data(x: Tensor, new: Tensor) -> None:
+    with torch.no_grad():
+        x.copy_(new)
+
+
+@_substitute(Tensor.view)
+def _view_bits(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The bits of an integer are those of the int32 that the model sees."""
+    dtype = kwargs.get("dtype", args[0] if args else None)
+    if x.dtype != torch.int64 or not isinstance(dtype, torch.dtype) or dtype.itemsize == 8:
+        return NotImplemented
+    return x.int().view(dtype)
+
+
+@_substitute(functional.one_hot)
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    if num_classes < 0:
+        labels = current().data_of(tensor, "one_hot without num_classes")
+        num_classes = max(labels.flatten().tolist()) + 1
+    return (checked(tensor, num_classes).unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def _strided_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Channel c is in group c mod `num_groups`."""
+    order = torch.arange(input.shape[1]).view(-1, num_groups).t().flatten()
+    weight, bias = map_tensors(lambda x: x[order], (weight, bias))
+    return functional.group_norm(input[:, order], num_groups, weight, bias, eps)[:, order.argsort()]
+
+
+def _scatter(
+    how: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None
+) -> Any:
+    if out is not None:
+        size = out.shape[dim]
+    elif size is None:
+        size = max(current().data_of(index, "A scatter without dim_size").flatten().tolist()) + 1
+    if how == "prod":
+        values = scattering.product(src, index, dim, out, size)
+        return values if out is None else out.copy_(values)
+    values, positions = scattering.extreme(src, index, dim, out, size, how)
+    return values if out is None else out.copy_(values), positions
+
+
+_EXTENSIONS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch_scatter", "scatter_max"): partial(_scatter, "amax"),
+    ("torch_scatter", "scatter_min"): partial(_scatter, "amin"),
+    ("torch_scatter", "scatter_mul"): partial(_scatter, "prod"),
+    ("torch_spline_conv", "spline_basis"): geometry.spline_basis,
+    ("torch_spline_conv", "spline_weighting"): geometry.spline_weighting,
+}
+
+
+def _extensions() -> Rules:
+    """Substitutes for the C++ operators of PyTorch Geometric's libraries, if they are loaded."""
+    return {
+        operator: substitute
+        for (library, name), substitute in _EXTENSIONS.items()
+        if (operator := getattr(getattr(torch.ops, library), name, None)) is not None
+    }
