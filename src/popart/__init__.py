@@ -70,6 +70,7 @@ from popart.graphcore import AiGraphcore
 from popart.graphcore import AiGraphcore as AiGraphcoreOpset1
 from popart.groups import CommGroup, VariableSettings
 from popart.log import Logger, getLogger
+from popart.numerics import NumericsReport
 from popart.opsets import (
     AiOnnxOpset6,
     AiOnnxOpset7,

@@ -58,7 +58,6 @@ class Builder(Annotations):
             files.check_model(model)
         self._start(Draft(model))
         wanted = (opsets or {}).get(ONNX)
-        self._opset = self._draft.opsets().get(ONNX)
         if wanted is not None:
             self._select(wanted)
 

@@ -39,9 +39,7 @@ def save(
     _declare(model, state)
     if outputs is not None:
         _prune(model, outputs, network)
-    for output in model.graph.output:
-        if not output.type.tensor_type.HasField("shape") and output.name in types:
-            output.type.CopyFrom(types[output.name].to_proto())
+    _complete_outputs(model, types, network)
     too_big = sum(map(files.byte_count, model.graph.initializer)) > _ROOM_FOR_WEIGHTS
     if too_big and not files.external_tensors(model):
         model, in_place = files.copy_of(model), False
@@ -93,6 +91,16 @@ def _declare(model: ModelProto, state: Mapping[str, Held]) -> None:
             files.make_external(tensor, files.location(owner), files.UNPLACED)
         if model.ir_version < _FIRST_IR_WITH_PLAIN_INITIALIZERS:
             model.graph.input.append(files.input_for(tensor))
+
+
+def _complete_outputs(model: ModelProto, types: Mapping[str, TensorType], network: Network) -> None:
+    """Give a type to each output that lacks one. Its sizes are open if those of any input are."""
+    is_static = all(each.is_static for each in network.interpreter.inputs.values())
+    for output in model.graph.output:
+        if not output.type.tensor_type.HasField("shape") and output.name in types:
+            dtype, shape = types[output.name]
+            sizes = shape if is_static else ("?",) * len(shape or ())
+            output.type.CopyFrom(TensorType(dtype, sizes).to_proto())
 
 
 def _embed(tensor: TensorProto, held: Held, typed: bool) -> None:

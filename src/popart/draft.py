@@ -31,6 +31,8 @@ class Draft:
             model = ModelProto(ir_version=4, graph={"name": f"BuilderGraph_{next(_graph_numbers)}"})
         self.model, self.graph, self.parent = model, model.graph, parent
         self.root: Draft = parent.root if parent else self
+        self.loaded_opset = self.opsets().get(ONNX)
+        """The standard opset, if the model came with one. It then never changes."""
         self.scopes: list[str] = []
         self.stamps: dict[str, Any] = {}
         """The attributes that every new node gets."""
@@ -116,7 +118,8 @@ class Draft:
         """List a domain in the model. The main graph has the last word on its version."""
         model, domain = self.root.model, "" if domain == ONNX else domain
         entry = next((each for each in model.opset_import if each.domain == domain), None)
-        if entry is not None and (self.parent or entry.version == version):
+        is_fixed = not domain and self.loaded_opset is not None
+        if entry is not None and (self.parent or is_fixed or entry.version == version):
             return
         (entry or model.opset_import.add(domain=domain)).version = version
         if not domain:

@@ -99,6 +99,8 @@ class Trace:
             return Forward(outputs)
         if values[self.loss].numel() != 1:
             raise popart_exception(f"Loss tensor, '{self.loss}', must be a scalar tensor")
+        if not values[self.loss].is_floating_point():
+            raise popart_exception(f"Loss tensor, '{self.loss}', has no gradient. Make it a float.")
         tracked = self._tracked(values) if self.optimizer.auto_scale else []
         return Forward(outputs, values[self.loss], tracked)
 

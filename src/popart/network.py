@@ -1,6 +1,7 @@
 """A session's model: which of its tensors are streamed, trained or frozen, and their shapes."""
 
-from collections.abc import Collection
+import reprlib
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import torch
@@ -47,44 +48,42 @@ class Network:
         text = self._metadata.get(VARIABLE_SETTINGS + id)
         return groups.decode(text) if text else VariableSettings()
 
-    def variables(self, training: bool, constant: bool) -> dict[str, Variable]:
-        """The initializers that are state. The others are compiled in."""
+    def variables(self, changeable: Collection[str]) -> dict[str, Variable]:
+        """The initializers that are state: the `changeable` ones, and any that have to be."""
         interpreter, variables = self.interpreter, {}
         for id, value in interpreter.initializers.items():
             settings = self.settings(id)
             members = settings.groups(self.replicas)
-            may_change = value.is_floating_point() if training else not constant
-            is_state = may_change or len(members) > 1 or id in interpreter.updated
+            is_state = id in changeable or len(members) > 1 or id in interpreter.updated
             if is_state and id in self.needed and id not in interpreter.static:
                 shape = settings.shapeOnReplica(value.shape, self.replicas, id)
                 grouping = tuple(map(tuple, members)) if len(members) > 1 else None
                 variables[id] = Variable(tuple(shape), value.dtype, grouping)
         return variables
 
-    def weights(self, variables: Collection[str], named: Collection[str]) -> list[str]:
-        """Those of `variables` that may be trained. The optimizer asks for the `named` ones."""
-        interpreter = self.interpreter
-        statistics = {
-            id
-            for node in self.nodes
-            if node.op_type == "BatchNormalization"
-            for id in node.input[3:]
-        }
-        floats = [id for id in variables if interpreter.initializers[id].is_floating_point()]
-        weights = [id for id in floats if id not in interpreter.updated | statistics]
-        if interpreter.legacy:
-            return weights
+    def parameters(self, named: Collection[str]) -> set[str]:
+        """The initializers that training may change. The optimizer asks for the `named` ones."""
+        initializers = self.interpreter.initializers
+        floats = {id for id, value in initializers.items() if value.is_floating_point()}
+        if self.interpreter.legacy:
+            return floats
         # Today's exporters store an epsilon or an exponent just as they store a weight.
-        declared = {each.name for each in self.model.graph.input}.union(named)
-        numbers = [
-            id for id in weights if id not in declared and not interpreter.initializers[id].dim()
-        ]
-        if numbers:
+        meant = {each.name for each in self.model.graph.input}.union(named)
+        numbers = {id for id in floats - meant if not initializers[id].dim()}
+        if frozen := sorted(numbers & self.needed - self.interpreter.static):
             _log.warn(
-                f"The scalar initializers {numbers} are taken as constants. "
+                f"The scalar initializers {reprlib.repr(frozen)} are taken as constants. "
                 "To train one, name it in the optimizer's insertSpecific."
             )
-        return [id for id in weights if id not in numbers]
+        return floats - numbers
+
+    def weights(self, variables: Mapping[str, Variable]) -> list[str]:
+        """Those of `variables` that are for an optimizer to update."""
+        norms = [node for node in self.nodes if node.op_type == "BatchNormalization"]
+        buffers = self.interpreter.updated.union(*(node.input[3:] for node in norms))
+        return [
+            id for id, x in variables.items() if x.dtype.is_floating_point and id not in buffers
+        ]
 
     def _input(self, id: str) -> Input:
         declared = self.interpreter.inputs[id]

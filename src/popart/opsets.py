@@ -11,6 +11,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, defs, helper
 
 from abele.onnx import write_tensor
+from abele.onnx.interpreter import LAST_POPART_OPSET
 from popart.checks import check_counts, check_op, check_shape
 from popart.debug import Debug, DebugContext
 from popart.draft import ONNX, Draft
@@ -141,6 +142,8 @@ class _Method:
         inputs, count, debug = map(arguments.pop, ("args", "num_outputs", "debugContext"))
         check_counts(schema.name, "inputs", len(inputs), schema.min_input, schema.max_input)
         check_counts(schema.name, "outputs", count, schema.min_output, schema.max_output)
+        if (loaded := draft.root.loaded_opset) not in (None, self.opset):
+            self._check_means_the_same(loaded, arguments)
         if all(map(draft.knows, inputs[:2])):
             check_op(draft, schema.name, inputs, arguments)
         if not schema.max_input:
@@ -151,6 +154,20 @@ class _Method:
         ]
         ids = draft.add_node((ONNX, schema.name, self.opset), inputs, attributes, count, debug)
         return ids[0] if schema.max_output == schema.min_output == 1 else ids
+
+    def _check_means_the_same(self, opset: int, attributes: Iterable[str]) -> None:
+        """A loaded model keeps its own opset, so that is how a new node will be read."""
+        name = self.schema.name
+        if defs.has(name, opset):
+            schema = defs.get_schema(name, opset)
+            both_old = max(opset, self.opset) <= LAST_POPART_OPSET
+            is_alike = both_old and set(attributes) <= schema.attributes.keys()
+            if is_alike or schema.since_version == self.schema.since_version:
+                return
+        raise popart_exception(
+            f"{name} of opset {self.opset} cannot join a model of opset {opset}, where it differs. "
+            "Load the model without `opsets`, and use builder.aiOnnx."
+        )
 
 
 _method = cache(_Method)

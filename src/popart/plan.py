@@ -1,7 +1,7 @@
 """Everything that making a session works out: the engine's program, its streams and its weights."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from popart.devices import DeviceInfo
 from popart.enums import MeanReductionStrategy, ReductionType
 from popart.errors import popart_exception, popart_runtime_error, translated
 from popart.forward import Trace, subjects
+from popart.log import getLogger
 from popart.network import Network
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
@@ -57,12 +58,12 @@ class Plan:
         placement.check_options(self.options, device, self.is_training)
         self.layout = _layout(self.options, dataflow)
         wanted = [*subjects(dataflow.anchors()), *([loss] if loss else [])]
-        self.network = Network(model, wanted, shapes or InputShapeInfo(), self.layout.replicas)
+        self.network = Network(model, wanted, shapes or InputShapeInfo(), self.layout.all_replicas)
         placement.check_placement(
             self.network.nodes, self.options, device, self.layout.iterations, self.is_training
         )
         self._check_something_is_computed()
-        self.variables = self.network.variables(self.is_training, self.options.constantWeights)
+        self.variables = self.network.variables(self._changeable())
         self.scalars = self._scalars()
         anchors = {id: dataflow.art(id) for id in dataflow.anchors()}
         self.main, self.computed = self._capture(anchors, self._compiled_optimizer())
@@ -131,7 +132,9 @@ class Plan:
             return {}
         layout = self.layout
         divisor = (
-            layout.accumulation * layout.replicas if layout.mean and not layout.running_mean else 1
+            layout.accumulation * layout.all_replicas
+            if layout.mean and not layout.running_mean
+            else 1
         )
         found = rules.scalars(self.optimizer, divisor)
         return {
@@ -143,16 +146,16 @@ class Plan:
     def _compiled_optimizer(self) -> optim.Optimizer | None:
         if self.optimizer is None:
             return None
-        named = {
-            *self.optimizer.specific,
-            *(id for clip in self.optimizer.clips for id in clip.weightIds or ()),
-        }
+        clipped = (id for clip in self.optimizer.clips for id in clip.weightIds or ())
+        named = {*self.optimizer.specific, *clipped}
         if unknown := sorted(named - self.network.interpreter.initializers.keys()):
-            raise popart_exception(
-                f"The optimizer names {unknown}, which the model has no weights for."
-            )
-        weights = self.network.weights(self.variables, self.optimizer.specific)
-        return rules.compiled(self.optimizer, weights, self.options)
+            getLogger("session").warn(f"The optimizer names {unknown}, which are not weights.")
+        return rules.compiled(self.optimizer, self.network.weights(self.variables), self.options)
+
+    def _changeable(self) -> Collection[str]:
+        if self.optimizer is not None:
+            return self.network.parameters(self.optimizer.specific)
+        return () if self.options.constantWeights else self.network.interpreter.initializers
 
     def _capture(
         self, anchors: Mapping[str, AnchorReturnType], optimizer: optim.Optimizer | None
@@ -199,10 +202,12 @@ class Plan:
 
 def _layout(options: SessionOptions, dataflow: DataFlow) -> step.Layout:
     replicas = placement.local_replicas(options)
-    if options.getGlobalReplicationFactor() != replicas:
+    everyone = options.getGlobalReplicationFactor()
+    offset = options.globalReplicaOffset if options.enableDistributedReplicatedGraphs else 0
+    if everyone % replicas or offset % replicas or not 0 <= offset < everyone:
         raise popart_exception(
-            f"globalReplicationFactor is {options.globalReplicationFactor}, but all of a "
-            f"session's {replicas} replicas are in one process. Raise replicatedGraphCount instead."
+            f"globalReplicationFactor {everyone} and the smaller globalReplicaOffset {offset} must "
+            f"be multiples of the {replicas} replicas that each process has."
         )
     strategy = options.meanAccumulationAndReplicationReductionStrategy
     return step.Layout(
@@ -211,4 +216,6 @@ def _layout(options: SessionOptions, dataflow: DataFlow) -> step.Layout:
         replicas,
         mean=options.accumulationAndReplicationReductionType == ReductionType.Mean,
         running_mean=strategy == MeanReductionStrategy.Running,
+        process=offset // replicas,
+        processes=everyone // replicas,
     )

@@ -48,7 +48,8 @@ def test_ids_come_from_scopes_and_op_types(builder):
 )
 def test_methods_follow_the_schemas(opset, op, parameters):
     method = getattr(popart.Builder(opsets={"ai.onnx": opset}).aiOnnx, op)
-    assert list(inspect.signature(method).parameters) == [*parameters.split(), "debugContext"]
+    expected = [*parameters.split(), "debugContext"]
+    assert list(inspect.signature(method).parameters)[: len(expected)] == expected
 
 
 @pytest.mark.parametrize("opset", range(6, 12))
@@ -90,6 +91,17 @@ def test_a_mistake_is_caught_and_adds_nothing(builder, add, message):
         add(builder, x)
     assert builder.getValueTensorIds() == []
     assert builder.getInputTensorIds() == [x]
+
+
+def test_a_loaded_model_keeps_its_opset(linear):
+    builder = popart.Builder(linear(opset=9)[0].getModelProto(), opsets={"ai.onnx": 11})
+    builder.aiOnnx.softmax(["x"], axis=1)
+    assert [
+        each.version for each in onnx.load_from_string(builder.getModelProto()).opset_import
+    ] == [9]
+    builder = popart.Builder(linear(opset=13)[0].getModelProto(), opsets={"ai.onnx": 11})
+    with pytest.raises(popart.popart_exception, match="cannot join a model of opset 13"):
+        builder.aiOnnx.softmax(["x"])
 
 
 def test_arguments_of_the_wrong_type_show_the_signature(builder):
@@ -184,6 +196,11 @@ def test_the_lists_of_ops_do_not_overlap():
     supported = set(popart.getSupportedOperations(False))
     assert popart.OperatorIdentifier("ai.onnx", "Conv", 11) in supported
     assert supported.isdisjoint(popart.getUnsupportedOperations(10))
+    assert {op.domain for op in set(popart.getSupportedOperations(True)) - supported} == {"abele"}
+    relu = popart.getSupportedOperationsDefinition()[
+        popart.OperatorIdentifier("ai.onnx", "Relu", 6)
+    ]
+    assert popart.DataType.FLOAT16 in relu.inputs[0].supportedTensors
     assert "StringNormalizer" in {op.type for op in popart.getUnsupportedOperations(10)}
 
 

@@ -113,11 +113,11 @@ def test_a_replacement_may_change_only_what_is_not_constant(linear, start):
             session.updateOptimizerFromHost(new)
 
 
-def test_values_for_an_unknown_weight_are_an_error(linear, start):
+def test_values_for_an_unknown_weight_get_a_warning(linear, start, capsys):
     optimizer = popart.SGD()
     optimizer.insertSpecific("v", variable(learningRate=1))
-    with pytest.raises(popart.popart_exception, match=r"names \['v'\]"):
-        start(linear()[0], [], LOSS, optimizer)
+    start(linear()[0], [], LOSS, optimizer)
+    assert "names ['v']" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -150,3 +150,25 @@ def test_an_update_that_overflows_is_skipped_and_halves_the_scale(linear, start,
     steps, scales = running.run({"x": np.full((3, 2, 3), size, np.float16)}).values()
     assert (steps.tolist(), scales.tolist()) == ([0, 0, 0], [2**18, 2**17, 2**16])
     np.testing.assert_array_equal(running.weight("w"), w)
+
+
+def test_double_weights_train_with_single_precision_state(linear, start, normal):
+    x, weights = normal(2, 3), []
+    for dtype in (np.float32, np.float64):
+        running = start(linear(dtype)[0], [], LOSS, popart.Adam())
+        running.run({"x": x.astype(dtype)})
+        weights.append(running.weight("w"))
+    assert weights[1].dtype == np.float64
+    np.testing.assert_allclose(*weights, atol=1e-6)
+
+
+def test_a_numerics_report_compares_two_runs(linear, start, normal, tmp_path):
+    builder, x = linear()[0], normal(2, 3)
+    for name, rate in [("a", 0.1), ("b", 0.2)]:
+        running = start(builder, [], LOSS, popart.ConstSGD(rate))
+        running.run({"x": x})
+        running.session.modelToHost(tmp_path / name)
+    first = builder.getModelProto()
+    report = popart.NumericsReport(first, tmp_path / "a", first, tmp_path / "b")
+    assert report.getRelativeErrors() == {"w": pytest.approx(0.5, 1e-4)}
+    assert report.fullReport() == "w: relative error 0.5"

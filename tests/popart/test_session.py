@@ -227,3 +227,13 @@ def test_reports_describe_the_host(linear, start, normal):
     assert running.session.getCycleCount() > 0
     assert "replay" in running.session.getSummaryReport()
     assert running.session.getInfo("Gradient___w") == popart.TensorInfo("FLOAT", [3, 2])
+
+
+def test_unsigned_anchors_are_summed_but_are_no_loss(start, backend):
+    builder = popart.Builder()
+    y = builder.aiOnnx.identity([builder.addInputTensor("UINT32", [1], "x")])
+    assert (
+        start(builder, {y: ART("Sum")}, batches=2).run({"x": np.uint32([2**31, 5])})[y] == 2**31 + 5
+    )
+    with pytest.raises(popart.popart_exception, match="has no gradient"):
+        start(builder, [], y)

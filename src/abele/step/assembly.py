@@ -5,11 +5,12 @@ gradients, a second updates, and a third commits the buffers that the first has 
 
 Replicas share one copy of the weights, moments and accumulators, and the update runs once, unless
 something can tell them apart. Then each has its own, and the update begins with an all-reduce.
+It does so too when other processes hold more replicas.
 """
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,11 +18,12 @@ from torch import Tensor
 
 from abele import optim, settings
 from abele.errors import CaptureError
+from abele.layout import Layout
 from abele.passes.segments import PER_REPLICA, Planner
 from abele.program import Phase, Program, Role, Slot
 from abele.step import names, scaling, training
 from abele.step.body import Body
-from abele.step.model import Accumulated, Forward, Gradient, Keep, Layout, Model, Scaling, Updated
+from abele.step.model import Accumulated, Forward, Gradient, Keep, Model, Scaling, Updated
 
 _capturing = threading.RLock()
 
@@ -54,6 +56,8 @@ class Step:
     """The weights that the loss depends on and the optimizer has a rule for."""
     changed: frozenset[str]
     """The variables that `forward` changes."""
+    grouped: frozenset[str]
+    """The slots of the variables that have groups, and of their moments."""
     captured: tuple[float, float] = (0.0, 0.0)
     """When capture began, by `time.perf_counter`, and the seconds that it took."""
 
@@ -71,7 +75,7 @@ def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None
 class _Assembly:
     def __init__(self, model: Model, layout: Layout, optimizer: optim.Optimizer | None) -> None:
         self.model, self.layout, self.optimizer = model, layout, optimizer
-        self.single = layout.accumulation * layout.replicas == 1
+        self.single = layout.accumulation * layout.all_replicas == 1
         self.private = False
         self.streams: dict[int, Stream] = {}
         self.forward = Forward(())
@@ -81,7 +85,7 @@ class _Assembly:
 
     def build(self) -> Step:
         layout = self.layout
-        first = Body(layout.replicas)
+        first = Body(layout)
         with first.recording():
             self._micro_batch(first)
         bodies = [(first, layout.accumulation, layout.replicas)]
@@ -110,10 +114,11 @@ class _Assembly:
             self.forward = self.model.forward(variables, inputs)
         self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
         sources = [output.source for output in self.forward.outputs]
-        self.private = self.layout.replicas > 1 and (
+        self.private = self.layout.all_replicas > 1 and (
             any(variable.groups for variable in self.model.variables.values())
             or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
             or not self.changed.isdisjoint(weights)
+            or bool(self.layout.processes > 1 and self.optimizer and self.optimizer.auto_scale)
         )
         for number, source in enumerate(sources):
             if isinstance(source, Tensor):
@@ -156,16 +161,18 @@ class _Assembly:
 
     def _update(self, first: Body) -> Body:
         layout = self.layout
-        with Body(layout.replicas).recording() as body:
+        with Body(layout).recording() as body:
             grads: Mapping[str, Tensor] = {
                 name: body.read(names.accumulator(name), like.shape, like.dtype)
                 for name, like in self.grads.items()
             }
             if self.private:
                 grads = training.reduce_over_replicas(grads, self.model.variables)
-            divisor = layout.accumulation * layout.replicas if layout.mean else 1
+            elif layout.processes > 1:
+                grads = training.reduce_over_processes(grads)
+            divisor = layout.accumulation * layout.all_replicas if layout.mean else 1
             if layout.mean and layout.running_mean:
-                divisor = layout.replicas if self.private else 1
+                divisor = layout.all_replicas if self.private else layout.processes
             self._apply(body, grads, divisor)
         return body
 
@@ -190,7 +197,7 @@ class _Assembly:
 
     def _commit(self, first: Body, provisional: list[str]) -> Body:
         like = first.slots()
-        with Body(self.layout.replicas).recording() as body:
+        with Body(self.layout).recording() as body:
             for name in provisional:
                 body.write(
                     names.committed(name), body.read(name, like[name].shape, like[name].dtype)
@@ -208,7 +215,12 @@ class _Assembly:
             layout.replicas if self.private or not by_update else 1,
         )
         self.streams[number] = Stream(pieces, keep, period, summed)
-        body.write(name, body.read(name, tensor.shape, tensor.dtype) + tensor if summed else tensor)
+        if summed:
+            # Torch cannot add the wider unsigned types.
+            wide = torch.int64 if tensor.dtype in (torch.uint16, torch.uint32) else tensor.dtype
+            total = body.read(name, tensor.shape, tensor.dtype).to(wide) + tensor.to(wide)
+            tensor = total.to(tensor.dtype)
+        body.write(name, tensor)
 
     def _plan(self, bodies: list[tuple[Body, int, int]], provisional: list[str]) -> Step:
         planner = Planner()
@@ -223,7 +235,8 @@ class _Assembly:
                     )
             reads, writes = ([index[name] for name in side] for side in (body.reads, body.writes))
             phases.append(Phase(planner.steps(body.graph, reads, writes), micro_batches, replicas))
-        fixed = planner.constants | {index[names.REPLICA]: torch.arange(self.layout.replicas)}
+        numbers = torch.arange(self.layout.replicas) + self.layout.first_replica
+        fixed = planner.constants | {index[names.REPLICA]: numbers}
         if names.POSITION in index:
             count = self.layout.accumulation * (1 if self.private else self.layout.replicas)
             fixed[index[names.POSITION]] = torch.arange(1, count + 1, dtype=torch.float32)
@@ -237,7 +250,14 @@ class _Assembly:
             tuple(self.streams[number] for number in range(len(self.streams))),
             tuple(self.grads),
             self.changed,
+            frozenset(index).intersection(self._grouped_slots()),
         )
+
+    def _grouped_slots(self) -> Iterator[str]:
+        for name, variable in self.model.variables.items():
+            if variable.groups:
+                yield names.variable(name)
+                yield from (names.moment(name, which) for which in optim.MOMENTS)
 
     def _placement(self, name: str, provisional: list[str]) -> tuple[Role, tuple[int, int, int]]:
         kind, _, rest = name.partition("/")

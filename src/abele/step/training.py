@@ -10,10 +10,11 @@ from abele.capture import checkpoint, scope
 from abele.errors import CaptureError
 from abele.generator import round_stochastically
 from abele.graph import stand_in
+from abele.layout import Layout
 from abele.passes.half import HALVES
 from abele.step import names, scaling
 from abele.step.body import Body
-from abele.step.model import Layout, Variable
+from abele.step.model import Variable
 
 
 def differentiate(loss: Tensor, scale: Tensor, wanted: Sequence[Tensor]) -> list[Tensor | None]:
@@ -63,6 +64,12 @@ def reduce_over_replicas(
     return {name: reduced[name] for name in grads}
 
 
+def reduce_over_processes(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sum the gradients that each process has accumulated over its own replicas."""
+    sums = collectives.sum_over_job([_widened(grad) for grad in grads.values()], terms=1)
+    return dict(zip(grads, sums, strict=True))
+
+
 def update(
     body: Body,
     optimizer: optim.Optimizer,
@@ -82,14 +89,14 @@ def update(
                 packed = body.read(names.hyper(group), (len(optim.Values._fields),), torch.float32)
                 hypers[group] = optim.Values(*packed)
             variable, hyper = variables[name], hypers[group]
-            weight = body.read(names.variable(name), variable.shape, variable.dtype)
+            weight = _widened(body.read(names.variable(name), variable.shape, variable.dtype))
             moments = {
-                which: _widened(body.read(names.moment(name, which), like.shape, like.dtype))
+                which: body.read(names.moment(name, which), like.shape, like.dtype).to(weight.dtype)
                 for which, like in _moments_like(body, optimizer.rules[name], variable).items()
             }
             moments = _rescaled(body, optimizer.rules[name], moments, -1)
-            grad = _widened(grad) * (hyper.sign / scale)
-            operands[name] = optim.Operands(_widened(weight), grad, moments, hyper, scale)
+            grad = grad.to(weight.dtype) * (hyper.sign / scale)
+            operands[name] = optim.Operands(weight, grad, moments, hyper, scale)
         new = {}
         for name, (weight, moments) in optim.update_all(optimizer, operands).items():
             new[names.variable(name)] = weight
