@@ -17,6 +17,8 @@ _TILE = 2048
 _LARGEST_LOCAL = 16384
 """The most bytes of a buffer that a tile keeps on the stack."""
 _ENOUGH_TILES = 32
+_STREAMS = 4
+"""The hints that an epilogue has room for."""
 
 
 class Function(NamedTuple):
@@ -75,13 +77,15 @@ class _Emitter:
         return [*self._declared.values(), *before, *lines]
 
     def call(self, call: Call) -> list[str]:
-        lines, stand_ins = [], {}
+        lines, stand_ins, streams = [], {}, []
         if self.kernel.nests and call.matrix:
             lines = self._epilogue(call.matrix)
+            streams = self._streams(call.matrix)
             if call.matrix.buffer in self.private:
                 stand_ins = self._stand_in(call.matrix)
         arguments = [self._argument(argument, stand_ins) for argument in call.arguments]
-        arguments += ["{epilogue, (void*)a}"] * bool(lines)
+        if lines:
+            arguments.append(f"{{epilogue, (void*)a, {self._argument(streams[:_STREAMS], {})}}}")
         return [*lines, f"{call.function}(team, {', '.join(arguments)});"]
 
     def _epilogue(self, matrix: Matrix) -> list[str]:
@@ -103,6 +107,11 @@ class _Emitter:
         ]
         opening = "const auto epilogue = [](void* context, const Block& given) {"
         return [opening, *indented(body), "};"]
+
+    def _streams(self, matrix: Matrix) -> list[Pointer]:
+        """What the epilogue touches that is like the result, and so worth fetching early."""
+        like = (matrix.buffer.dtype, matrix.buffer.size)
+        return [Pointer(b) for b in self.arguments if (b.dtype, b.size) == like]
 
     def _stand_in(self, matrix: Matrix) -> dict[Buffer, Buffer | None]:
         """What a call can write to in place of a result that only its epilogue reads."""

@@ -20,6 +20,7 @@ struct Slice {
   long group;
   Range results, sources;
   long stride() const { return round_up(results.size(), kLanes); }
+  long size(long taps) const { return taps * sources.size() * stride(); }
 };
 
 class Gather {
@@ -44,7 +45,7 @@ class Gather {
   }
 
   void run(const Team& team, const float* source, const float* weight, const float* bias,
-           float* result, Epilogue epilogue) const {
+           float* result, const Epilogue& epilogue) const {
     const long cuts = pixel_cuts(team.size), across = team.size / cuts;
     const Range pixels = split_pixels(lines(), result_.width, cuts, team.rank / across);
     if (!pixels.size()) return;
@@ -70,9 +71,9 @@ class Gather {
                   slice.sources.begin > 0,
                   bias ? bias + column : nullptr};
       Lookahead ahead;
-      if (index + 1 < mine.end)
-        ahead = look_at(nth_slice(index + 1), weight, packed, pixels.size());
-      panel.ahead = &ahead;
+      if (index + 1 < mine.end) ahead.add(weights_of(nth_slice(index + 1), weight, packed));
+      // Padding may leave out as many as half of the products.
+      panel.ahead = ahead.over(pixels.size() * slice.size(channels_.taps) / 2);
       by_box(pixels, result_.height, result_.width, kBoxPixels, [&](const Box& box) {
         run_box(panel, slice.sources.size(), box);
         if (!epilogue.run || slice.sources.end < sources_) return;
@@ -122,15 +123,13 @@ class Gather {
            slice.results.begin * weight_result_ + slice.sources.begin * weight_source_;
   }
 
-  // The weights of `slice`, to be fetched while one like it is applied to `pixels`.
-  Lookahead look_at(const Slice& slice, const float* weight, bool packed, long pixels) const {
+  Region weights_of(const Slice& slice, const float* weight, bool packed) const {
     const long taps = channels_.taps, sources = slice.sources.size(),
                results = slice.results.size();
-    const long size = taps * sources * slice.stride(), products = size * pixels / 2;
-    if (packed) return {weight + packed_offset(slice), 1, size, 0, products};
+    if (packed) return {weight + packed_offset(slice), 1, slice.size(taps), 0};
     weight += weight_offset(slice);
-    if (backward_) return {weight, sources, results * taps, weight_source_, products};
-    return {weight, results, sources * taps, weight_result_, products};
+    if (backward_) return {weight, sources, results * taps, weight_source_};
+    return {weight, results, sources * taps, weight_result_};
   }
 
   long packed_offset(const Slice& slice) const {
@@ -215,7 +214,7 @@ Gemm product(const Conv& c, long columns, long depth, long weight_row, long weig
 }  // namespace
 
 void conv_forward(const Team& team, const Conv& c, const float* x, const float* weight,
-                  const float* bias, float* y, Epilogue epilogue) {
+                  const float* bias, float* y, const Epilogue& epilogue) {
   if (!is_product(c)) return Gather(c, false).run(team, x, weight, bias, y, epilogue);
   Gemm shape = product(c, c.out_channels, c.in_channels, 1, c.in_channels);
   shape.packed = c.packed;  // With one tap, the two packed layouts are the same.
@@ -227,7 +226,7 @@ void conv_pack(const Team& team, const Conv& c, const float* weight, float* pack
 }
 
 void conv_input_grad(const Team& team, const Conv& c, const float* dy, const float* weight,
-                     const float* bias, float* dx, Epilogue epilogue) {
+                     const float* bias, float* dx, const Epilogue& epilogue) {
   if (!is_product(c)) return Gather(c, true).run(team, dy, weight, bias, dx, epilogue);
   gemm(team, product(c, c.in_channels, c.out_channels, c.in_channels, 1), dy, weight, bias, dx,
        epilogue);

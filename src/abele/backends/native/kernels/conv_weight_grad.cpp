@@ -22,7 +22,7 @@ struct Slice {
 
 class WeightGrad {
  public:
-  WeightGrad(const Team& team, const Conv& conv, float* dw, Epilogue epilogue)
+  WeightGrad(const Team& team, const Conv& conv, float* dw, const Epilogue& epilogue)
       : team_(team),
         conv_(conv),
         channels_(conv),
@@ -45,11 +45,15 @@ class WeightGrad {
     const Range items = team_.share(parts * slices);
     for (long item = items.begin; item < items.end; ++item) {
       const Slice slice = nth_slice(item % slices);
-      sum_slice(slice, split_pixels(lines, width, parts, item / slices), x, dy);
+      const Range pixels = split_pixels(lines, width, parts, item / slices);
       const Block to = block(parts > 1 ? shared + item / slices * size : dw_,
                              slice.group * channels_.outputs + slice.outputs.begin,
                              slice.outputs.size(), slice.inputs.begin * channels_.taps,
                              slice.inputs.size() * channels_.taps);
+      Lookahead ahead;
+      if (parts == 1)
+        ahead.add(epilogue_, {to.row, to.row + to.rows}, {to.column, to.column + to.columns}, row_);
+      sum_slice(slice, pixels, x, dy, ahead.over(pixels.size() * to.rows * to.columns / 2));
       copy_matrix(sums(), 1, slice.stride(), to.rows, to.columns, to.data, to.stride);
       if (parts == 1) finish(to);
     }
@@ -92,7 +96,8 @@ class WeightGrad {
     if (rows.size()) finish(block(total, rows.begin, rows.size(), 0, row_));
   }
 
-  void sum_slice(const Slice& slice, Range pixels, const float* x, const float* dy) const {
+  void sum_slice(const Slice& slice, Range pixels, const float* x, const float* dy,
+                 Lookahead* ahead) const {
     const long column = slice.group * channels_.outputs + slice.outputs.begin;
     x += channels_.lanewise ? column : slice.group * channels_.inputs + slice.inputs.begin;
     __builtin_memset(sums(), 0,
@@ -109,6 +114,7 @@ class WeightGrad {
                   sums(),
                   {},
                   true};
+      panel.ahead = ahead;
       if (!channels_.lanewise && conv_.out_channels > kPanel) {
         pack(panel.b, panel.b_step, 1, box.size(), panel.columns, packed_dy(), slice.stride());
         panel.b = packed_dy(), panel.b_step = slice.stride();
@@ -160,7 +166,7 @@ class WeightGrad {
   const Conv& conv_;
   const Channels channels_;
   float* const dw_;
-  const Epilogue epilogue_;
+  const Epilogue& epilogue_;
   const long row_;  // The length of a row of the weight.
   const long panels_, chunk_, chunks_;
 };
@@ -168,7 +174,7 @@ class WeightGrad {
 }  // namespace
 
 void conv_weight_grad(const Team& team, const Conv& c, const float* x, const float* dy, float* dw,
-                      float* shared, Epilogue epilogue) {
+                      float* shared, const Epilogue& epilogue) {
   const long inputs = c.in_channels, outputs = c.out_channels;
   if (!is_product(c) || inputs * outputs < 1 << 14) {
     return WeightGrad(team, c, dw, epilogue).run(x, dy, shared);

@@ -9,13 +9,14 @@ namespace {
 
 using namespace simd;
 
-constexpr long kMaxDepth = 1024;    // A longer sum is made in several passes.
+constexpr long kMaxDepth = 512;     // A longer sum is made in several passes.
 constexpr long kPackedB = 1 << 16;  // Floats of b in use at once, which stay in the L2 cache.
-constexpr long kPackedRows = 96;    // Rows of a that are copied at once.
-constexpr long kPackedA = kPackedRows * kMaxDepth;
+constexpr long kPackedA = 7 << 15;
 constexpr long kHeld = 1 << 16;  // Floats of a result that has no memory of its own.
 constexpr long kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
 constexpr long kMaxWidth = 2048;
+constexpr long kCopiedRows = 96;  // Of a, at once.
+constexpr long kFetchedResult = 1 << 17;
 static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
 
 // One matrix of the batch.
@@ -24,7 +25,7 @@ struct Product {
   long batch;
   const float *a, *b, *bias;
   float* c;
-  Epilogue epilogue;
+  const Epilogue& epilogue;
   float* scratch;
 
   float* packed_b() const { return scratch; }
@@ -133,23 +134,33 @@ void by_dots(const Product& p, Range rows, Range columns) {
 // Panels lie one after another, each with its rows adjacent.
 void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, float* to) {
   b += depth.begin * g.b_row;
-  // When b runs along its rows, a few of them at a time keep the reads in long stretches.
-  const long step = g.b_column == 1 ? 8 : depth.size();
-  for (long k = 0; k < depth.size(); k += step) {
-    for (long j = columns.begin; j < columns.end; j += kPanel) {
-      const long width = min(kPanel, columns.end - j), stride = round_up(width, kLanes);
-      pack(b + k * g.b_row + j * g.b_column, g.b_row, g.b_column, min(step, depth.size() - k),
-           width, to + (j - columns.begin) * depth.size() + k * stride, stride);
+  const long whole = g.b_column == 1 ? columns.size() / kPanel * kPanel : 0;
+  const long b_row = g.b_row, size = depth.size();
+  // When b runs along its rows, it is read in the longest stretches that it has.
+  for (long k = 0; whole && k < size; ++k) {
+    const float* row = b + k * b_row + columns.begin;
+    for (long j = 0; j < whole; j += kPanel) {
+      prefetch(row + 8 * b_row + j, kPanel);
+      ABELE_UNROLL for (long x = 0; x < kPanel; x += kLanes)
+          store(to + j * size + k * kPanel + x, load(row + j + x));
     }
+  }
+  for (long j = whole; j < columns.size(); j += kPanel) {
+    const long width = min(kPanel, columns.size() - j);
+    pack(b + (columns.begin + j) * g.b_column, b_row, g.b_column, size, width, to + j * size,
+         round_up(width, kLanes));
   }
 }
 
-// Rows of a that run across memory are gathered into bands of kLanes.
-void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to, long* offsets) {
-  for (long i = 0; i < rows; ++i) offsets[i] = i / kLanes * kLanes * depth + i % kLanes;
-  for (long k = 0; k < depth; ++k, a += g.a_column) {
-    prefetch(a + 12 * g.a_column, rows);
-    along(rows, [&](long i, int n) { store(to + i * depth + k * kLanes, load(a + i, n)); });
+// Rows of a that run across memory are gathered into bands of kLanes, which start in different
+// sets of the cache.
+long band_size(long depth) { return (depth + 1) * kLanes; }
+
+void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to) {
+  const long column = g.a_column;
+  for (long k = 0; k < depth; ++k, a += column, to += kLanes) {
+    prefetch(a + 12 * column, rows);
+    along(rows, [&](long i, int n) { store(to + i * (depth + 1), load(a + i, n)); });
   }
 }
 
@@ -164,87 +175,120 @@ bool copies_b(const Gemm& g, long rows) {
   return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
 }
 
-// A part of b, to be fetched in the time of `products`.
-Lookahead look_at(const Product& p, Range depth, Range columns, long products) {
+// Some of the terms of some of the result.
+struct Pass {
+  Block area;
+  Range depth;
+  bool is_new_a;  // No earlier pass had these rows and terms.
+  bool reuses;    // Each strip of rows is finished at once, and so goes to the top of `area`.
+
+  Range columns() const { return {area.column, area.column + area.columns}; }
+};
+
+Region part_of_b(const Product& p, const Pass& pass) {
   const Gemm& g = p.g;
+  const Range depth = pass.depth, columns = pass.columns();
   if (g.packed) {
     return {p.b + columns.begin * g.k + depth.begin * kPanel, ceil_div(columns.size(), kPanel),
-            depth.size() * kPanel, g.k * kPanel, products};
+            depth.size() * kPanel, g.k * kPanel};
   }
   const float* start = p.b + depth.begin * g.b_row + columns.begin * g.b_column;
-  if (g.b_column == 1) return {start, depth.size(), columns.size(), g.b_row, products};
-  return {start, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column, products};
+  if (g.b_column == 1) return {start, depth.size(), columns.size(), g.b_row};
+  return {start, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column};
 }
 
-// One pass, over `depth`, for all of `area`. When `reuses`, every strip goes to the area's top.
-void run_pass(const Product& p, const Block& area, Range depth, bool reuses, Lookahead* ahead) {
+// What to fetch during the products of `strip`: its share of the next pass's b, and if the result
+// is too large for the cache, what its epilogue touches.
+void plan_fetches(const Product& p, const Pass& pass, Range strip, const Pass& next,
+                  Lookahead& ahead) {
   const Gemm& g = p.g;
-  const bool is_last = depth.end == g.k, own_a = copies_a(g), own_b = copies_b(g, area.rows);
-  if (own_b) pack_panels(g, p.b, depth, {area.column, area.column + area.columns}, p.packed_b());
-  long offsets[kPackedRows];
-  const long strip = area.columns * kRowGrain <= kHot ? kRowGrain : 12;
+  if (pass.depth.end == g.k && g.k >= 64 && g.m * g.n >= kFetchedResult) {
+    const long top = p.batch * g.m + pass.area.row;
+    ahead.add(p.epilogue, {top + strip.begin, top + strip.end}, pass.columns(), g.n);
+  }
+  if (next.area.rows) ahead.add(part_of_b(p, next).portion(strip, pass.area.rows));
+}
+
+// Runs `panel`, which describes a strip's rows of a, across the columns of `to`.
+void run_strip(const Product& p, Panel& panel, const Block& to, Range depth, bool own_b) {
+  const Gemm& g = p.g;
+  panel.rows = to.rows, panel.depth = depth.size(), panel.c_rows = {to.stride};
+  panel.accumulate = g.accumulate || depth.begin > 0;
+  for (long j = 0; j < to.columns; j += kPanel) {
+    const long column = to.column + j;
+    panel.columns = min(kPanel, to.columns - j);
+    panel.b_step = g.packed || own_b ? round_up(panel.columns, kLanes) : g.b_row;
+    panel.b = own_b      ? p.packed_b() + j * depth.size()
+              : g.packed ? p.b + column * g.k + depth.begin * panel.b_step
+                         : p.b + depth.begin * g.b_row + column;
+    panel.c = to.data + j;
+    panel.bias = p.bias ? p.bias + column : nullptr;
+    multiply(panel);
+  }
+  if (depth.end == g.k) p.finish(to);
+}
+
+void run_pass(const Product& p, const Pass& pass, const Pass& next) {
+  const Gemm& g = p.g;
+  const Block& area = pass.area;
+  const long depth = pass.depth.size(), band = band_size(depth);
+  const bool own_a = copies_a(g), own_b = copies_b(g, area.rows);
+  if (own_b) pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
+  const float* a = p.a + area.row * g.a_row + pass.depth.begin * g.a_column;
+  const long height = area.columns * kRowGrain <= kHot ? kRowGrain : kRowGrain / 2;
+  long copied = pass.is_new_a ? 0 : area.rows, offsets[kRowGrain + 4];
+  Panel panel{};
   for (long i = 0, rows; i < area.rows; i += rows) {
-    // The last few rows join the strip before them, unless that ends a copy of a.
-    const long left = own_a ? min(area.rows - i, kPackedRows - i % kPackedRows) : area.rows - i;
-    rows = left <= strip + 4 ? left : strip;
-    Block to{p.batch,     area.row + i, rows,
-             area.column, area.columns, area.data + (reuses ? 0 : i * area.stride),
-             area.stride};
-    Panel panel{rows,
-                0,
-                depth.size(),
-                p.a + to.row * g.a_row + depth.begin * g.a_column,
-                {g.a_row},
-                g.a_column,
-                nullptr,
-                g.b_row,
-                nullptr,
-                {to.stride},
-                g.accumulate || depth.begin > 0};
-    panel.ahead = ahead;
+    rows = area.rows - i <= height + 4 ? area.rows - i : height;
     if (own_a) {
-      if (i % kPackedRows == 0) pack_bands(g, panel.a, left, depth.size(), p.packed_a(), offsets);
-      panel.a = p.packed_a(), panel.a_rows.offsets = offsets + i % kPackedRows;
-      panel.a_step = kLanes;
+      for (; copied < i + rows; copied += kCopiedRows) {
+        pack_bands(g, a + copied, min(kCopiedRows, area.rows - copied), depth,
+                   p.packed_a() + copied / kLanes * band);
+      }
+      for (long y = 0; y < rows; ++y) offsets[y] = (i + y) / kLanes * band + (i + y) % kLanes;
+      panel.a = p.packed_a(), panel.a_rows.offsets = offsets, panel.a_step = kLanes;
+    } else {
+      panel.a = a + i * g.a_row, panel.a_rows.stride = g.a_row, panel.a_step = g.a_column;
     }
-    for (long j = 0; j < area.columns; j += kPanel) {
-      const long column = area.column + j;
-      panel.columns = min(kPanel, area.columns - j);
-      if (g.packed || own_b) panel.b_step = round_up(panel.columns, kLanes);
-      panel.b = own_b      ? p.packed_b() + j * depth.size()
-                : g.packed ? p.b + column * g.k + depth.begin * panel.b_step
-                           : p.b + depth.begin * g.b_row + column;
-      panel.c = to.data + j;
-      panel.bias = p.bias ? p.bias + column : nullptr;
-      multiply(panel);
-    }
-    if (is_last) p.finish(to);
+    Lookahead ahead;
+    plan_fetches(p, pass, {i, i + rows}, next, ahead);
+    panel.ahead = ahead.over(rows * area.columns * depth);
+    float* data = area.data + (pass.reuses ? 0 : i * area.stride);
+    run_strip(p, panel, {p.batch, area.row + i, rows, area.column, area.columns, data, area.stride},
+              pass.depth, own_b);
   }
 }
 
 void by_panels(const Product& p, Range rows, Range columns) {
-  const long k = p.g.k, depth = even_piece(k, p.c ? kMaxDepth / 2 : kMaxDepth, kLanes);
-  const long width =
-      even_piece(columns.size(), min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
-  // Without memory for the result, only so many unfinished rows can wait for the next pass.
+  const long k = p.g.k, depth = even_piece(k, !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth, kLanes);
+  // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;
-  const long height = waits ? kHeld / round_up(width, kLanes) : rows.size();
-  for (long j = columns.begin; j < columns.end; j += width) {
+  const long span = even_piece(columns.size(), waits ? 256 : columns.size(), kPanel);
+  const long width = even_piece(span, min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
+  long height = rows.size();
+  if (copies_a(p.g)) height = even_piece(height, kPackedA / band_size(depth) * kLanes, 48);
+  if (waits) height = even_piece(height, kHeld / round_up(span, kLanes), 16);
+  Pass pass{};  // Runs once the next is known.
+  for (long j = columns.begin; j < columns.end; j += span) {
     for (long i = rows.begin; i < rows.end; i += height) {
-      const Block area = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
+      const Block all = p.block(i, min(height, rows.end - i), j, min(span, columns.end - j));
       for (long done = 0; done < max(k, 1); done += depth) {
-        const Range pass{done, min(done + depth, k)};
-        const long next = pass.end < k ? j : j + width, next_done = pass.end < k ? pass.end : 0;
-        Lookahead ahead;
-        if (next < columns.end) {
-          ahead = look_at(p, {next_done, min(next_done + depth, k)},
-                          {next, min(next + width, columns.end)},
-                          area.rows * area.columns * pass.size());
+        for (long x = 0; x < all.columns; x += width) {
+          const long size = min(width, all.columns - x);
+          const bool reuses = !p.c && !waits;
+          const Pass next{reuses
+                              ? p.block(i, all.rows, j + x, size)
+                              : Block{p.batch, i, all.rows, j + x, size, all.data + x, all.stride},
+                          {done, min(done + depth, k)},
+                          x == 0,
+                          reuses};
+          if (pass.area.rows) run_pass(p, pass, next);
+          pass = next;
         }
-        run_pass(p, area, pass, !p.c && !waits, &ahead);
       }
     }
   }
+  run_pass(p, pass, {});
 }
 
 // ---- Sharing the work ---------------------------------------------------------------------------
@@ -268,7 +312,7 @@ long packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 }  // namespace
 
 void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
-          float* c, Epilogue epilogue) {
+          float* c, const Epilogue& epilogue) {
   long parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;

@@ -6,6 +6,6 @@
 namespace abele {
 
 // `gemm` uses only this much of a thread's scratch memory, from its start.
-constexpr long kGemmScratch = 5 << 16;
+constexpr long kGemmScratch = 11 << 15;
 
 }  // namespace abele

@@ -24,6 +24,9 @@ struct Block {
 struct Epilogue {
   void (*run)(void* context, const Block& block) = nullptr;
   void* context = nullptr;
+  // Optional hints, for fetching early: dense tensors like the result that `run` reads or writes.
+  static constexpr int kStreams = 4;
+  const float* streams[kStreams] = {};
 };
 
 // ---- Matrix products ----------------------------------------------------------------------------
@@ -41,7 +44,7 @@ struct Gemm {
 // `bias` is n adjacent floats added to each row, or null. With an epilogue `c` may be null, and
 // then the product exists only as the blocks that the epilogue sees.
 void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, const float* bias,
-          float* c, Epilogue epilogue = {});
+          float* c, const Epilogue& epilogue = {});
 
 // Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
 void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
@@ -67,19 +70,19 @@ constexpr long kMaxTaps = 1024;
 
 // `bias` is out_channels floats, or null.
 void conv_forward(const Team& team, const Conv& shape, const float* x, const float* weight,
-                  const float* bias, float* y, Epilogue epilogue = {});
+                  const float* bias, float* y, const Epilogue& epilogue = {});
 
 // Lays out a weight that many forward passes will use.
 void conv_pack(const Team& team, const Conv& shape, const float* weight, float* packed);
 
 // With a `bias` of in_channels floats, this is also a transposed convolution from dy to dx.
 void conv_input_grad(const Team& team, const Conv& shape, const float* dy, const float* weight,
-                     const float* bias, float* dx, Epilogue epilogue = {});
+                     const float* bias, float* dx, const Epilogue& epilogue = {});
 
 // `shared` is scratch memory, the same for all threads. There may be a barrier inside. An epilogue
 // sees dw as one matrix, with a row for each output channel, and `dw` may be null if there is one.
 void conv_weight_grad(const Team& team, const Conv& shape, const float* x, const float* dy,
-                      float* dw, float* shared, Epilogue epilogue = {});
+                      float* dw, float* shared, const Epilogue& epilogue = {});
 
 // Winograd's algorithm, for a 3 x 3 kernel with one group, no stride or dilation, padding of at
 // most 2, and at most 1024 channels in multiples of 16. It makes squares of `tile` x `tile` pixels,
@@ -95,11 +98,11 @@ struct Winograd {
 void winograd_pack(const Team& team, const Winograd& shape, const float* weight, float* packed);
 
 void winograd(const Team& team, const Winograd& shape, const float* source, const float* packed,
-              const float* bias, float* result, Epilogue epilogue = {});
+              const float* bias, float* result, const Epilogue& epilogue = {});
 
 // As conv_weight_grad. The shape is not `backward`.
 void winograd_weight_grad(const Team& team, const Winograd& shape, const float* x, const float* dy,
-                          float* dw, float* shared, Epilogue epilogue = {});
+                          float* dw, float* shared, const Epilogue& epilogue = {});
 
 // ---- Attention ----------------------------------------------------------------------------------
 

@@ -8,7 +8,7 @@ namespace {
 using namespace simd;
 
 constexpr long kPrivateWeights = 1 << 17;  // The most that each thread keeps a copy of.
-static_assert(kGemmScratch + 3 * kPrivateWeights / 2 <= kThreadScratch);
+static_assert(kGemmScratch + 5 * kPrivateWeights / 4 <= kThreadScratch);
 
 // One vector of hidden units of one sequence, in a tensor whose parts are `stride` apart.
 template <class Element>

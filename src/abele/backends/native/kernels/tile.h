@@ -1,6 +1,7 @@
 // The inner loop of every product, and the copies that lay its operands out.
 #pragma once
 
+#include "lookahead.h"
 #include "simd.h"
 
 namespace abele {
@@ -21,35 +22,6 @@ inline constexpr Run kOneRun{0, 0};
 struct Rows {
   long stride;
   const long* offsets = nullptr;
-};
-
-// Memory that will be needed next, fetched a little at a time while products keep the core busy.
-class Lookahead {
- public:
-  static constexpr long kInterval = 16;  // The terms of a full-width tile's sum between two steps.
-
-  Lookahead() = default;
-
-  // Fetches `count` stretches of `length` floats, `stride` apart, in the time of `products`.
-  Lookahead(const float* start, long count, long length, long stride, long products)
-      : stretch_(start), count_(count), length_(length), stride_(stride) {
-    const long steps = simd::max(products / (kInterval * kPanel * tile_rows(kPanelVectors)), 1);
-    lines_ = simd::min(simd::ceil_div(count * simd::ceil_div(length, kLine), steps), kInterval);
-  }
-
-  bool is_done() const { return !count_; }
-
-  ABELE_INLINE void step() {
-    for (long left = lines_; left && count_; --left) {
-      simd::prefetch(stretch_ + done_, 1);
-      if ((done_ += kLine) >= length_) done_ = 0, stretch_ += stride_, --count_;
-    }
-  }
-
- private:
-  static constexpr long kLine = 16;
-  const float* stretch_ = nullptr;
-  long count_ = 0, length_ = 0, stride_ = 0, done_ = 0, lines_ = 0;
 };
 
 // For i < rows and j < columns <= kPanel, c[c_rows[i] + j] becomes the sum, in order, over the

@@ -76,7 +76,7 @@ class Squares {
   }
 
   void run(const Team& team, const float* source, const float* packed, const float* bias,
-           float* result, Epilogue epilogue) const {
+           float* result, const Epilogue& epilogue) const {
     const long count = batch_ * down_ * across_, cuts = square_cuts(count, team.size);
     const Range mine = split(count, cuts, team.rank % cuts);
     const Range columns = split(results_, team.size / cuts, team.rank / cuts, kPanel);
@@ -98,7 +98,7 @@ class Squares {
 
   // The sums run over all squares, so the transforms are shared and each thread takes some points.
   void weight_grad(const Team& team, const float* x, const float* dy, float* dw, float* shared,
-                   Epilogue epilogue) const {
+                   const Epilogue& epilogue) const {
     const long count = batch_ * down_ * across_, block = even_piece(count, kMaxShared);
     const long x_point = block * sources_ + kStagger, dy_point = block * results_ + kStagger;
     const long sum_point = results_ * sources_ + kStagger;
@@ -201,17 +201,18 @@ class Squares {
                        float* products) const {
     const long size = sources_ * width;
     for (int point = 0; point < kPoints; ++point, weight += size) {
-      Lookahead ahead(weight + size, 1, size, 0, squares * size);
+      Lookahead ahead;
+      ahead.add({weight + size, 1, size, 0});
       Panel panel{
           squares, width,  sources_, inputs + point * (squares * sources_ + kStagger), {sources_},
           1,       weight, width,    products + point * (squares * width + kStagger),  {width}};
-      panel.ahead = &ahead;
+      panel.ahead = ahead.over(squares * size);
       multiply(panel);
     }
   }
 
   void transform_results(Range squares, Range panel, const float* products, const float* bias,
-                         float* result, Epilogue epilogue) const {
+                         float* result, const Epilogue& epilogue) const {
     const long point = squares.size() * panel.size() + kStagger, pixel = results_,
                line = x_.output * pixel;
     long unfinished = place(squares.begin).column;  // The first column that no epilogue has seen.
@@ -254,13 +255,13 @@ void winograd_pack(const Team& team, const Winograd& shape, const float* weight,
 }
 
 void winograd(const Team& team, const Winograd& shape, const float* source, const float* packed,
-              const float* bias, float* result, Epilogue epilogue) {
+              const float* bias, float* result, const Epilogue& epilogue) {
   if (shape.tile == 2) return Squares<2>(shape).run(team, source, packed, bias, result, epilogue);
   Squares<4>(shape).run(team, source, packed, bias, result, epilogue);
 }
 
 void winograd_weight_grad(const Team& team, const Winograd& shape, const float* x, const float* dy,
-                          float* dw, float* shared, Epilogue epilogue) {
+                          float* dw, float* shared, const Epilogue& epilogue) {
   if (shape.tile == 2) return Squares<2>(shape).weight_grad(team, x, dy, dw, shared, epilogue);
   Squares<4>(shape).weight_grad(team, x, dy, dw, shared, epilogue);
 }

@@ -1,0 +1,71 @@
+// Fetches memory that will be needed soon, a little at a time, while products keep the core busy.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace abele {
+
+// `count` stretches of `length` floats, `stride` apart. They need not exist.
+struct Region {
+  const float* start;
+  long count, length, stride;
+
+  // The part that is as far through this region as `part` is through [0, whole).
+  Region portion(Range part, long whole) const {
+    const bool by_count = count >= 16;
+    const long size = by_count ? count : length;
+    const long begin = part.begin * size / whole, end = part.end * size / whole;
+    if (by_count) return {start + begin * stride, end - begin, length, stride};
+    return {start + begin, count, end - begin, stride};
+  }
+};
+
+class Lookahead {
+ public:
+  static constexpr long kInterval = 16;  // The terms of a tile's sum between two steps.
+
+  Lookahead() {}  // Leaves the queue uninitialised, which saves small products the time.
+
+  void add(const Region& region) {
+    if (region.count <= 0 || region.length <= 0) return;
+    queue_[size_++] = region;
+    lines_ += region.count * simd::ceil_div(region.length, kLine);
+  }
+
+  // Adds what an epilogue will touch for some rows and columns of a dense result that has `width`.
+  void add(const Epilogue& epilogue, Range rows, Range columns, long width) {
+    for (const float* stream : epilogue.streams) {
+      if (stream)
+        add({stream + rows.begin * width + columns.begin, rows.size(), columns.size(), width});
+    }
+  }
+
+  // Spreads what was added over the time of `products` multiply-adds.
+  Lookahead* over(long products) {
+    if (!size_) return nullptr;
+    const long steps = simd::max(products / (kInterval * kTileSize), 1);
+    lines_ = simd::min(simd::ceil_div(lines_, steps), kInterval);
+    return this;
+  }
+
+  bool is_done() const { return next_ == size_; }
+
+  ABELE_INLINE void step() {
+    for (long left = lines_; left && !is_done(); --left) {
+      Region& region = queue_[next_];
+      simd::prefetch(region.start + done_, 1);
+      if ((done_ += kLine) < region.length) continue;
+      done_ = 0, region.start += region.stride;
+      if (!--region.count) ++next_;
+    }
+  }
+
+ private:
+  static constexpr long kLine = 16, kTileSize = simd::kRegisters * simd::kLanes * 3 / 4;
+  Region queue_[Epilogue::kStreams + 3];
+  long size_ = 0, next_ = 0, done_ = 0;
+  long lines_ = 0;  // In all, and after `over`, in each step.
+};
+
+}  // namespace abele
