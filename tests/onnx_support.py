@@ -44,15 +44,23 @@ def run_eagerly(model, feed, mode=INFERENCE):
 
 def run_captured(model, feed, mode=INFERENCE):
     """The outputs as the engine computes them."""
+    stacks = {name: x.unsqueeze(0) for name, x in feed.items()}
+    return [stack[0] for stack in run_replicated(model, stacks, 1, mode)]
+
+
+def run_replicated(model, feed, replicas, mode=INFERENCE):
+    """The same, where each input and output has a leading dimension of replicas."""
     interpreter = Interpreter(model)
 
     def forward(_, inputs):
         values = interpreter.run(dict(zip(feed, inputs, strict=True)), interpreter.outputs, mode)
         return Forward([Output(values[name]) for name in interpreter.outputs])
 
-    inputs = [Input(tuple(x.shape), x.dtype) for x in feed.values()]
-    session = Session(capture_step(Model(forward, {}, inputs), Layout()), progress=False)
-    return [stack[0, 0] for stack in session.run([x.contiguous() for x in feed.values()])]
+    inputs = [Input(tuple(x.shape[1:]), x.dtype) for x in feed.values()]
+    session = Session(
+        capture_step(Model(forward, {}, inputs), Layout(replicas=replicas)), progress=False
+    )
+    return [stack[0] for stack in session.run([x.contiguous() for x in feed.values()])]
 
 
 def run_in_onnx_runtime(model, feed):
