@@ -126,7 +126,7 @@ def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
         return function(item)
     if isinstance(item, list):
         return [map_tensors(function, part) for part in item]
-    if isinstance(item, tuple):
+    if isinstance(item, tuple) and not isinstance(item, torch.Size):
         return tuple(map_tensors(function, part) for part in item)
     if isinstance(item, dict):
         return {key: map_tensors(function, part) for key, part in item.items()}

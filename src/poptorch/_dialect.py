@@ -17,10 +17,12 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from abele import ops, torch_private
 from abele.capture import Traced, checkpoint, current
 from abele.graph import map_tensors, tensors_of
+from poptorch._errors import Error
 from poptorch._losses import LOSS_FUNCTIONS, Losses
 from poptorch._promotion import call_mixed
 from poptorch._structures import rebuild
 from poptorch._substitutes import DEVICE, substitutes
+from poptorch.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -83,10 +85,12 @@ def _in_force(dialect: "Dialect | None") -> Iterator[None]:
 class Dialect(TorchFunctionMode):
     """`twins` pairs each parameter and buffer with the tensor that stands for it."""
 
-    def __init__(self, twins: Iterable[tuple[Tensor, Any]], strided_groups: bool = False):
+    def __init__(self, twins: Iterable[tuple[Tensor, Any]], options: Options, training: bool):
         super().__init__()
         self.losses = Losses()
-        self._substitutes = substitutes(strided_groups)
+        self.overlapped: dict[str, list[Tensor]] = {"input": [], "output": []}
+        """The tensors that the model has said are its inputs and outputs."""
+        self._substitutes = substitutes(options, training)
         self._hosts: dict[int, Tensor] = {}
         self._known: set[int] = set()
         for real, twin in twins:
@@ -118,6 +122,14 @@ class Dialect(TorchFunctionMode):
                 converted = held(tensor)
             self._pair(tensor, recorder.traced(converted))
         return recorder.traced(tensor)
+
+    def check_overlapped(self, kind: str, actual: Iterable[Tensor]) -> None:
+        """Check what the model has said against its `actual` inputs or outputs."""
+        if not set(map(id, self.overlapped[kind])) <= set(map(id, actual)):
+            raise Error(
+                f"poptorch.set_overlap_for_{kind} applied on a node which is not a tensor {kind} "
+                "to the model. Apply it to the tensor that forward takes or returns."
+            )
 
     def _pair(self, real: Tensor, twin: Traced) -> None:
         current().substitute(real, twin)

@@ -18,6 +18,7 @@ from abele.packing import PACKED
 from abele.passes.guards import checked
 from abele.recurrent import RECURRENT
 from abele.slicing import SCALAR_INDEXING
+from poptorch.options import Options
 
 _IPU = torch.device("ipu", 0)
 
@@ -25,10 +26,14 @@ _TORCH: Rules = {}
 _substitute = rule_table(_TORCH)
 
 
-def substitutes(strided_groups: bool) -> list[Rules]:
-    """The tables to try in turn. With `strided_groups`, GroupNorm deals its channels out."""
-    strided = {functional.group_norm: _strided_group_norm} if strided_groups else {}
-    return [strided, _TORCH, RECURRENT, PACKED, SCALAR_INDEXING, _extensions()]
+def substitutes(options: Options, training: bool) -> list[Rules]:
+    """The tables to try in turn."""
+    chosen: Rules = {}
+    if options._Popart.options.get("groupNormStridedChannelGrouping"):
+        chosen[functional.group_norm] = _strided_group_norm
+    if not training:
+        chosen[functional.batch_norm] = _batch_norm_without_update
+    return [chosen, _TORCH, RECURRENT, PACKED, SCALAR_INDEXING, _extensions()]
 
 
 def _getter(name: str) -> Callable[..., Any]:
@@ -69,6 +74,25 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
         labels = current().data_of(tensor, "one_hot without num_classes")
         num_classes = max(labels.flatten().tolist()) + 1
     return (checked(tensor, num_classes).unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+@_substitute(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(input: Tensor, places: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(places, Tensor):
+        return NotImplemented
+    return input.tensor_split(current().data_of(places, "tensor_split").tolist(), *args, **kwargs)
+
+
+@_substitute(functional.ctc_loss)
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
+    # Torch writes a list of lengths straight into a tensor's memory.
+    inputs, labels = (torch.as_tensor(each) for each in lengths)
+    return functional.ctc_loss(log_probs, targets, inputs, labels, **options)
+
+
+def _batch_norm_without_update(input: Tensor, *statistics: Any, **options: Any) -> Tensor:
+    mean, variance = map_tensors(torch.clone, statistics)
+    return functional.batch_norm(input, mean, variance, **options)
 
 
 def _strided_group_norm(

@@ -68,10 +68,8 @@ class Tracer:
             name: tensor.clone() if homes[name].is_statistic and not self._training else tensor
             for name, tensor in variables.items()
         }
-        dialect = Dialect(
-            [(home.tensor, twins[name]) for name, home in homes.items()],
-            bool(self._options._Popart.options.get("groupNormStridedChannelGrouping")),
-        )
+        pairs = [(home.tensor, twins[name]) for name, home in homes.items()]
+        dialect = Dialect(pairs, self._options, self._training)
         self._name_variables(variables)
         inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
         args, kwargs = self._template.filled(inputs)
@@ -87,6 +85,8 @@ class Tracer:
         ):
             result = self._module(*args, **kwargs)
         self.devices = placement.check(tensors_in(result))
+        dialect.check_overlapped("input", inputs)
+        dialect.check_overlapped("output", tensors_in(result))
         self._check_buffers(variables)
         tensors = [dialect.twin(tensor) for tensor in tensors_in(result)]
         loss = dialect.losses.final(tensors) if self._training else None

@@ -126,6 +126,18 @@ def _ctc_loss_backward(grad: Tensor, *args: Any) -> Tensor:
     return grad.unsqueeze(1) * slope
 
 
+@_rule(aten.bincount.default)
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """`minlength` is the exact length, unless `x` is a constant."""
+    if (known := current().constant_value(x)) is not None:
+        with current().paused():
+            minlength = len(known.bincount(minlength=minlength))
+    elif not minlength:
+        return NotImplemented
+    weights = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    return weights.new_zeros(minlength).index_add(0, x.long(), weights)
+
+
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from abele import capture, printing
 from poptorch._dialect import current_dialect, isRunningOnIpu, one_operation
 from poptorch._errors import Error
+from poptorch._structures import tensors_in
 from poptorch.enums import MatMulSerializationMode, OverlapMode
 
 Structure = TypeVar("Structure")
@@ -76,14 +77,18 @@ def _checked_tensor(tensor: Tensor, name: str) -> Tensor:
 
 def set_overlap_for_input(input_tensors: Structure, mode: OverlapMode) -> Structure:
     """`input_tensors` themselves. The mode only tunes an IPU."""
-    OverlapMode(mode)
-    return input_tensors
+    return _overlapped("input", input_tensors, mode)
 
 
 def set_overlap_for_output(output_tensors: Structure, mode: OverlapMode) -> Structure:
     """`output_tensors` themselves. The mode only tunes an IPU."""
-    OverlapMode(mode)
-    return output_tensors
+    return _overlapped("output", output_tensors, mode)
+
+
+def _overlapped(kind: str, tensors: Structure, mode: OverlapMode) -> Structure:
+    if OverlapMode(mode) != OverlapMode.NoOverlap and (dialect := current_dialect()):
+        dialect.overlapped[kind] += tensors_in(tensors)
+    return tensors
 
 
 def serializedMatMul(
