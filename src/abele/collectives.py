@@ -9,14 +9,13 @@ from torch import Tensor
 
 from abele.capture import current
 from abele.context import step_context
-from abele.errors import CaptureError, Fault
-from abele.passes.segments import Exchange
-from abele.program import Place
+from abele.errors import CaptureError
+from abele.layout import Layout
+from abele.passes.exchanges import Collective, Combine, JobSum
 
 Groups = Sequence[Sequence[int]] | None
 """The replicas that work together, in groups of one size. None is one group of them all."""
 Reduction = Literal["sum", "mean", "prod", "min", "max", "and", "or"]
-Combine = Callable[[list[Tensor]], list[Tensor]]
 
 _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -27,32 +26,6 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "and": torch.logical_and,
     "or": torch.logical_or,
 }
-
-
-class _Collective(Exchange):
-    """Applies `combine` to each group's values of each argument, giving one result a member."""
-
-    on_host = False
-
-    def __init__(self, name: str, groups: Sequence[Sequence[int]], combine: Combine) -> None:
-        super().__init__(name)
-        self.groups = groups
-        self.combine = combine
-
-    def exchange(self, values: list[list[Tensor]], places: Sequence[Place]) -> list[list[Tensor]]:
-        by_replica = {place.replica: own for place, own in zip(places, values, strict=True)}
-        results: dict[int, list[Tensor]] = {replica: [] for replica in by_replica}
-        for group in self.groups:
-            present = [by_replica[replica] for replica in group if replica in by_replica]
-            if 0 < len(present) < len(group):
-                raise Fault(
-                    f"Only some of the replicas {list(group)} reached {self.__name__}. "
-                    "All of a group must take the same branch around a collective."
-                )
-            for parts in zip(*present, strict=True):
-                for replica, result in zip(group, self.combine(list(parts)), strict=True):
-                    results[replica].append(result)
-        return [results[place.replica] for place in places]
 
 
 class _WithGradient(torch.autograd.Function):
@@ -74,9 +47,14 @@ def with_gradient(
     return result
 
 
-def replica_count() -> int:
+def _layout() -> Layout:
     context = step_context()
-    return 1 if context is None else context.replicas
+    return Layout() if context is None else context.layout
+
+
+def replica_count() -> int:
+    """How many replicas the whole job has."""
+    return _layout().all_replicas
 
 
 def replica_index() -> Tensor:
@@ -103,7 +81,7 @@ def _apply(name: str, xs: Sequence[Tensor], groups: Groups, combine: Combine) ->
     like = [combine([x.detach()] * len(groups[0]))[0] for x in xs]
     if len(groups[0]) == 1:
         return [result.clone() for result in like]
-    results: list[Tensor] = current().call(_Collective(name, groups, combine), xs, like)
+    results: list[Tensor] = current().call(Collective(name, groups, combine, _layout()), xs, like)
     return results
 
 
@@ -119,7 +97,21 @@ def reduce_each(
     xs: Sequence[Tensor], how: Reduction = "sum", groups: Groups = None
 ) -> list[Tensor]:
     """All-reduce many tensors in one cut, with no gradient."""
+    layout = _layout()
+    plain = all(x.dtype == torch.float32 for x in xs) and len(_resolve(groups)) == 1
+    if layout.processes > 1 and how == "sum" and plain:
+        return sum_over_job(xs, layout.replicas)
     return _apply("all_reduce", xs, groups, lambda parts: [_reduced(parts, how)] * len(parts))
+
+
+def sum_over_job(xs: Sequence[Tensor], terms: int) -> list[Tensor]:
+    """Sum tensors over `terms` places in each process. They travel as one vector."""
+    if not xs:
+        return []
+    flat = torch.cat([x.flatten() for x in xs])
+    (total,) = current().call(JobSum(terms, _layout()), [flat], [flat])
+    parts = zip(total.split([x.numel() for x in xs]), xs, strict=True)
+    return [part.view(x.shape).to(x.dtype) for part, x in parts]
 
 
 def all_reduce(x: Tensor, how: Reduction = "sum", groups: Groups = None) -> Tensor:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from abele.generator import Generator
+from abele.layout import Layout
 
 
 @dataclass(frozen=True)
 class Context:
-    replicas: int
+    layout: Layout
     replica: Tensor
-    """Which replica is running, as an int64 scalar."""
+    """Which of the whole job's replicas is running, as an int64 scalar."""
     generator: Generator
 
 

@@ -18,3 +18,7 @@ class Fault(AbeleError):
 
 class CompilerError(AbeleError):
     """The C++ compiler is missing, failed or did not finish."""
+
+
+class JobError(AbeleError):
+    """The processes of a job cannot start, or one has ended or gone its own way."""

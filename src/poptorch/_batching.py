@@ -27,6 +27,8 @@ def layout_of(options: Options) -> Layout:
         options.replication_factor,
         training.accumulation_and_replication_reduction_type == ReductionType.Mean,
         training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running,
+        options.Distributed.processId,
+        options.Distributed.numProcesses,
     )
 
 

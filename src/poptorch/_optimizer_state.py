@@ -36,7 +36,7 @@ class OptimizerState:
         self.session, self._homes, self._optimizer = session, homes, step.optimizer
         self._scale_name = LOSS_SCALES[half_loss]
         summed = layout.mean and not layout.running_mean
-        self._summands = layout.accumulation * layout.replicas if summed else 1
+        self._summands = layout.accumulation * layout.all_replicas if summed else 1
         self._slots = {
             moment_name(step.optimizer.rules[weight], which, weight): (slot, homes[weight])
             for weight in step.trained

@@ -17,6 +17,7 @@ from abele.errors import AbeleError
 from poptorch import _timing, optim
 from poptorch._arguments import Arguments, Signature, Template
 from poptorch._attachment import Attachment
+from poptorch._batching import layout_of
 from poptorch._blocks import module_repr
 from poptorch._errors import Error, translated, translated_errors
 from poptorch._executable import Executable
@@ -301,7 +302,7 @@ class PoplarExecutor:
         """The long names that `Options.anchorTensor` accepts for this model."""
         if self._executable is None:
             raise AssertionError("The model must be compiled before its tensors have names.")
-        return list(self._executable.anchors.names)
+        return self._executable.anchors.names(self._executable.session.step.trained)
 
     def getAnchoredTensor(self, short_name: str) -> Tensor:
         """What an anchored tensor held in the latest call."""
@@ -431,7 +432,7 @@ def _group_replicas(
     executor = reference()
     if executor is None or executor.isCompiled():
         raise Error("replicaGrouping must be called on an executor that is not compiled yet.")
-    parameter, replicas = getattr(executor.model, name), executor.options.replication_factor
+    parameter, replicas = getattr(executor.model, name), layout_of(executor.options).all_replicas
     executor._groupings[name] = grouping_of(
         name, parameter, replicas, comm_group_type, shards, variable_retrieval_mode
     )

@@ -5,6 +5,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from math import prod
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from abele.program import Role, Slot
 from abele.report import Profiler
 from abele.runtime.frame import Frame
 from abele.runtime.loop import run_iterations
+from abele.runtime.peers import Peers
 from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
 
@@ -28,7 +30,8 @@ class Session:
     """Owns the memory of one step and runs it. All state starts at zero.
 
     State is named as in `abele.step.names`. Each slot of it is read and written as a stack, with
-    one piece for each replica if replicas can differ, and otherwise a single piece.
+    one piece for each replica if replicas can differ, and otherwise a single piece. The stack of a
+    grouped variable covers the replicas of every process.
     """
 
     def __init__(self, step: Step, progress: bool = True) -> None:
@@ -36,6 +39,7 @@ class Session:
         self.frame = Frame(step.program.slots)
         self.chooser = Chooser(step.program, self.frame, progress)
         self.profiler: Profiler | None = None
+        self._peers = Peers(step) if step.layout.processes > 1 else None
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
@@ -118,7 +122,8 @@ class Session:
             for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
                 frame.open(index, shape, stream.summed)
             try:
-                run_iterations(step.program, frame, self.chooser, count, self.profiler)
+                with self._peers.call(self._stack) if self._peers else _ALONE:
+                    run_iterations(step.program, frame, self.chooser, count, self.profiler)
                 stacks = list(map(frame.take, self._outputs, shapes))
             except BaseException:
                 self._roll_back()
@@ -133,7 +138,8 @@ class Session:
     def read(self, name: str) -> Tensor:
         """A copy of the stack in a slot of state."""
         with self._lock:
-            return self._stack(name).to("cpu", copy=True)
+            gathered = self._peers.everyones.get(name) if self._peers else None
+            return (self._stack(name) if gathered is None else gathered).to("cpu", copy=True)
 
     def read_into(self, name: str, target: Tensor) -> None:
         """Copy the first replica's piece of a slot into `target`."""
@@ -143,6 +149,8 @@ class Session:
     def write(self, name: str, value: Tensor) -> None:
         """Set a slot of state from one piece for all replicas, or from a whole stack."""
         with self._lock:
+            if self._peers:
+                value = self._peers.own_pieces(name, value.detach())
             for slot in (name, names.committed(name)):
                 if slot == name or self.holds(slot):
                     self._stack(slot).copy_(value.detach())
@@ -171,7 +179,8 @@ class Session:
         values = [optim.Values(*hyper.pack()) for hyper in self._hypers]
         for weight in self.step.trained:
             rule, hyper = optimizer.rules[weight], values[optimizer.groups.get(weight, 0)]
-            stack = self._stack(names.variable(weight))
+            slot = names.variable(weight)
+            stack = self.read(slot) if slot in self.step.grouped else self._stack(slot)
             for which, moment in rule.initial(stack, hyper).items():
                 self.write(names.moment(weight, which), moment)
 
@@ -192,7 +201,7 @@ class Session:
         for slot, power in self._scaled_moments:
             if old := float(self._stack(names.LOSS_SCALE)[0]):
                 ratio = float(torch.tensor(float(loss_scale))) / old
-                self.write(slot, self._stack(slot).double() * ratio**power)
+                self.write(slot, self.read(slot).double() * ratio**power)
 
     def _new_stack(self, slot: Slot) -> Tensor:
         replicas = self.step.layout.replicas if slot.steps[2] else 1
@@ -247,4 +256,5 @@ class Session:
         return stack
 
 
+_ALONE = nullcontext()
 _RANDOM = (names.SEED, names.DRAWS, names.ROUNDINGS)

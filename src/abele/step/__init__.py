@@ -1,5 +1,6 @@
 """Makes a model's step (forward, gradients, accumulation, update) into a program."""
 
+from abele.layout import Layout
 from abele.step.assembly import Step, capture_step
 from abele.step.model import (
     Accumulated,
@@ -7,7 +8,6 @@ from abele.step.model import (
     Gradient,
     Input,
     Keep,
-    Layout,
     Model,
     Output,
     Scaling,

@@ -11,6 +11,8 @@ from abele.capture import Recorder, Traced
 from abele.context import Context, within
 from abele.generator import Generator
 from abele.graph import inputs, value
+from abele.layout import Layout
+from abele.passes.bfloat16 import BFLOAT16
 from abele.passes.guards import GUARDS
 from abele.passes.half import HALF
 from abele.passes.random import RANDOM
@@ -22,9 +24,9 @@ from abele.step import names
 class Body:
     """Code run under `recording` reads slots as tensors; those that it changes are written back."""
 
-    def __init__(self, replicas: int) -> None:
-        self.recorder = Recorder(RANDOM, GUARDS, HALF)
-        self.replicas = replicas
+    def __init__(self, layout: Layout) -> None:
+        self.recorder = Recorder(RANDOM, GUARDS, BFLOAT16, HALF)
+        self.layout = layout
         self.reads: dict[str, Traced] = {}
         self.writes: dict[str, fx.Node] = {}
         self.graph = self.recorder.tape.graph
@@ -33,7 +35,7 @@ class Body:
     @contextmanager
     def recording(self) -> Iterator["Body"]:
         replica = self.read(names.REPLICA, (), torch.int64)
-        context = Context(self.replicas, replica, self.generator(names.DRAWS, replica))
+        context = Context(self.layout, replica, self.generator(names.DRAWS, replica))
         with self.recorder.recording(), within(context), torch.no_grad():
             yield self
             self._finish()

@@ -10,19 +10,6 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One call is `iterations` updates, each of `accumulation` micro-batches on every replica."""
-
-    iterations: int = 1
-    accumulation: int = 1
-    replicas: int = 1
-    mean: bool = True
-    """Whether an update's gradient is the mean over its micro-batches, rather than the sum."""
-    running_mean: bool = False
-    """Whether that mean is kept as it goes, which suits a half-precision accumulator."""
-
-
-@dataclass(frozen=True)
 class Variable:
     """A weight or a buffer, as one replica sees it."""
 

@@ -1,0 +1,153 @@
+"""The two ways in which a job's processes reach each other: Gloo, and memory that they share."""
+
+import fcntl
+import mmap
+import os
+import tempfile
+import time
+from datetime import timedelta
+from itertools import count
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abele.errors import JobError
+
+FOREVER = timedelta(days=30)
+"""A slow peer is never a failure. A dead one is noticed without a clock."""
+
+_BUCKET = 4 << 20
+_LINE = 128
+_SPINS = 20_000
+
+
+class GlooLink:
+    """Works between any processes."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.group = dist.new_group(backend="gloo", timeout=FOREVER)
+
+    def meet(self, tag: int, patience: timedelta = FOREVER) -> dict[int, int]:
+        """Tell the others `tag`, and return that of at least one of them, by rank."""
+        before, after = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        ours, theirs = torch.tensor([tag]), torch.tensor([0])
+        sent = dist.isend(ours, after, self.group)
+        for peer, work in ((before, dist.irecv(theirs, before, self.group)), (after, sent)):
+            try:
+                assert work is not None
+                work.wait(patience)
+            except RuntimeError as error:
+                raise JobError(f"Instance {peer} has ended or cannot be reached.") from error
+        return {before: int(theirs)}
+
+    def sum(self, flat: Tensor, out: Tensor) -> None:
+        dist.all_reduce(out.copy_(flat), group=self.group)
+
+
+class SharedLink:
+    """Between processes on one x86 machine, where it is many times quicker than loopback sockets.
+
+    Each process has a line of counters, a bucket for its terms and a lock that shows it is alive.
+    Plain stores can serve as signals because x86 keeps them in order.
+    """
+
+    def __init__(self, rank: int, size: int, descriptor: int) -> None:
+        self.rank, self.size, self._descriptor = rank, size, descriptor
+        fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, rank)
+        memory = mmap.mmap(descriptor, self.bytes_for(size))
+        self._counters = memoryview(memory)[: size * _LINE].cast("q")
+        buckets = torch.frombuffer(memory, dtype=torch.uint8, offset=size * _LINE)
+        self._buckets = buckets.view(size + 1, _BUCKET)
+        self._views: dict[tuple[int, torch.dtype], tuple[Tensor, list[Tensor], Tensor, Tensor]] = {}
+        self._meetings = 0
+
+    @staticmethod
+    def bytes_for(size: int) -> int:
+        return size * _LINE + (size + 1) * _BUCKET
+
+    @classmethod
+    def over(cls, link: GlooLink) -> "SharedLink | None":
+        """Share memory among the processes of `link`, if they all can."""
+        path: list[str | None] = [_new_file(cls.bytes_for(link.size)) if link.rank == 0 else None]
+        dist.broadcast_object_list(path, 0, link.group)
+        try:
+            shared = cls(link.rank, link.size, os.open(path[0] or "", os.O_RDWR))
+        except OSError:
+            shared = None
+        failures = torch.tensor([int(shared is None)])
+        link.sum(failures, failures)
+        if link.rank == 0 and path[0]:
+            os.unlink(path[0])
+        return None if failures else shared
+
+    def meet(self, tag: int, patience: timedelta = FOREVER) -> dict[int, int]:
+        """Wait for all the others, and return their tags by rank."""
+        counters, stride = self._counters, _LINE // 8
+        self._meetings += 1
+        # A peer can be one meeting ahead, so tags alternate between two places.
+        place = 1 + self._meetings % 2
+        counters[self.rank * stride + place] = tag
+        counters[self.rank * stride] = self._meetings
+        for peer in range(self.size):
+            if counters[peer * stride] < self._meetings:
+                self._wait(peer, peer * stride, time.monotonic() + patience.total_seconds())
+        return {peer: counters[peer * stride + place] for peer in range(self.size)}
+
+    def sum(self, flat: Tensor, out: Tensor) -> None:
+        """Each process adds up its own share of the buckets, always in the order of the ranks."""
+        step = _BUCKET // flat.itemsize
+        for start in range(0, flat.numel(), step):
+            part = flat[start : start + step]
+            own, (first, second, *rest), share, total = self._split(part.numel(), part.dtype)
+            own.copy_(part)
+            self.meet(0)
+            torch.add(first, second, out=share)
+            for term in rest:
+                share += term
+            self.meet(0)
+            out[start : start + step] = total
+
+    def _split(self, size: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor], Tensor, Tensor]:
+        if (size, dtype) not in self._views:
+            rows = self._buckets.view(dtype)[:, :size]
+            *terms, share = rows.tensor_split(self.size, 1)[self.rank]
+            self._views[size, dtype] = rows[self.rank], terms, share, rows[-1]
+        return self._views[size, dtype]
+
+    def _wait(self, peer: int, counter: int, deadline: float) -> None:
+        for turn in count():
+            if self._counters[counter] >= self._meetings:
+                return
+            if turn < _SPINS:
+                if turn % 64 == 63:
+                    os.sched_yield()
+                continue
+            time.sleep(0.0005)
+            late = time.monotonic() > deadline
+            if (late or not self._is_alive(peer)) and self._counters[counter] < self._meetings:
+                raise JobError(f"Instance {peer} has ended.")
+
+    def _is_alive(self, peer: int) -> bool:
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
+        except OSError:
+            return True
+        return False
+
+
+def _new_file(size: int) -> str | None:
+    """A private file in memory, with its pages reserved so that using them cannot fail."""
+    try:
+        descriptor, path = tempfile.mkstemp(prefix="abele-job-", dir="/dev/shm")
+    except OSError:
+        return None
+    try:
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.unlink(path)
+        return None
+    finally:
+        os.close(descriptor)
+    return path

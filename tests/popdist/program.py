@@ -1,0 +1,98 @@
+"""A job's program, for the tests: `program.py TASK FOLDER`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import popart
+import popdist
+import popdist.popart
+import popdist.poptorch
+import poptorch
+from abele import collectives
+
+REPLICAS, ITERATIONS, ACCUMULATION = 4, 3, 2
+
+
+class Net(nn.Module):
+    def __init__(self, grouped):
+        super().__init__()
+        self.layer = nn.Linear(5, 5)
+        self.gain = nn.Parameter(torch.randn(2, 5) if grouped else torch.randn(5))
+
+    def forward(self, x):
+        x = nn.functional.dropout(self.layer(x), 0.2) * self.gain
+        x = collectives.all_gather(x, [[0, 2], [1, 3]]).prod(0) + collectives.all_reduce(x)
+        return poptorch.identity_loss(x.tanh().square(), "mean")
+
+
+def own_share(batch):
+    first = popdist.getReplicaIndexOffset()
+    return batch[:, first : first + popdist.getNumLocalReplicas()].flatten(0, 2)
+
+
+def train_poptorch(grouped):
+    options = popdist.poptorch.Options().deviceIterations(ITERATIONS).randomSeed(1)
+    options.Training.gradientAccumulation(ACCUMULATION)
+    model = Net(grouped)
+    trainer = poptorch.trainingModel(
+        model, options, poptorch.optim.SGD(model.parameters(), 0.3, 0.5)
+    )
+    if grouped:
+        retrieval = poptorch.VariableRetrievalMode.OnePerGroup
+        trainer.gain.replicaGrouping(poptorch.CommGroupType.Consecutive, 2, retrieval)
+    for _ in range(2):
+        trainer(own_share(torch.randn(ITERATIONS * ACCUMULATION, REPLICAS, 3, 5)))
+    trainer.destroy()
+    return model.state_dict()
+
+
+def train_popart():
+    builder, options = popart.Builder(), popart.SessionOptions()
+    popdist.popart.configureSessionOptions(options)
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [3, 5]))
+    weight = builder.addInitializedInputTensor(array := np.ones((5, 2), np.float32))
+    loss = builder.aiGraphcore.l1loss([builder.aiOnnx.matmul([x, weight])], 1.0)
+    flow, device = popart.DataFlow(ITERATIONS, [loss]), popdist.popart.getDevice()
+    session = popart.TrainingSession(
+        builder.getModelProto(), flow, loss, popart.ConstSGD(0.1), device, userOptions=options
+    )
+    session.prepareDevice()
+    session.weightsFromHost()
+    batch = own_share(torch.randn(ITERATIONS, REPLICAS, 3, 5)).contiguous().numpy()
+    session.run(popart.PyStepIO({x: batch}, session.initAnchorArrays()))
+    session.weightsToHost()
+    session.readWeights(popart.PyWeightsIO({weight: array}))
+    return torch.from_numpy(array)
+
+
+def train(folder):
+    weights = [train_poptorch(False), train_poptorch(True), train_popart()]
+    last = popdist.getNumInstances() - 1
+    popdist.execute_on_instances({last}, torch.save, weights, folder / "weights.pt")
+    assert (folder / "weights.pt").exists()
+
+
+class Small(nn.Linear):
+    def forward(self, x):
+        return poptorch.identity_loss(super().forward(x), "mean")
+
+
+def misbehave(task):
+    torch.manual_seed(rank := popdist.getInstanceIndex())
+    trainer = poptorch.trainingModel(Small(2, 2), popdist.poptorch.Options())
+    for step in range(4):
+        if rank == 1 and step == 2:
+            if task == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            return
+        trainer(torch.ones(2))
+
+
+if __name__ == "__main__":
+    train(Path(sys.argv[2])) if sys.argv[1] == "train" else misbehave(sys.argv[1])
