@@ -106,7 +106,9 @@ class Maker:
     def normalise(self, x, pool):
         if x.dim() > 1 and x.numel() > x.shape[1] and self.random.random() < 0.5:
             gain = self.tensor(x.shape[1])
-            return F.batch_norm(x, None, None, gain, gain, True, eps=0.5)
+            y = F.batch_norm(x, None, None, gain, gain, True, eps=0.5)
+            # Eager's gradient is wrong for some strides, so it is given a contiguous one.
+            return y.flatten().view(x.shape)
         return F.layer_norm(x, x.shape[-1:], self.tensor(x.shape[-1]), eps=0.5)
 
     def convolve(self, x, pool):

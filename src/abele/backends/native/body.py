@@ -26,9 +26,21 @@ WIDEST = 16
 """A multiple of the number of lanes on every processor."""
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
-    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
 }
+_UNROLLED = 4
 _ROW = 1
 """The level inside the loop over rows."""
 _PREFIX = {"neg": "-", "not": "~"}
@@ -113,17 +125,27 @@ class Body:
         for level in reversed(range(_ROW, len(self._opening))):
             lines = self._opening[level] + lines + (self._closing if level == self._kept else [])
             if level > _ROW:
-                lines = [*self._header(self._axes[level - _ROW - 1]), *indented(lines), "}"]
+                lines = self._looped(self._axes[level - _ROW - 1], lines)
         return lines
 
-    def _header(self, axis: Axis) -> list[str]:
+    def _looped(self, axis: Axis, body: list[str]) -> list[str]:
         name = self._counters[axis].text
         begin, end = self._bounds.get(axis, ("0", str(axis.extent)))
-        step = f"{name} += W" if axis is self._lanes else f"++{name}"
-        header = [f"for (long {name} = {begin}; {name} < {end}; {step}) {{"]
-        if axis is self._lanes and self._ragged:
-            header.append(f"  const int n = lanes_left({end} - {name});")
-        return header
+
+        def loop(first: str, last: str, step: str, *opening: str) -> list[str]:
+            header = f"for (long {name} = {first}; {name} < {last}; {name} += {step}) {{"
+            return [header, *indented([*opening, *body]), "}"]
+
+        if axis is not self._lanes:
+            short = not self._lanes and axis is self._axes[-1] and axis.extent <= _UNROLLED
+            return [f"#pragma GCC unroll {_UNROLLED}"] * short + loop(begin, end, "1")
+        if not self._ragged:
+            return loop(begin, end, "W")
+        if axis in self._bounds or axis.extent < WIDEST:
+            return loop(begin, end, "W", f"const int n = lanes_left({end} - {name});")
+        whole = f"{end} / W * W"
+        tail = loop(whole, end, "W", f"constexpr int n = {end} % W;")
+        return loop(begin, whole, "W", "constexpr int n = W;") + tail
 
     def _unrounded(self, loop: Loop) -> Term:
         """What to store, without a last rounding that storing does anyway."""

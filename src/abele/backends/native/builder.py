@@ -201,7 +201,7 @@ class Builder:
         Long sums stay accurate, and threads can share the chunks. Their size depends on the shape
         alone, so the result does not depend on the number of threads.
         """
-        longest = 4096 if loop.vectorised else 256
+        longest = 2048 if loop.vectorised else 128
         if loop.lanes_kept:
             longest = 32 if loop.kept[-1].extent >= 128 else 128
         if count(loop.serial) <= 2 * longest:

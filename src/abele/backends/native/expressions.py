@@ -35,7 +35,7 @@ _COSTS = {
     **dict.fromkeys(("div", "sqrt", "round", "floor", "ceil", "trunc"), 6),
     **dict.fromkeys(("constant", "load", "index", "argument"), 0),
 }
-_FUNCTION_COST = 20
+_FUNCTION_COST, _DEAREST = 20, 200
 
 
 class Unsupported(Exception):
@@ -78,7 +78,7 @@ class Expr:
         self.op, self.dtype, self.args, self.index = op, dtype, args, index
         self.detail = detail
         """A constant's value, a load's buffer, or the type to narrow to."""
-        self.cost: int = min(_COSTS.get(op, _FUNCTION_COST) + sum(a.cost for a in args), 200)
+        self.cost: int = min(_COSTS.get(op, _FUNCTION_COST) + sum(a.cost for a in args), _DEAREST)
         """Roughly how many instructions it takes."""
 
     def __add__(self, other: Operand) -> Expr:
@@ -211,7 +211,16 @@ def cast(x: Operand, dtype: torch.dtype) -> Expr:
         if x.dtype == torch.bool and register != torch.int32:
             x = Expr("cast", torch.int32, (x,))
         x = Expr("cast", register, (x,))
-    return x if register == dtype else Expr("narrow", register, (x,), dtype)
+    return x if register == dtype or _fits(x, dtype) else Expr("narrow", register, (x,), dtype)
+
+
+def _fits(x: Expr, dtype: torch.dtype) -> bool:
+    """Whether every value of `x` is known to be one that `dtype` has."""
+    if x.op in ("where", "maximum", "minimum"):
+        return x.cost < _DEAREST and all(_fits(arg, dtype) for arg in x.args[-2:])
+    if x.op == "constant":
+        return x.detail == 0
+    return (x.detail.dtype if x.op == "load" else x.detail) == dtype
 
 
 def _alike(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:

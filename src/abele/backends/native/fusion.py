@@ -207,7 +207,9 @@ def is_chain(cuts: set[int]) -> bool:
 
 def _fills_in_order(loop: Loop) -> bool:
     size = loop.target.size
-    return not (loop.serial or loop.scatter) and count(loop.axes) == size == loop.alignment(loop.target)
+    return not (loop.serial or loop.scatter) and count(loop.axes) == size == loop.alignment(
+        loop.target
+    )
 
 
 def _most_rows(loop: Loop) -> int:

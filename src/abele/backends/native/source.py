@@ -1,7 +1,9 @@
 """A program as C++ functions, and the tables that say when to call them and on what."""
 
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
@@ -87,6 +89,25 @@ class Source:
 
 def generate(program: Program) -> Source:
     """The source of `program`. Its code is the same for any number of iterations or replicas."""
+    with _without_collection():
+        source = _generate(program)
+    settings.debug(settings.CODE, source.code)
+    return source
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over many small live objects double the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _generate(program: Program) -> Source:
     source = Source(program.phases)
     constant = _constant_slots(program)
     lowered = [lower(segment, program.slots, constant) for segment in program.segments]
@@ -101,7 +122,6 @@ def generate(program: Program) -> Source:
         source.offsets |= offsets
         source.arena_bytes = max(source.arena_bytes, end)
         _add_steps(source, plan)
-    settings.debug(settings.CODE, source.code)
     return source
 
 

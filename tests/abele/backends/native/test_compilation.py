@@ -161,7 +161,9 @@ def test_compilation_can_be_cancelled(source, hanging):
 def test_the_compiler_dies_with_a_killed_python(hanging, tmp_path):
     # The module is run from its file, since its package would spend a second importing torch.
     script = "import runpy, sys; runpy.run_path(sys.argv[1])['run']([[]], sys.argv[2], None)"
-    with subprocess.Popen([sys.executable, "-c", script, Path(toolchain.__file__), tmp_path]) as child:
+    with subprocess.Popen(
+        [sys.executable, "-c", script, Path(toolchain.__file__), tmp_path]
+    ) as child:
         try:
             eventually(hanging)
         finally:

@@ -55,10 +55,23 @@ CASES = {
     "of positives": (each(*OF_POSITIVES), positive(33)),
     "extremes": (each(*SMOOTH[:5], *OF_POSITIVES, *ROUNDINGS, F.relu, F.hardtanh), extremes()),
     "extremes of pairs": (
-        each(torch.maximum, torch.minimum, torch.div, torch.copysign, *COMPARISONS),
+        each(
+            torch.maximum,
+            torch.minimum,
+            torch.div,
+            torch.copysign,
+            torch.fmax,
+            torch.xlogy,
+            *COMPARISONS,
+        ),
         *(extremes()[:, None], extremes()),
     ),
     "activations": (each(*ACTIVATIONS, lambda x: F.gelu(x, approximate="tanh")), real(37)),
+    "gates": (
+        lambda x, w: [F.glu(x), F.logsigmoid(x), F.prelu(x, w), F.softshrink(x), F.hardshrink(x)],
+        *(real(3, 4, 18), real(4)),
+    ),
+    "angles": (each(torch.sin, torch.cos), torch.cat([real(99).detach() * 2000, extremes()])),
     "powers": (lambda x, y: [x**2, x**-0.5, x**1.7, 2**x, x**y], positive(21), real(21)),
     "broadcasts": (
         lambda x, y, z: [torch.addcdiv(x, y, z, value=2), torch.lerp(x, y, z), 1 - x * z],
@@ -100,8 +113,15 @@ CASES = {
         lambda x, y: [torch.cat([x, y, x], 1), torch.stack([x, -x], -1), F.pad(y, (2, -1, 0, 1))],
         *(real(4, 5), real(4, 19)),
     ),
+    "edges": (
+        lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")],
+        real(2, 3, 4, 5).detach(),
+    ),
     "ranges": (lambda x: x + torch.arange(3, 60, 3) + torch.arange(0, 1.9, 0.1), real(19)),
-    "sums": (lambda x: [x.sum(), x.sum(0), x.mean((0, 2)), x.sum(-1), x.norm(dim=1)], real(7, 5, 19)),
+    "sums": (
+        lambda x: [x.sum(), x.sum(0), x.mean((0, 2)), x.sum(-1), x.norm(dim=1)],
+        real(7, 5, 19),
+    ),
     "long sums": (lambda x: [x.sum(0), x.mean(), x.t().sum(1)], positive(10007, 5)),
     "product": (lambda x: [x.prod(), x.prod(0), x.prod(1)], positive(3, 18).detach()),
     "moments": (lambda x: [x.var(1), *torch.std_mean(x, 0, correction=0)], real(6, 21)),
@@ -109,18 +129,31 @@ CASES = {
     "ties": (lambda x: [x.argmax(1), x.argmin(0), x.amax(1)], whole(0, 3, 20, 20).float()),
     "maxima of extremes": (lambda x: [x.max(), x.argmax(), x[:-1].min()], extremes()),
     "softmax": (lambda x: [x.softmax(-1), x.log_softmax(1), x.softmax(0)], real(3, 5, 19)),
-    "layer norm": (lambda x, w, b: F.layer_norm(x, (5, 7), w, b), real(70, 5, 7), real(5, 7), real(5, 7)),
+    "layer norm": (
+        lambda x, w, b: F.layer_norm(x, (5, 7), w, b),
+        real(70, 5, 7),
+        real(5, 7),
+        real(5, 7),
+    ),
     "batch norm": (
         lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
         *(real(9, 5, 7, 6), real(5), real(5)),
     ),
+    "large batch norm": (
+        lambda x: F.batch_norm(x.permute(0, 3, 1, 2) + 100, None, None, training=True) / 100,
+        real(9, 25, 25, 24),
+    ),
+    "weight norm": (lambda v, gain: torch._weight_norm(v, gain, 0), real(5, 3, 7), real(5, 1, 1)),
     "frozen batch norm": (
         lambda x, w, mean, var: F.batch_norm(x, mean, var, w),
         *(real(4, 18, 3), real(18), real(18).detach(), positive(18).detach()),
     ),
     "group norm": (lambda x, w, b: F.group_norm(x, 3, w, b), real(2, 6, 5, 7), real(6), real(6)),
     "cross-entropy": (
-        lambda x, y, w: [F.cross_entropy(x, y, w, ignore_index=2), F.nll_loss(x, y, reduction="none")],
+        lambda x, y, w: [
+            F.cross_entropy(x, y, w, ignore_index=2),
+            F.nll_loss(x, y, reduction="none"),
+        ],
         *(real(9, 5), whole(0, 5, 9), positive(5).detach()),
     ),
     "cross-entropy of images": (F.cross_entropy, real(2, 4, 3, 5), whole(0, 4, 2, 3, 5)),
@@ -182,4 +215,6 @@ def outcomes():
 def test_results_match_eager(outcomes, name):
     function, *arguments = (CASES | LEFT_TO_TORCH)[name]
     assert_matches_eager(outcomes[name].results, with_gradients(function), arguments)
-    assert bool(outcomes[name].left_to_torch) == (name in LEFT_TO_TORCH), outcomes[name].left_to_torch
+    assert bool(outcomes[name].left_to_torch) == (name in LEFT_TO_TORCH), outcomes[
+        name
+    ].left_to_torch

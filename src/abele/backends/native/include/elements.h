@@ -14,6 +14,8 @@ enum class Half : unsigned short {};
 enum class BFloat : unsigned short {};
 using Byte = signed char;
 using UnsignedByte = unsigned char;
+using Chars = Lanes<char>::Vector;
+using Shorts = Lanes<short>::Vector;
 
 ABELE_INLINE int lanes_left(long count) { return count < W ? count : W; }
 ABELE_INLINE long between(long x, long low, long high) { return x < low ? low : x > high ? high : x; }
@@ -68,24 +70,6 @@ struct Format<Half> {
   using Bits = unsigned short;
   using Scalar = float;
   using Vector = vf;
-#if defined(__AVX2__) && defined(__F16C__)
-  using Shorts = Lanes<short>::Vector;
-  static ABELE_INLINE vf decode(vi bits) {
-    const Shorts shorts = __builtin_convertvector(bits, Shorts);
-#if defined(__AVX512F__)
-    return __builtin_ia32_vcvtph2ps512_mask(shorts, vf{}, -1, 4);
-#else
-    return __builtin_ia32_vcvtph2ps256(shorts);
-#endif
-  }
-  static ABELE_INLINE vi encode(vf x) {
-#if defined(__AVX512F__)
-    return __builtin_convertvector(__builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1), vi);
-#else
-    return __builtin_convertvector(__builtin_ia32_vcvtps2ph256(x, 0), vi);
-#endif
-  }
-#else
   static constexpr int kRebias = (127 - 15) << 23;
   static ABELE_INLINE vf decode(vi bits) {
     const vi size = bits & 0x7fff;
@@ -99,12 +83,37 @@ struct Format<Half> {
     const vi coded = x != x ? splat(0x7e00) : size >= 65520.0f ? splat(0x7c00) : finite;
     return coded | ((vi)x >> 16 & 0x8000);
   }
-#endif
 };
+
+// The same for types of at most 16 bits, where the processor may have an instruction.
+template <class T>
+ABELE_INLINE typename Format<T>::Vector from_shorts(Shorts bits) {
+  return Format<T>::decode(__builtin_convertvector(bits, vi));
+}
+template <class T>
+ABELE_INLINE Shorts to_shorts(typename Format<T>::Vector x) {
+  return __builtin_convertvector(Format<T>::encode(x), Shorts);
+}
+
+#if defined(__AVX512F__)
+template <>
+ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps512_mask(x, vf{}, -1, 4); }
+template <>
+ABELE_INLINE Shorts to_shorts<Half>(vf x) { return __builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1); }
+#elif defined(__AVX2__) && defined(__F16C__)
+template <>
+ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps256(x); }
+template <>
+ABELE_INLINE Shorts to_shorts<Half>(vf x) { return __builtin_ia32_vcvtps2ph256(x, 0); }
+#endif
 
 // What `x` would be after a trip through memory as a T.
 template <class T>
-ABELE_INLINE auto narrow(typename Format<T>::Vector x) { return Format<T>::decode(Format<T>::encode(x)); }
+ABELE_INLINE auto narrow(typename Format<T>::Vector x) {
+  return Format<T>::decode(Format<T>::encode(x));
+}
+template <>
+ABELE_INLINE auto narrow<Half>(vf x) { return from_shorts<Half>(to_shorts<Half>(x)); }
 template <class T>
 ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat(x))[0]; }
 
@@ -146,8 +155,36 @@ ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n, long stride) {
   store_each((typename Format<T>::Bits*)p, Format<T>::encode(x), n, stride);
 }
 
-// Conversions go through 16 bits, since compilers do well only with one doubling at a time.
-using Shorts = Lanes<short>::Vector;
+// Elements of one or two bytes, of which only `n` are touched.
+template <class Bits, class Vector = typename Lanes<Bits>::Vector>
+ABELE_INLINE Vector load_small(const Bits* p, int n) {
+  if (__builtin_expect(n == W, 1)) return *(const typename Lanes<Bits>::InMemory*)p;
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__clang__)
+  if constexpr (sizeof(Bits) == 1) {
+    return (Vector)__builtin_ia32_loaddquqi128_mask((const char*)p, Chars{}, (1u << n) - 1);
+  } else {
+    return (Vector)__builtin_ia32_loaddquhi256_mask((const short*)p, Shorts{}, (1u << n) - 1);
+  }
+#else
+  Vector bits{};
+  __builtin_memcpy(&bits, p, n * sizeof(Bits));
+  return bits;
+#endif
+}
+
+template <class Bits>
+ABELE_INLINE void store_small(Bits* p, typename Lanes<Bits>::Vector bits, int n) {
+  if (__builtin_expect(n == W, 1)) return void(*(typename Lanes<Bits>::InMemory*)p = bits);
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__clang__)
+  if constexpr (sizeof(Bits) == 1) {
+    __builtin_ia32_storedquqi128_mask((char*)p, (Chars)bits, (1u << n) - 1);
+  } else {
+    __builtin_ia32_storedquhi256_mask((short*)p, (Shorts)bits, (1u << n) - 1);
+  }
+#else
+  __builtin_memcpy(p, &bits, n * sizeof(Bits));
+#endif
+}
 
 template <class T>
 ABELE_INLINE auto get(const T* p, int n) {
@@ -157,23 +194,19 @@ ABELE_INLINE auto get(const T* p, int n) {
     const vf x = __builtin_expect(n == W, 1) ? load((const float*)p) : load((const float*)p, n);
     return Format<T>::decode((vi)x);
   } else {
-    if (n != W) return get(p, n, 1);
-    const typename Lanes<Bits>::Vector bits = *(const typename Lanes<Bits>::InMemory*)p;
-    if constexpr (sizeof(T) == 2) return Format<T>::decode(__builtin_convertvector(bits, vi));
-    else return Format<T>::decode(__builtin_convertvector(__builtin_convertvector(bits, Shorts), vi));
+    // Compilers do well only with one doubling at a time.
+    return from_shorts<T>(__builtin_convertvector(load_small((const Bits*)p, n), Shorts));
   }
 }
 
 template <class T>
 ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
-  using Memory = Lanes<typename Format<T>::Bits>;
+  using Bits = typename Format<T>::Bits;
   if constexpr (sizeof(T) == 4) {
     __builtin_expect(n == W, 1) ? store((float*)p, (vf)x) : store((float*)p, (vf)x, n);
-  } else if (n != W) {
-    put(p, x, n, 1);
   } else {
-    const Shorts shorts = __builtin_convertvector(Format<T>::encode(x), Shorts);
-    *(typename Memory::InMemory*)p = __builtin_convertvector(shorts, typename Memory::Vector);
+    const Shorts shorts = to_shorts<T>(x);
+    store_small((Bits*)p, __builtin_convertvector(shorts, typename Lanes<Bits>::Vector), n);
   }
 }
 
@@ -181,12 +214,12 @@ ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
 
 template <class T>
 ABELE_INLINE T get(const T* p) { return *p; }
-ABELE_INLINE float get(const Half* p) { return Format<Half>::decode(splat(int(*p)))[0]; }
+ABELE_INLINE float get(const Half* p) { return from_shorts<Half>(Shorts{short(*p)})[0]; }
 ABELE_INLINE float get(const BFloat* p) { return Format<BFloat>::decode(splat(int(*p)))[0]; }
 
 template <class T, class X>
 ABELE_INLINE void put(T* p, X x) { *p = x; }
-ABELE_INLINE void put(Half* p, float x) { *p = Half(Format<Half>::encode(splat(x))[0] & 0xffff); }
+ABELE_INLINE void put(Half* p, float x) { *p = Half(0xffff & to_shorts<Half>(splat(x))[0]); }
 ABELE_INLINE void put(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(splat(x))[0]); }
 
 // ---- Functions -----------------------------------------------------------------------------------
@@ -219,6 +252,31 @@ ABELE_EXACT(floor, floor) ABELE_EXACT(ceil, ceil) ABELE_EXACT(trunc, trunc)
 ABELE_BY_VECTOR(exp) ABELE_BY_VECTOR(expm1) ABELE_BY_VECTOR(log) ABELE_BY_VECTOR(log1p)
 ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(erf)
 
+// sin(x + quarters * pi / 2), from a remainder that is exact enough while x is small.
+ABELE_INLINE vf shifted_sine(vf x, int quarters) {
+  const vf n = round(x * 0.636619772f);
+  vf r = fma(n, splat(-4.83751297e-4f), fma(n, splat(-1.5703125f), x));
+  r = fma(n, splat(-2.56334407e-12f), fma(n, splat(-7.54953362e-8f), r));
+  const vf z = r * r;
+  const vf sine = fma(polynomial(z, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6) * z, r, r);
+  const vf cosine = polynomial(z, -1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -0.5f, 1.0f);
+  const vi quadrant = to_int(n) + quarters;
+  const vf size = (quadrant & 1) != 0 ? cosine : sine;
+  return (quadrant & 2) != 0 ? -size : size;
+}
+
+#define ABELE_PERIODIC(name, quarters)                                                \
+  ABELE_OUTLINE vf name(vf x) {                                                       \
+    vf y = shifted_sine(x, quarters);                                                 \
+    const vi large = !(abs(x) < 4096.0f);                                             \
+    for (int i = min_lanes(large) ? 0 : W; i < W; ++i) {                              \
+      if (large[i]) y[i] = __builtin_##name##f(x[i]);                                 \
+    }                                                                                 \
+    return y;                                                                         \
+  }                                                                                   \
+  ABELE_BY_VECTOR(name)
+ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
+
 // The C library computes each lane.
 #define ABELE_BY_LANE(name)                                                 \
   ABELE_EXACT(name, name)                                                   \
@@ -226,7 +284,7 @@ ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(erf)
     for (int i = 0; i < W; ++i) x[i] = name(+x[i]);                         \
     return x;                                                               \
   }
-ABELE_BY_LANE(sin) ABELE_BY_LANE(cos) ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
+ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
 ABELE_BY_LANE(asin) ABELE_BY_LANE(acos) ABELE_BY_LANE(atan) ABELE_BY_LANE(sinh) ABELE_BY_LANE(cosh)
 ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh) ABELE_BY_LANE(log2) ABELE_BY_LANE(log10)
 

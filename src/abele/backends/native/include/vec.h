@@ -174,9 +174,15 @@ ABELE_INLINE vf scale(vf x, vf n) {
 #endif
 }
 
+// A NaN stays a NaN.
 ABELE_INLINE vf clamp(vf x, float low, float high) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  x = __builtin_ia32_maxps512_mask(splat(low), x, x, -1, 4);
+  return __builtin_ia32_minps512_mask(splat(high), x, x, -1, 4);
+#else
   x = splat(low) > x ? splat(low) : x;
   return splat(high) < x ? splat(high) : x;
+#endif
 }
 
 // log(2) in two parts, the first short enough that its products with small integers are exact.
@@ -187,7 +193,10 @@ ABELE_INLINE vf exp_parts(vf x, vf& n) {
   constexpr float kWhole = 0x1.8p23f;
   n = fma(x, splat(1.44269504f), splat(kWhole)) - kWhole;
   const vf r = fma(n, splat(-kLog2Low), fma(n, splat(-kLog2High), x));
-  return fma(polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f), r * r, r);
+  // In pairs of terms, since the length of the chain limits speed more than the count does.
+  const vf z = r * r;
+  const vf high = fma(polynomial(r, 1.f / 5040, 1.f / 720), z, polynomial(r, 1.f / 120, 1.f / 24));
+  return fma(high, z * z, fma(polynomial(r, 1.f / 6, 0.5f), z, r));
 }
 
 ABELE_INLINE vf exp(vf x) {

@@ -30,6 +30,7 @@ from abele.backends.native.lowering.table import lowering_of
 from abele.backends.native.tasks import Dense, Fallback, Task
 from abele.backends.native.values import Strided, Value
 from abele.graph import calls, has_effect, inputs, outputs, tensors_of, value
+from abele.passes.bfloat16 import bfloat16_product
 from abele.program import Role, Segment, Slot
 
 FAMILIES = (
@@ -49,7 +50,7 @@ FAMILIES = (
 """Importing these fills the table."""
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm.default, aten.addmm.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, bfloat16_product)
 
 
 def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) -> list[Task]:

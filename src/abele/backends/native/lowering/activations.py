@@ -2,8 +2,12 @@
 
 import math
 
+from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, Number, call, where
 from abele.backends.native.lowering.pointwise import clamp, exp, formula, sigmoid
+from abele.backends.native.lowering.shapes import concatenate
+from abele.backends.native.lowering.table import lowers
+from abele.backends.native.values import Value
 
 _GELU_CUBIC, _GELU_SCALE = 0.044715, math.sqrt(2 / math.pi)
 
@@ -22,6 +26,60 @@ formula("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 formula("silu")(lambda x: x / (1 + exp(-x)))
 formula("mish")(lambda x: x * call("tanh", call("log1p", exp(x))))
+
+
+formula("hardshrink")(lambda x, limit=0.5: where(call("abs", x) <= limit, 0, x))
+formula("softshrink")(lambda x, limit=0.5: x - clamp(x, -limit, limit))
+formula("hardshrink_backward", "softshrink_backward")(
+    lambda grad, x, limit: where(call("abs", x) <= limit, 0, grad)
+)
+
+
+def log_sigmoid(x: Expr) -> Expr:
+    return call("minimum", x, 0) - call("log1p", exp(-call("abs", x)))
+
+
+@lowers("log_sigmoid_forward")
+def _log_sigmoid(builder: Builder, x: Value) -> tuple[Value, Value]:
+    saved = builder.map(lambda x: exp(-call("abs", x)), x, dtype=x.dtype)
+    return builder.map(log_sigmoid, x, dtype=x.dtype), saved
+
+
+@lowers("log_sigmoid_backward")
+def _log_sigmoid_backward(builder: Builder, grad: Value, x: Value, saved: Value) -> Value:
+    return builder.map(lambda grad, x: grad * sigmoid(-x), grad, x, dtype=x.dtype)
+
+
+@lowers("_prelu_kernel_backward")
+def _prelu_backward(builder: Builder, grad: Value, x: Value, slope: Value) -> tuple[Value, Value]:
+    operands = builder.share(grad), builder.share(x), slope
+    return (
+        builder.map(
+            lambda grad, x, slope: where(x > 0, grad, grad * slope), *operands, dtype=x.dtype
+        ),
+        builder.map(lambda grad, x, _: where(x > 0, 0, grad * x), *operands, dtype=x.dtype),
+    )
+
+
+def _halves(x: Value, dim: int) -> list[Value]:
+    half = x.shape[dim] // 2
+    return [x.narrow(dim, start, half) for start in (0, half)]
+
+
+@lowers("glu")
+def _glu(builder: Builder, x: Value, dim: int = -1) -> Value:
+    return builder.map(lambda x, gate: x * sigmoid(gate), *_halves(x, dim), dtype=x.dtype)
+
+
+@lowers("glu_backward")
+def _glu_backward(builder: Builder, grad: Value, x: Value, dim: int) -> Value:
+    passed, gate = _halves(x, dim)
+    gate, grad = builder.share(builder.map(sigmoid, gate)), builder.share(grad)
+    parts = (
+        builder.map(lambda grad, gate: grad * gate, grad, gate),
+        builder.map(lambda grad, gate, x: (1 - gate) * gate * x * grad, grad, gate, passed),
+    )
+    return concatenate(builder, parts, dim, x.dtype)
 
 
 @formula("hardswish_backward")

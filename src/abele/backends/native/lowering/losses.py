@@ -7,8 +7,9 @@ import torch
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, call, cast, where
+from abele.backends.native.lowering.activations import log_sigmoid
 from abele.backends.native.lowering.gathers import gather
-from abele.backends.native.lowering.pointwise import clamp, exp, power, sign
+from abele.backends.native.lowering.pointwise import clamp, power, sign
 from abele.backends.native.lowering.reductions import finish, mean
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -135,8 +136,7 @@ def _logistic(
     reduction: int = MEAN,
 ) -> Value:
     def term(x: Expr, y: Expr, weight: Expr, positive: Expr) -> Expr:
-        log_sigmoid = call("minimum", x, 0) - call("log1p", exp(-call("abs", x)))
-        return ((1 - y) * x - log_sigmoid * ((positive - 1) * y + 1)) * weight
+        return ((1 - y) * x - log_sigmoid(x) * ((positive - 1) * y + 1)) * weight
 
     one = builder.full((), 1, x.dtype)
     return _reduced(builder, term, reduction, x, y, weight or one, positive or one)

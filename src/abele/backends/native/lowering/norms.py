@@ -109,6 +109,32 @@ def _layer_norm_backward(
     return _finished(builder, (dx, weight and dw, bias and db), wanted)
 
 
+def _all_but(x: Value, dim: int) -> list[int]:
+    return [other for other in range(x.rank) if other != dim % x.rank]
+
+
+@lowers("_weight_norm_interface")
+def _weight_norm(builder: Builder, v: Value, gain: Value, dim: int = 0) -> Any:
+    squares = builder.reduce("add", _product(builder, builder.share(v), v), _all_but(v, dim))
+    norm = builder.share(builder.map(lambda total: power(total, 0.5), squares))
+    scale = builder.map(lambda gain, norm: gain / norm, gain.reshape(norm.shape), norm)
+    return finish(builder, _product(builder, v, scale), 0), finish(builder, norm, 1)
+
+
+@lowers("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    builder: Builder, grad: Value, v: Value, gain: Value, norm: Value, dim: int
+) -> Any:
+    total = builder.reduce("add", _product(builder, builder.share(grad), v), _all_but(v, dim))
+    gain, norm = gain.reshape(total.shape), norm.reshape(total.shape)
+    scale = builder.map(lambda gain, norm: gain / norm, gain, norm)
+    slope = builder.map(lambda total, norm: total / (norm * norm), total, norm)
+    dv = builder.map(
+        lambda grad, v, scale, slope: scale * (grad - v * slope), grad, v, scale, slope
+    )
+    return finish(builder, dv, 0), finish(builder, _product(builder, slope, norm), 1)
+
+
 def _per_channel(x: Value) -> tuple[tuple[int, ...], list[int]]:
     """The shape of a channel's parameter, and the dimensions that it is broadcast along."""
     return replaced([1] * x.rank, 1, x.shape[1]), [0, *range(2, x.rank)]

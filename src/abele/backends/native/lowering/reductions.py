@@ -13,6 +13,9 @@ from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.values import Value
 
+_CACHED = 1 << 17
+"""The elements that can be read twice without leaving the second-level cache."""
+
 Dims = int | Sequence[int] | None
 
 
@@ -35,9 +38,32 @@ def mean(builder: Builder, x: Value, dims: Sequence[int]) -> Value:
 
 def moments(builder: Builder, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     """The mean, and the sum of squared distances from it."""
-    centre = mean(builder, builder.share(x), dims)
+    builder.share(x)
+    if not (block := _block(builder, x, dims)):
+        return _two_passes(builder, x, dims)
+    # Both passes run on a block while it is in cache, and then the blocks are pooled.
+    centres, within = _two_passes(builder, x, block)
+    centre, count = mean(builder, centres, dims), x.size // centres.size
+    pooled = builder.map(
+        lambda within, own, centre: within + count * power(own - centre, 2), within, centres, centre
+    )
+    return centre, builder.reduce("add", pooled, dims)
+
+
+def _two_passes(builder: Builder, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    centre = mean(builder, x, dims)
     squares = builder.map(lambda x, centre: power(x - centre, 2), x, centre)
     return centre, builder.reduce("add", squares, dims)
+
+
+def _block(builder: Builder, x: Value, dims: Sequence[int]) -> list[int]:
+    """The innermost few of `dims`, if `x` is large enough to be worth taking in such blocks."""
+    ordered = [dim for dim in builder.order_of(x) if dim in dims] if x.size > _CACHED else []
+    for first in reversed(range(1, len(ordered))):
+        count = math.prod(x.shape[dim] for dim in ordered[first:])
+        if count >= 16:
+            return ordered[first:] if count < math.prod(x.shape[dim] for dim in dims) else []
+    return []
 
 
 def _accumulated(builder: Builder, x: Value) -> Value:

@@ -1,6 +1,7 @@
 """Operators that make, rearrange, cut and join tensors without arithmetic."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -159,9 +160,13 @@ def concatenate(builder: Builder, parts: Sequence[Value], dim: int, dtype: torch
     return result
 
 
-@lowers("cat")
+@lowers("cat", empty=True)
 def _cat(builder: Builder, parts: Sequence[Value], dim: int = 0) -> Value:
-    return parts[0] if len(parts) == 1 else concatenate(builder, parts, dim, builder.result.dtype)
+    parts, dtype = [part for part in parts if part.size], builder.result.dtype
+    require(parts)
+    if len(parts) == 1:
+        return builder.convert(parts[0], dtype)
+    return concatenate(builder, parts, dim, dtype)
 
 
 @lowers("stack")
@@ -229,6 +234,24 @@ def _pad(builder: Builder, x: Value, pads: Sequence[int], fill: Number = 0) -> V
         )
     builder.write(inside, x)
     return result
+
+
+def _edges(builder: Builder, x: Value, pads: Sequence[int], mirror: bool) -> Value:
+    require(min(pads) >= 0)
+    for back, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
+        last, step = x.shape[-back] - 1, -mirror
+        parts = (
+            x.narrow(-back, before * mirror, before, step),
+            builder.share(x),
+            x.narrow(-back, last - mirror, after, step),
+        )
+        x = concatenate(builder, [part for part in parts if part.size], -back, x.dtype)
+    return x
+
+
+for _axes in (1, 2, 3):
+    lowers(f"reflection_pad{_axes}d")(partial(_edges, mirror=True))
+    lowers(f"replication_pad{_axes}d")(partial(_edges, mirror=False))
 
 
 def _triangle(name: str, side: int) -> None:
