@@ -27,6 +27,7 @@ struct Product {
   float* c;
   const Epilogue& epilogue;
   float* scratch;
+  void (*inner)(const Panel&);
 
   float* packed_b() const { return scratch; }
   float* packed_a() const { return scratch + kPackedB; }
@@ -223,7 +224,7 @@ void run_strip(const Product& p, Panel& panel, const Block& to, Range depth, boo
                          : p.b + depth.begin * g.b_row + column;
     panel.c = to.data + j;
     panel.bias = p.bias ? p.bias + column : nullptr;
-    multiply(panel);
+    p.inner(panel);
   }
   if (depth.end == g.k) p.finish(to);
 }
@@ -311,8 +312,8 @@ long packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 
 }  // namespace
 
-void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
-          float* c, const Epilogue& epilogue) {
+void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, const float* a,
+               const float* b, const float* bias, float* c, const Epilogue& epilogue) {
   long parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;
@@ -336,9 +337,16 @@ void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const
                           bias,
                           c ? c + batch * g.c_batch : nullptr,
                           epilogue,
-                          team.scratch};
-    prefers_dots(g) ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
+                          team.scratch,
+                          inner};
+    const bool dots = inner == multiply && prefers_dots(g);
+    dots ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
   }
+}
+
+void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
+          float* c, const Epilogue& epilogue) {
+  gemm_with(multiply, team, g, a, b, bias, c, epilogue);
 }
 
 void gemm_pack(const Team& team, const Gemm& g, const float* b, float* packed) {

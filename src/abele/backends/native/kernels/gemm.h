@@ -2,10 +2,15 @@
 #pragma once
 
 #include "kernels.h"
+#include "tile.h"
 
 namespace abele {
 
 // `gemm` uses only this much of a thread's scratch memory, from its start.
 constexpr long kGemmScratch = 11 << 15;
+
+// `gemm`, with another inner loop in place of `multiply`.
+void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& shape, const float* a,
+               const float* b, const float* bias, float* c, const Epilogue& epilogue);
 
 }  // namespace abele

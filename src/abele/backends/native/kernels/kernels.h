@@ -49,6 +49,21 @@ void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, c
 // Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
 void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
 
+// A batch of matrices with rows of k elements. Either `row` or `column` is 1.
+struct Pairing {
+  long batch, rows, k;
+  long matrix, row, column;
+};
+
+// Rounds to bfloat16, and puts elements i and i + h of a row in the space of one float, where h is
+// half of k, rounded up. The result is dense [batch, rows, h] if `column` is 1, and otherwise
+// [batch, h, rows].
+void round_in_pairs(const Team& team, const Pairing& shape, const float* from, float* to);
+
+// `gemm`, where the elements of a and b are such pairs, and k counts them. Sums are in float32.
+void gemm_of_pairs(const Team& team, const Gemm& shape, const float* a, const float* b,
+                   const float* bias, float* c, const Epilogue& epilogue = {});
+
 // ---- Convolution --------------------------------------------------------------------------------
 
 struct Axis {

@@ -20,6 +20,8 @@ _CONV = (*_GEMM, "tile_lanewise")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
+    "round_in_pairs": (*_GEMM, "bfloat16"),
+    "gemm_of_pairs": (*_GEMM, "bfloat16"),
     "conv_forward": (*_CONV, "conv"),
     "conv_pack": (*_CONV, "conv"),
     "conv_input_grad": (*_CONV, "conv"),

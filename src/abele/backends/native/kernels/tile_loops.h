@@ -1,4 +1,4 @@
-// The loops behind `multiply` and `multiply_lanewise`, one for each shape of tile.
+// The loops behind `multiply` and its relatives, one for each shape of tile.
 #pragma once
 
 #include "tile.h"
@@ -6,6 +6,13 @@
 namespace abele::tile_loops {
 
 using namespace simd;
+
+// A term of a sum. When Lanewise, each column has its own element of a.
+template <bool Lanewise>
+struct Plain {
+  static constexpr bool kLanewise = Lanewise;
+  static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) { sum += a * b; }
+};
 
 // The vectors of a row of a tile. When Ragged, the last one is not whole.
 template <int Vectors, bool Ragged>
@@ -19,7 +26,7 @@ struct Columns {
   }
 };
 
-template <int Height, int Vectors, bool Ragged, bool Lanewise>
+template <int Height, int Vectors, bool Ragged, class Term>
 ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
                                Columns<Vectors, Ragged> columns, Vec (&sum)[Height][Vectors]) {
   const long a_step = p.a_step, b_step = p.b_step;
@@ -32,14 +39,15 @@ ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
         ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = columns.read(b, j);
         ABELE_UNROLL for (int i = 0; i < Height; ++i) {
           ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
-            sum[i][j] += (Lanewise ? columns.read(a[i] + at, j) : splat(a[i][at])) * row[j];
+            Term::add(sum[i][j], Term::kLanewise ? columns.read(a[i] + at, j) : splat(a[i][at]),
+                      row[j]);
           }
         }
         at += a_step, b += b_step;
         asm("" : "+r"(at));  // One index serves all the rows.
       } while (--left);
     };
-    if (Vectors == kPanelVectors && !Ragged && !Lanewise && p.ahead && !p.ahead->is_done()) {
+    if (Vectors == kPanelVectors && !Ragged && !Term::kLanewise && p.ahead && !p.ahead->is_done()) {
       for (long left = p.depth; left > 0; left -= Lookahead::kInterval) {
         p.ahead->step();
         add(min(left, Lookahead::kInterval));
@@ -67,7 +75,7 @@ ABELE_INLINE void find_rows(Element* base, const Rows& rows, long first, long en
 }
 
 // The tiles of Height rows from `first` to `end`.
-template <int Height, int Vectors, bool Ragged, bool Lanewise>
+template <int Height, int Vectors, bool Ragged, class Term>
 __attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
   const Columns<Vectors, Ragged> columns{First(p.columns - (Vectors - 1) * kLanes)};
   for (; first < end; first += Height) {
@@ -86,7 +94,7 @@ __attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
       }
     }
     find_rows(p.a, p.a_rows, first, end, a);
-    if (p.depth) add_products<Height, Vectors, Ragged, Lanewise>(p, a, columns, sum);
+    if (p.depth) add_products<Height, Vectors, Ragged, Term>(p, a, columns, sum);
     find_rows(p.c, p.c_rows, first, end, c);
     ABELE_UNROLL for (int i = 0; i < Height; ++i) {
       ABELE_UNROLL for (int j = 0; j < Vectors; ++j) columns.write(c[i], j, sum[i][j]);
@@ -94,7 +102,7 @@ __attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
   }
 }
 
-template <int Vectors, bool Ragged, bool Lanewise>
+template <int Vectors, bool Ragged, class Term>
 void all_tiles(const Panel& p) {
   constexpr int kHeight = tile_rows(Vectors);
   long left = p.rows % kHeight;
@@ -102,23 +110,23 @@ void all_tiles(const Panel& p) {
   // Two rows have too few sums to keep the multipliers busy, so they borrow from a full tile.
   if (left && left <= 2 && p.rows > kHeight && kHeight == 6) left += kHeight;
   const long full = p.rows - left;
-  if (full) tiles<kHeight, Vectors, Ragged, Lanewise>(p, 0, full);
+  if (full) tiles<kHeight, Vectors, Ragged, Term>(p, 0, full);
   if (left > 4 && left <= 6) {
-    tiles<6, Vectors, Ragged, Lanewise>(p, full, p.rows);
+    tiles<6, Vectors, Ragged, Term>(p, full, p.rows);
   } else if (left > 2) {
-    tiles<4, Vectors, Ragged, Lanewise>(p, full, p.rows);
+    tiles<4, Vectors, Ragged, Term>(p, full, p.rows);
   } else if (left) {
-    tiles<2, Vectors, Ragged, Lanewise>(p, full, p.rows);
+    tiles<2, Vectors, Ragged, Term>(p, full, p.rows);
   }
 }
 
-template <int Vectors, bool Lanewise>
+template <int Vectors, class Term>
 ABELE_INLINE void choose_width(const Panel& p) {
   if constexpr (Vectors > 1) {
-    if (p.columns <= (Vectors - 1) * kLanes) return choose_width<Vectors - 1, Lanewise>(p);
+    if (p.columns <= (Vectors - 1) * kLanes) return choose_width<Vectors - 1, Term>(p);
   }
-  if (p.columns % kLanes) return all_tiles<Vectors, true, Lanewise>(p);
-  all_tiles<Vectors, false, Lanewise>(p);
+  if (p.columns % kLanes) return all_tiles<Vectors, true, Term>(p);
+  all_tiles<Vectors, false, Term>(p);
 }
 
 }  // namespace abele::tile_loops

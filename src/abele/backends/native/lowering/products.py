@@ -16,11 +16,24 @@ from abele.backends.native.values import Value
 aten = torch.ops.aten
 
 
-def _product(builder: Builder, a: Value, b: Value, bias: Value | None = None) -> Value:
-    """The product of two matrices, or of two batches of them, in float32."""
+def _product(
+    builder: Builder, a: Value, b: Value, bias: Value | None = None, rounds: bool = False
+) -> Value:
+    """The product of two matrices, or of two batches of them, in float32.
+
+    If it `rounds`, the factors are taken to bfloat16 first.
+    """
     a, b = single(builder, a), single(builder, b)
     *batch, m, k = a.shape
     n, count = b.shape[-1], prod(batch)
+    if batch and not builder.strided(b).strides[0]:
+        matrix = b.narrow(0, 0, 1).reshape([k, n])
+        return _product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
+            [count, m, n]
+        )
+    if rounds:
+        a, b = _in_pairs(builder, a), _in_pairs(builder, b.transpose()).transpose()
+        k = a.shape[-1]
     left, right = builder.strided(a), builder.strided(b)
     shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
     operand = reading(right)
@@ -30,8 +43,22 @@ def _product(builder: Builder, a: Value, b: Value, bias: Value | None = None) ->
     result = builder.empty([*batch, m, n], torch.float32)
     target = writing(result)
     arguments = [shape, reading(left), operand, dense(builder, bias), target]
-    builder.add(Call("gemm", arguments, result.size * k, Matrix(target.buffer, m, n, True)))
+    function = "gemm_of_pairs" if rounds else "gemm"
+    builder.add(Call(function, arguments, result.size * k, Matrix(target.buffer, m, n, True)))
     return result
+
+
+def _in_pairs(builder: Builder, x: Value) -> Value:
+    """`x` in bfloat16, with two elements of a row in each element of the result."""
+    *batch, rows, k = x.shape
+    memory = builder.strided(x, lambda strides: 1 in strides[-2:], range(x.rank))
+    order = list(range(x.rank))
+    if memory.strides[-1] != 1:
+        order[-2:] = order[-1], order[-2]
+    pairs = builder.empty([*batch, rows, (k + 1) // 2], torch.float32, order)
+    shape = [prod(batch), rows, k, *(0, *memory.strides)[-3:]]
+    builder.add(Call("round_in_pairs", [shape, reading(memory), writing(pairs)], 16 * x.size))
+    return pairs
 
 
 def _is_wanted_transposed(builder: Builder) -> bool:
@@ -43,10 +70,19 @@ def _is_wanted_transposed(builder: Builder) -> bool:
 
 
 @lowers("mm.default", "bmm.default")
-def _mm(builder: Builder, a: Value, b: Value) -> Value:
+def _mm(builder: Builder, a: Value, b: Value, rounds: bool = False) -> Value:
     if _is_wanted_transposed(builder):
-        return finish(builder, _product(builder, b.transpose(), a.transpose()).transpose())
-    return finish(builder, _product(builder, a, b))
+        return finish(
+            builder, _product(builder, b.transpose(), a.transpose(), None, rounds).transpose()
+        )
+    return finish(builder, _product(builder, a, b, None, rounds))
+
+
+@lowers("abele::bfloat16_product")
+def _bfloat16_product(builder: Builder, a: Value, b: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return _mm(builder, a, b, rounds=True)
+    return finish(builder, _product(builder, a, b, bias, rounds=True))
 
 
 @lowers("mv")

@@ -8,6 +8,7 @@ from torch import nn
 
 import poptorch
 from abele.backends import native
+from abele.passes.bfloat16 import bfloat16_product
 from abele.recurrent import RECURRENT
 
 random = torch.Generator().manual_seed(0)
@@ -43,6 +44,15 @@ CASES = {
     "causal attention": (
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
         *(real(2, 4, 9, 8), real(2, 2, 9, 8), real(2, 2, 9, 8)),
+    ),
+    "shared factor": (lambda a, b: a.bmm(b.expand(3, 5, 7)), real(3, 4, 5), real(5, 7)),
+    "bfloat16": (
+        lambda a, b, c: [bfloat16_product(a, b.t(), c), bfloat16_product(a.t(), b[:33], None).t()],
+        *(real(*shape).detach() for shape in [(33, 67), (70, 67), (70,)]),
+    ),
+    "bfloat16 batches": (
+        lambda a, b: bfloat16_product(a[..., ::2], b.mT, None),
+        *(real(3, 9, 80).detach(), torch.where(real(3, 5, 40) > 1.3, torch.nan, 1.01171875)),
     ),
     "lstm": recurrent(torch.lstm, 4),
     "gru": recurrent(torch.gru, 3),
