@@ -47,7 +47,9 @@ class Anchors:
         self._sources: dict[str, Source | None] = {}
         """By long name. None stands for an optimizer's setting, which the host knows."""
         self._outputs: dict[str, int] = {}
-        self.names: list[str] = []
+        self._names: list[str] = []
+        self._owners: dict[str, str] = {}
+        """The weight that each of the optimizer's names is about."""
         self.values: dict[str, Tensor] = {}
 
     def __bool__(self) -> bool:
@@ -68,11 +70,18 @@ class Anchors:
             return
         self._sources["finalLossScale"] = Scaling.SCALE
         for weight, rule in self._optimizer.rules.items():
-            self._sources[f"UpdatedVar___{weight}"] = Updated(weight)
             with current().paused():
                 moments = engine.moments_of(rule)
-            self._sources |= {moment_name(rule, m, weight): Updated(weight, m) for m in moments}
-            self._sources |= {item.name + SPECIFIC + weight: None for item in settings_of(rule)}
+            own: dict[str, Source | None] = {f"UpdatedVar___{weight}": Updated(weight)}
+            own |= {moment_name(rule, which, weight): Updated(weight, which) for which in moments}
+            own |= {setting.name + SPECIFIC + weight: None for setting in settings_of(rule)}
+            self._sources |= own
+            self._owners |= dict.fromkeys(own, weight)
+
+    def names(self, trained: Sequence[str]) -> list[str]:
+        """The long names, less the optimizer's for weights that the loss does not depend on."""
+        kept = {None, *trained}
+        return [name for name in self._names if self._owners.get(name) in kept]
 
     @contextmanager
     def naming_results(self, module: nn.Module) -> Iterator[None]:
@@ -105,10 +114,10 @@ class Anchors:
 
     def add_outputs(self, outputs: list[Output]) -> None:
         """Ask the engine for the anchored tensors, once everything has been named."""
-        self.names = list(self._sources)
+        self._names = list(self._sources)
         for short, (name, keep, period) in self._wanted.items():
             if name not in self._sources:
-                near = difflib.get_close_matches(name, self.names)
+                near = difflib.get_close_matches(name, self._names)
                 hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
                 raise Error(
                     f"The anchor {short!r} names {name!r}, which is not a tensor of this model."

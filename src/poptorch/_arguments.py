@@ -1,7 +1,7 @@
 """The arguments of a call: binding them to `forward`, and holding later calls to the first."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from poptorch._errors import Error
+from poptorch._logging import logger
 from poptorch._structures import parser_for, rebuild, tensors_in
 
 _Parameter = inspect.Parameter
@@ -82,6 +83,7 @@ class Template:
 
     def __init__(self, signature: Signature, arguments: Arguments):
         self._signature = signature
+        _warn_of_hidden(arguments)
         # Containers are copied, so that the caller cannot change them afterwards.
         self.args, self.kwargs = rebuild(arguments, iter(tensors_in(arguments)))
         self.names: list[str] = []
@@ -151,8 +153,32 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
             raise _mismatch("Length", name, f"{len(old)} elements", len(new))
         for index, (item, other) in enumerate(zip(old, new, strict=True)):
             yield from _compare(f"{name}[{index}]", item, other)
+    elif old is not new and _hides_tensors(new):
+        raise Error(f"Value mismatch for {name}: {_hidden(new)}")
     elif old is not new and not _equal(old, new):
         raise _mismatch("Value", name, old, new)
+
+
+def _hides_tensors(leaf: Any) -> bool:
+    parts = leaf if isinstance(leaf, Mapping) else getattr(leaf, "__dict__", {})
+    return not callable(leaf) and any(isinstance(item, Tensor) for item in parts.values())
+
+
+def _hidden(leaf: Any) -> str:
+    return (
+        f"the tensors in a {type(leaf).__name__} are compiled in as constants. To make them "
+        "inputs, pass them in a dict, list or tuple, or use poptorch.registerCustomArgParser."
+    )
+
+
+def _warn_of_hidden(item: Any) -> None:
+    if isinstance(item, Tensor) or parser_for(item):
+        return
+    if isinstance(item, dict | list | tuple):
+        for part in item.values() if isinstance(item, dict) else item:
+            _warn_of_hidden(part)
+    elif _hides_tensors(item):
+        logger.warning("An argument will not be read again: %s", _hidden(item))
 
 
 def _equal(old: Any, new: Any) -> bool:
