@@ -1,4 +1,4 @@
-"""Seeded random training steps: a tangle of operators, its gradients, and an update of the state."""
+"""Seeded random training steps: a tangle of operators, its gradients, and an update."""
 
 import random
 from math import prod

@@ -167,7 +167,7 @@ class Builder:
         return _order(axes, value.at(position))
 
     def write(self, target: Value, part: Value, placing: Placing = lambda at: at) -> None:
-        """Copy `part` into a value made by `empty`, or a view of one. No two of its elements go to one place."""
+        """Copy `part` into a value made by `empty`, or a view of one, with no place used twice."""
         axes, position = _axes(part.shape)
         self.add(Loop(axes, (), part.at(position), *_address(target, placing(position))))
 
@@ -183,7 +183,7 @@ class Builder:
         )
 
     def reduce(self, combine: str, value: Value, dims: Iterable[int]) -> Value:
-        """Combine along `dims`, which stay with size 1, by "add", "mul", "maximum" or "minimum"."""
+        """Combine along `dims`, which stay with size 1, by add, mul, maximum or minimum."""
         dims = {dim % value.rank for dim in dims if value.rank and value.shape[dim] > 1}
         if not dims:
             return self.widen(value)

@@ -118,9 +118,14 @@ def _stand_in() -> Path:
     """A folder that lasts as long as this process."""
     owner = os.getpid()
     if owner not in _stand_ins:
-        place = _stand_ins[owner] = Path(tempfile.mkdtemp(prefix="abele-"))
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(place, ignore_errors=True))
+        _stand_ins[owner] = Path(tempfile.mkdtemp(prefix="abele-"))
+        atexit.register(_remove, _stand_ins[owner], owner)
     return _stand_ins[owner]
+
+
+def _remove(place: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(place, ignore_errors=True)
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:

@@ -45,26 +45,31 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
     program, result = folder / "program.cpp", folder / "program.so"
     program.write_text(source.code)
     objects = [program.with_suffix(".o")]
-    jobs, missing = [_compiling(program, objects[0], _PROGRAM_FLAGS)], {}
+    jobs = [_compiling(program, objects[0], _PROGRAM_FLAGS)]
+    missing: dict[int, tuple[str, Path]] = {}
     for part in _parts(source):
         key, target = _key(_read(part), *toolchain.compiler()), folder / f"{part.stem}.o"
         objects.append(target)
         if found := cache.find(key):
             target.write_bytes(found.read_bytes())
         else:
+            missing[len(jobs)] = key, target
             jobs.append(_compiling(part, target, library.FLAGS))
-            missing[key] = target
-    toolchain.run(jobs, folder, cancel)
+
+    def keep(job: int) -> None:
+        # At once, so that runs too short to finish a build still bring the next one nearer.
+        if job in missing and missing[job][1].exists():
+            cache.keep(*missing[job])
+
+    toolchain.run(jobs, folder, cancel, keep)
     toolchain.run([["-shared", "-s", *objects, "-o", result]], folder, cancel)
     if not result.exists():
         raise CompilerError("The C++ compiler wrote no library. Check that CXX names a compiler.")
-    for key, target in missing.items():
-        cache.keep(key, target)
     return result
 
 
 def _compiling(file: Path, target: Path, flags: Sequence[str]) -> list[str | Path]:
-    includes = ["-I", _INCLUDE, "-I", library.DIRECTORY]
+    includes = [f"-I{folder}" for folder in (_INCLUDE, library.DIRECTORY)]
     return [*flags, *_COMMON_FLAGS, *toolchain.target_flags(), *includes, "-c", file, "-o", target]
 
 

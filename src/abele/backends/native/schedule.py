@@ -97,7 +97,7 @@ class _Scheduler:
 
 
 def _belongs_early(loop: Loop) -> bool:
-    """Whether to run `loop` as soon as it can: it is a scalar, or an update that frees a gradient."""
+    """Whether to run `loop` as soon as possible: a scalar, or an update that frees a gradient."""
     size = count(loop.axes)
     updates = loop.target.updated or any(b.updated and b.size == size for b in loop.reads)
     return size == 1 or (updates and any(b.slot is None and b.size >= size for b in loop.reads))

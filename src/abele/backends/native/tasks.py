@@ -88,7 +88,7 @@ class Dense:
 
 @dataclass(eq=False)
 class Fallback:
-    """An operator that PyTorch runs. `Dense` stands for each tensor, and None for unused results."""
+    """An operator that PyTorch runs. `Dense` stands for a tensor, and None for an unused result."""
 
     operator: Any
     args: Any

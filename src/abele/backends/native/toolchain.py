@@ -9,12 +9,12 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from abele.errors import CompilerError
 
@@ -23,9 +23,6 @@ TIME_LIMIT = 600.0
 
 _CURE = "Install g++ or clang++, or name one in CXX, or set ABELE_BACKEND=replay to run without."
 _POLL = 0.01
-
-# The shell kills its whole group when its input closes, as it does however Python ends.
-_WATCHED = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
 
 
 @cache
@@ -60,47 +57,77 @@ def compiler() -> list[str]:
     return command
 
 
-def run(jobs: Sequence[Sequence[str | Path]], folder: Path, cancel: threading.Event | None) -> None:
-    """Run the compiler with each list of arguments, all at once. No process outlives the call."""
+def run(
+    jobs: Sequence[Sequence[str | Path]],
+    folder: Path,
+    cancel: threading.Event | None,
+    done: Callable[[int], object] = lambda _: None,
+) -> None:
+    """Run the compiler with each list of arguments at once, calling `done` as each succeeds.
+
+    No process outlives the call.
+    """
     command, deadline = compiler(), time.monotonic() + TIME_LIMIT
-    with ExitStack() as stack:
-        running = [stack.enter_context(_started([*command, *job], folder)) for job in jobs]
-        for process, log in running:
-            while process.poll() is None:
-                if cancel is not None and cancel.is_set():
-                    raise CompilerError("Compilation was cancelled.")
-                if time.monotonic() > deadline:
-                    raise CompilerError(
-                        f"The C++ compiler {command[0]!r} did not finish in {TIME_LIMIT:g} s. {_CURE}"
-                    )
-                time.sleep(_POLL)
-            if process.returncode:
-                raise CompilerError(_failure(command[0], process.returncode, log))
+    with _process_group(folder) as start:
+        running = dict(enumerate(start([*command, *job]) for job in jobs))
+        while running:
+            time.sleep(_POLL)
+            if cancel is not None and cancel.is_set():
+                raise CompilerError("Compilation was cancelled.")
+            for number in [number for number, job in running.items() if job.has_succeeded()]:
+                del running[number]
+                done(number)
+            if running and time.monotonic() > deadline:
+                raise _error(command[0], f"did not finish in {TIME_LIMIT:g} s")
+
+
+class _Job(NamedTuple):
+    name: str
+    process: subprocess.Popen
+    log: IO[bytes]
+
+    def has_succeeded(self) -> bool:
+        """False while it runs, and an error if it has failed."""
+        if status := self.process.poll():
+            self.log.seek(0)
+            what = (
+                f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
+            )
+            raise _error(self.name, what, self.log.read(4000).decode(errors="replace"))
+        return status == 0
 
 
 @contextmanager
-def _started(
-    command: Sequence[str | Path], folder: Path
-) -> Iterator[tuple[subprocess.Popen, IO[bytes]]]:
-    with tempfile.TemporaryFile(dir=folder) as log:
-        process = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "sh", *command],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"TMPDIR": str(folder)},
-            process_group=0,
+def _process_group(folder: Path) -> Iterator[Callable[[Sequence[str | Path]], _Job]]:
+    """Gives a function that starts commands, which are killed on leaving, with their children."""
+    with ExitStack() as stack:
+        # The leader kills the group when its input closes, as it does however Python ends.
+        watch = ["/bin/sh", "-c", "read _; kill -KILL 0"]
+        leader = stack.enter_context(
+            subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0)
         )
-        with process:
+
+        def start(command: Sequence[str | Path]) -> _Job:
+            log = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             try:
-                yield process, log
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | {"TMPDIR": str(folder)},
+                    process_group=leader.pid,
+                )
+            except OSError as error:
+                raise _error(str(command[0]), f"could not be started ({error})") from error
+            return _Job(str(command[0]), stack.enter_context(process), log)
+
+        try:
+            yield start
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(leader.pid, signal.SIGKILL)
 
 
-def _failure(name: str, status: int, log: IO[bytes]) -> str:
-    log.seek(0)
-    output = log.read(4000).decode(errors="replace").strip()
-    what = f"was killed by signal {-status}" if status < 0 else f"failed with status {status}"
-    return f"The C++ compiler {name!r} {what}. {_CURE}\n{output}".rstrip()
+def _error(name: str, what: str, output: str = "") -> CompilerError:
+    return CompilerError(f"The C++ compiler {name!r} {what}. {_CURE}\n{output}".rstrip())

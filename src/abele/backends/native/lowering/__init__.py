@@ -1,4 +1,4 @@
-"""Turns a segment's graph into tasks. Each module here holds the rules for a family of operators."""
+"""Turns a segment's graph into tasks. Each module here has the rules for some operators."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress

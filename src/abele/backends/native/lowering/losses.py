@@ -9,7 +9,7 @@ from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, call, cast, where
 from abele.backends.native.lowering.activations import log_sigmoid
 from abele.backends.native.lowering.gathers import gather
-from abele.backends.native.lowering.pointwise import clamp, power, sign
+from abele.backends.native.lowering.pointwise import clamp, sign
 from abele.backends.native.lowering.reductions import finish, mean
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -21,7 +21,7 @@ NONE, MEAN, SUM = range(3)
 def _labels(
     builder: Builder, x: Value, target: Value, weight: Value | None, ignored: int
 ) -> tuple[int, Value, Value, Value]:
-    """The dimension of classes, and for each sample its label, whether it counts, and its weight."""
+    """The dimension of classes, and each sample's label, whether it counts, and its weight."""
     dim = min(1, x.rank - 1)
     labels = builder.convert(builder.share(target), torch.int64).reshape(replaced(x.shape, dim, 1))
     counted = builder.map(lambda label: label.ne(ignored), labels)
@@ -117,7 +117,7 @@ def _smooth_l1(error: Expr, beta: float = 1.0) -> Expr:
     return _huber(error, beta) / beta if beta else call("abs", error)
 
 
-_by_difference("mse_loss", lambda error: power(error, 2), lambda error: 2 * error)
+_by_difference("mse_loss", lambda error: error * error, lambda error: 2 * error)
 _by_difference("huber_loss", _huber, lambda error, delta: clamp(error, -delta, delta))
 _by_difference(
     "smooth_l1_loss",

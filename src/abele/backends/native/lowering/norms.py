@@ -169,7 +169,8 @@ def _batch_norm(
 
 @lowers("_native_batch_norm_legit_no_training", empty=True)
 def _batch_norm_for_inference(builder: Builder, *args: Any) -> Any:
-    return _batch_norm(builder, *args[:5], False, *args[5:])
+    x, weight, bias, mean, variance, momentum, eps = args
+    return _batch_norm(builder, x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @lowers("native_batch_norm_backward", empty=True)
