@@ -52,15 +52,28 @@ def run_replicated(model, feed, replicas, mode=INFERENCE):
     """The same, where each input and output has a leading dimension of replicas."""
     interpreter = Interpreter(model)
 
-    def forward(_, inputs):
+    def outputs(*inputs):
         values = interpreter.run(dict(zip(feed, inputs, strict=True)), interpreter.outputs, mode)
-        return Forward([Output(values[name]) for name in interpreter.outputs])
+        return [values[name] for name in interpreter.outputs]
 
-    inputs = [Input(tuple(x.shape[1:]), x.dtype) for x in feed.values()]
-    session = Session(
-        capture_step(Model(forward, {}, inputs), Layout(replicas=replicas)), progress=False
-    )
-    return [stack[0] for stack in session.run([x.contiguous() for x in feed.values()])]
+    return _run_step(outputs, list(feed.values()), replicas)
+
+
+def compute(function, *inputs):
+    """`function(*inputs)`, captured and run by the engine."""
+    return [stack[0] for stack in _run_step(function, [x.unsqueeze(0) for x in inputs], 1)]
+
+
+def _run_step(function, stacks, replicas):
+    def forward(_, inputs):
+        with torch.enable_grad():
+            pairs = zip(inputs, stacks, strict=True)
+            results = function(*(x.requires_grad_(like.requires_grad) for x, like in pairs))
+        return Forward([Output(result) for result in results])
+
+    model = Model(forward, {}, [Input(tuple(x.shape[1:]), x.dtype) for x in stacks])
+    session = Session(capture_step(model, Layout(replicas=replicas)), progress=False)
+    return [stack[0] for stack in session.run([x.detach().contiguous() for x in stacks])]
 
 
 def run_in_onnx_runtime(model, feed):

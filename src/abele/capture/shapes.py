@@ -54,7 +54,8 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
 
 def _fails_on_zeros(error: Exception) -> bool:
     """Whether the values, rather than the shapes or dtypes, may be what the operator refused."""
-    signs = ("ZeroDivisionError", "singular", "positive", "allocated size", "sum of", "offsets")
+    signs = ["ZeroDivisionError", "singular", "positive", "allocated size", "sum of", "offsets"]
+    signs += ["Pivots"]
     return isinstance(error, torch.linalg.LinAlgError) or any(sign in str(error) for sign in signs)
 
 

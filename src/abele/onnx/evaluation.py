@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from onnx import TypeProto
 from torch import Tensor
 
 from abele import capture
@@ -16,8 +17,8 @@ from abele.onnx.graph import Graph, Node
 from abele.onnx.registry import Op
 from abele.onnx.tensors import TensorType
 from abele.ops import guard
-from onnx import TypeProto
 
+_BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -100,7 +101,7 @@ class Call:
         node = self.node
         try:
             results = self._run_op(node.op) if node.op else self.run_function()
-        except (ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError) as error:
+        except _BAD_ARGUMENTS as error:
             raise ModelError(f"{node} {error}") from error
         if len(results) < self.output_count:
             raise ModelError(f"{node} has too many outputs: the op gives {len(results)}.")

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-from abele.onnx.errors import ModelError
 from onnx import ModelProto, TensorProto
 from onnx.checker import MAXIMUM_PROTOBUF
+
+from abele.onnx.errors import ModelError
 
 Source = bytes | str | os.PathLike[str] | ModelProto
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from abele.onnx.registry import ONNX
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs
 from onnx.defs import OpSchema
+
+from abele.onnx.registry import ONNX
 
 
 @cache

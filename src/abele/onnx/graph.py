@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
+from onnx.defs import OpSchema
 from torch import Tensor
 
 from abele.onnx import functions
@@ -13,8 +15,6 @@ from abele.onnx.custom import find_custom_op
 from abele.onnx.errors import ModelError
 from abele.onnx.registry import GRAPHCORE, ONNX, Op, find_op
 from abele.onnx.tensors import read_sparse_tensor, read_tensor
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
-from onnx.defs import OpSchema
 
 LAST_POPART_OPSET = 11
 
@@ -248,8 +248,8 @@ def _marked(
 
 
 def _static_positions(node: Node) -> Collection[int]:
-    if node.op and node.op.name == "Loop":
-        (body,) = node.graphs
+    if node.op and node.op.name == "Loop" and node.graphs:
+        body = node.graphs[0]
         if body.has_static_inputs:
             return [0, 1]
         # The trip count sizes the scan outputs, if there are any.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
+from onnx import NodeProto, checker, helper, shape_inference
 from torch import Tensor
 
 from abele.capture import Recorder
@@ -13,7 +14,6 @@ from abele.onnx.evaluation import Call, Context, Mode
 from abele.onnx.graph import Graph, Node, Reader
 from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType, write_tensor
-from onnx import NodeProto, checker, helper, shape_inference
 
 # Only small constants can be shapes, axes or scales, so only those are worth folding.
 _LARGEST_CONSTANT = 256

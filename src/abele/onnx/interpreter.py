@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 from torch import Tensor
 
 from abele.onnx.errors import ModelError
@@ -14,7 +15,6 @@ from abele.onnx.graph import LAST_POPART_OPSET, Node, Reader, opset_versions
 from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType
 from abele.ops import guard
-from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 
 Hook = Callable[[str, Tensor], Tensor]
 Around = Callable[[NodeProto], AbstractContextManager[Any]]

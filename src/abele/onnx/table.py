@@ -3,9 +3,10 @@
 from collections import defaultdict
 from textwrap import fill
 
+from onnx import defs
+
 from abele.onnx import functions
 from abele.onnx.registry import GRAPHCORE, ONNX, Op, find_op, registered_ops
-from onnx import defs
 
 _INTRODUCTION = """\
 # ONNX ops
@@ -28,8 +29,12 @@ anything compiles. `python -m abele.onnx.table > docs/onnx-ops.md` regenerates t
   iteration is unrolled, so its condition must be constant too.
 - **If** needs the same shapes from both branches, unless its condition is constant.
 - **Sequences and optionals** work inside a model, but not as its inputs or results.
-- A model's own functions run like any other node. A node of another domain runs the custom op
-  of that domain and name.
+- A model's own functions run like any other node. A node of another domain runs the
+  [custom op](custom-ops.md) of that domain and name.
+
+`python benchmarks/onnx_models.py` checks that a ResNet-18 and all-MiniLM-L6-v2 give ONNX Runtime's
+outputs within 1e-4, and that training lowers a loss for each. ONNX's own node tests run in
+`tests/abele/onnx/test_node_cases.py`, which lists those that fail, with reasons.
 
 ## Opset 11 and below
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.files import read_external
-from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
 _TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -130,8 +130,8 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> Tensor:
 def read_sparse_tensor(proto: SparseTensorProto, folder: Path | None = None) -> Tensor:
     """The dense value of a sparse tensor."""
     values, indices = read_tensor(proto.values, folder), read_tensor(proto.indices, folder)
-    dense = values.new_zeros(list(proto.dims))
     try:
+        dense = values.new_zeros(list(proto.dims))
         if indices.dim() == 1:
             dense.view(-1)[indices] = values
         else:

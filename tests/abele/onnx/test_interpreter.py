@@ -103,6 +103,13 @@ def test_an_ops_error_names_the_node():
         run_captured(model, {"a": torch.ones(2, 3), "b": torch.ones(4)})
 
 
+@pytest.mark.parametrize("node", ["Conv(x)", "Conv(x, x)", "Add(, x)", "Loop(x)", "Flatten(x, x)"])
+def test_a_malformed_node_is_named(node):
+    model = parse(f"g (float[2] x) => (y) {{ y = {node} }}")
+    with pytest.raises(ModelError, match=rf"Op\(ai.onnx.{node.split('(')[0]}"):
+        run_captured(model, {"x": X})
+
+
 def test_functions_take_attributes_defaults_and_missing_inputs():
     text = """g (float[2] x) => (float[2] a, float[2] b) {
         a = local.Leak<slope = 0.5>(x)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
-from onnx_support import run_captured, run_eagerly
+from onnx_support import compute, run_captured, run_eagerly
 
 from abele.onnx import Interpreter, TensorType, from_numpy, read_tensor, write_tensor
 from abele.onnx.graph import Reader, opset_versions
@@ -72,6 +72,37 @@ def test_node_case(case):
         torch.testing.assert_close(
             result.double(), expected.double(), rtol=rtol, atol=atol, equal_nan=True
         )
+
+
+def _one_case_for_each_op():
+    chosen = {}
+    for case in CASES:
+        first = case.model.graph.output[0].type.tensor_type.elem_type
+        if first == onnx.TensorProto.FLOAT and not _parameter(case).marks:
+            chosen.setdefault(case.model.graph.node[0].op_type, case)
+    return [_parameter(case) for case in chosen.values() if "_expanded" not in case.name]
+
+
+@pytest.mark.parametrize("case", _one_case_for_each_op())
+def test_captured_gradients_are_the_eager_ones(case):
+    model, feed = prepared(case)
+    interpreter = Interpreter(model)
+    floats = [x.requires_grad_() for x in feed.values() if x.dtype == torch.float32]
+    name = interpreter.outputs[0]
+    y = interpreter.run(feed, [name])[name]
+    seed = torch.randn(y.shape)
+
+    def gradients(*inputs):
+        y = interpreter.run(dict(zip(feed, inputs, strict=True)), [name])[name]
+        wanted = [x for x in inputs if x.requires_grad]
+        return torch.autograd.grad((y * seed).sum(), wanted, materialize_grads=True)
+
+    if not (floats and y.requires_grad):
+        pytest.skip("the result has no gradient")
+    captured = compute(gradients, *feed.values())
+    torch.testing.assert_close(
+        captured, gradients(*feed.values()), equal_nan=True, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_at_most_a_tenth_are_expected_to_fail():

@@ -73,16 +73,12 @@ def ctc_loss(
     zero_infinity: int = 0,
 ) -> Tensor:
     dtype = torch_dtype(out_data_type) if out_data_type else log_p.dtype
-    integers = (each.long() for each in (targets, input_lengths, target_lengths))
+    lengths, counts = input_lengths.long(), target_lengths.long()
     losses = F.ctc_loss(
-        at_least_float(log_p),
-        *integers,
-        blank=blank,
-        reduction="none",
-        zero_infinity=bool(zero_infinity),
+        at_least_float(log_p), targets.long(), lengths, counts, blank, "none", bool(zero_infinity)
     )
     if reduction == "Mean":
-        losses = losses / target_lengths.clamp(min=1)
+        losses = losses / counts.clamp(min=1)
     return identity_loss(losses, reduction=reduction).to(dtype)
 
 

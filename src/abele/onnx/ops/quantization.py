@@ -49,7 +49,7 @@ def dequantize(
 @onnx_op("DynamicQuantizeLinear", since=11)
 def quantize_to_own_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
-    scale = torch.where(high == low, 1, high - low) / 255
+    scale = torch.where(high == low, 1, (high - low) / 255)
     zero = (-low / scale).round().clamp(0, 255).to(torch.uint8)
     return quantize(x, scale, zero), scale, zero
 

@@ -4,13 +4,13 @@ import math
 
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import along, axis_of
 from abele.onnx.registry import GRAPHCORE, graphcore_op, onnx_op, unary_op
 from abele.onnx.tensors import torch_dtype
-from onnx import TensorProto
 
 for _name in (
     *("Abs", "Ceil", "Floor", "Neg", "Sign", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
@@ -42,8 +42,8 @@ unary_op("Detach", torch.Tensor.detach, domain=GRAPHCORE, widens=False)
 @graphcore_op("Nop", widens=False)
 @graphcore_op("TensorRemap", widens=False)
 def identity(x: Tensor) -> Tensor:
-    # A view, so that the result's gradient can be told from the input's.
-    return x.view_as(x) if isinstance(x, Tensor) and x.requires_grad else x
+    # A view, so that the result can be told from the input. It may also be a sequence or None.
+    return x.view_as(x) if isinstance(x, Tensor) else x
 
 
 @onnx_op("Round", since=11)
