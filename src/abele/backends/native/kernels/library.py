@@ -69,7 +69,7 @@ def winograd_tile(weight_shape: Sequence[int], output: Sequence[int], *, packed_
     channels, (batch, height, width) = weight_shape[:2], output
     if any(count % 16 or not (16 if packed_once else 32) <= count <= 1024 for count in channels):
         return 0
-    fetching, transforming = (16, 16) if packed_once else (20, 48)
+    fetching, transforming = (16, 16) if packed_once else (20, 64)
     each_square = 1 + sum(20 / count for count in channels)
     costs = {0: 0.85 * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)}
     for tile in (2, 4):

@@ -24,8 +24,10 @@ inline Range split(long count, long parts, long index, long grain = 1) {
 }
 
 // What a team's threads share. It starts at zero and serves one size of team.
-struct alignas(128) Barrier {
-  unsigned long arrivals = 0;
+struct Barrier {
+  static constexpr int kWatched = 64;
+  alignas(128) unsigned long arrivals = 0;
+  alignas(128) int cores[kWatched] = {};  // Where each rank was last seen, counting from one.
 };
 
 struct Team {
@@ -42,28 +44,52 @@ struct Team {
   // Returns once every thread has arrived, with all that they wrote before visible.
   void barrier() const {
     if (size == 1) return;
+    const int core = note_core();
     const unsigned long before = __atomic_fetch_add(&shared->arrivals, 1, __ATOMIC_ACQ_REL);
-    const unsigned long everyone = (before / size + 1) * size;
-    for (long tries = 0; __atomic_load_n(&shared->arrivals, __ATOMIC_ACQUIRE) < everyone; ++tries) {
-      wait(tries);
-    }
+    if ((before + 1) % size) wait(before / size + 1, core);
   }
 
  private:
-  // A thread that is late by more than microseconds may need this core, so give way, then sleep.
-  static void wait(long tries) {
-    constexpr long kSpins = 512, kYields = 8192;
-    if (tries < kSpins) {
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("isb");
+  int note_core() const {
+#if defined(__linux__)
+    const int core = sched_getcpu() + 1;
+    int* seen = shared->cores + rank % Barrier::kWatched;
+    if (__atomic_load_n(seen, __ATOMIC_RELAXED) != core)
+      __atomic_store_n(seen, core, __ATOMIC_RELAXED);
+    return core;
+#else
+    return 0;
 #endif
-    } else if (tries < kSpins + kYields) {
-      sched_yield();
-    } else {
-      const timespec nap{0, 50'000};
-      nanosleep(&nap, nullptr);
+  }
+
+  bool is_crowded(int core) const {
+    int count = 0;
+    for (int i = 0; i < size && i < Barrier::kWatched; ++i) {
+      count += __atomic_load_n(shared->cores + i, __ATOMIC_RELAXED) == core;
+    }
+    return core && count > 1;
+  }
+
+  // Spins, then gives way, then sleeps. A thread that shares its core with another of the team
+  // gives way at once, and sometimes sleeps, since waking is its chance to move to an idle core.
+  __attribute__((noinline)) void wait(unsigned long round, int core) const {
+    constexpr long kSpins = 2048, kYields = 8192;
+    const bool crowded = is_crowded(core);
+    const timespec nap{0, 20'000};
+    if (crowded && round % 128 == 4) nanosleep(&nap, nullptr);
+    for (long tries = crowded ? kSpins : 0;
+         __atomic_load_n(&shared->arrivals, __ATOMIC_ACQUIRE) < round * size; ++tries) {
+      if (tries >= kSpins + kYields) {
+        nanosleep(&nap, nullptr);
+      } else if (tries >= kSpins) {
+        sched_yield();
+      } else {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");
+#endif
+      }
     }
   }
 };
