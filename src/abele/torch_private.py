@@ -178,3 +178,8 @@ def checkpoints_marked(mark: Callable[[], None]) -> Iterator[None]:
     name += "_impl" * hasattr(module, f"{name}_impl")
     with replaced(module, name, around), replaced(module.CheckpointFunction, "apply", reentrant):
         yield
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Stop schedulers from warning that they run before the optimizer's `step()` has."""
+    optimizer._opt_called = True

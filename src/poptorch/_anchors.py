@@ -1,6 +1,7 @@
 """The named tensors of a model, and the ones among them that `anchorTensor` asks to see."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -88,15 +89,13 @@ class Anchors:
         """Name what each layer returns by its path and class, as in `encoder/0/Linear:0`."""
         recorder = current()
         paths = {id(layer): path for path, layer in module.named_modules() if path}
+        repeats: Counter[str] = Counter()
 
         def name_one(stem: str, tensor: Tensor) -> Tensor:
             if not isinstance(tensor, Traced):
                 return tensor
-            name, repeats = stem, 0
-            while name in self._sources:
-                repeats += 1
-                name = f"{stem}/{repeats}"
-            return self.named(name, tensor)
+            repeats[stem] += 1
+            return self.named(f"{stem}/{repeats[stem] - 1}" if repeats[stem] > 1 else stem, tensor)
 
         def hook(layer: nn.Module, _: Any, result: Any) -> Any:
             # A value inside a loop or a branch does not exist once for each micro-batch.

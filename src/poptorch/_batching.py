@@ -1,5 +1,6 @@
 """How a call's tensors are cut into micro-batches, and how its results are put together."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -117,10 +118,16 @@ class Batching:
 
 def joined(stack: Tensor) -> Tensor:
     """An output's pieces, which the first two dimensions count, laid end to end."""
-    count, shape = stack.shape[0] * stack.shape[1], stack.shape[2:]
+    return as_result(stack.view(*_joined_shape(stack.shape)))
+
+
+@lru_cache(maxsize=1024)
+def _joined_shape(stacked: torch.Size) -> tuple[Any, ...]:
+    """The arguments for `view`, which reads separate numbers faster than a tuple."""
+    count, shape = stacked[0] * stacked[1], tuple(stacked[2:])
     if count > 1:
-        shape = torch.Size((count * shape[0], *shape[1:]) if shape else (count,))
-    return as_result(stack.view(shape))
+        shape = (count * shape[0], *shape[1:]) if shape else (count,)
+    return shape or ((),)
 
 
 def as_result(tensor: Tensor) -> Tensor:

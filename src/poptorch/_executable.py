@@ -47,7 +47,7 @@ class Executable:
         """The fields of a `_timing.Clock` for the latest call."""
         self._named_buffers = self._updatable_buffers()
         self._batching = Batching(options)
-        optimizer = link and link.reading_to_compile().for_engine(self.homes, options)
+        optimizer = link.reading_to_compile().for_engine(self.homes, options) if link else None
         self.anchors = Anchors(options, optimizer)
         variables = {name: home.describe() for name, home in self.homes.items()}
         tracer = Tracer(module, self.homes, template, options, self.anchors, link is not None)
@@ -59,7 +59,9 @@ class Executable:
         self.session = Session(step, options.show_compilation_progress_bar)
         self.mirror = Mirror(self.homes, self.session)
         self.random = RandomState(self.session, getattr(options, "random_seed", None))
-        self._optimizer = link and OptimizerState(self.session, self.homes, tracer.half_loss)
+        self._optimizer = (
+            OptimizerState(self.session, self.homes, tracer.half_loss) if link else None
+        )
 
     def prepare(self) -> None:
         """Do the compiling that the first call would otherwise wait for."""

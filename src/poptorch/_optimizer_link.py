@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abele import torch_private
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
 from poptorch._optimizer_log import Remarks, described
@@ -157,6 +158,7 @@ class OptimizerLink:
             backend_logger.info("Writing optimiser state tensors %s", direction)
 
     def _publish(self) -> None:
+        torch_private.mark_as_stepped(self.optimizer)
         if isinstance(self.optimizer, optim.Optimizer):
             self.optimizer._device_state = self._device_state
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abele.graph import tensors_of
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
 from poptorch._optimizer_reader import KINDS, Reading
@@ -38,6 +39,11 @@ class Remarks:
             self.say(
                 "Poptorch does not run Python optimizer code directly, so "
                 f"{type(optimizer).__name__} acts as {kind}."
+            )
+        if next(tensors_of(optimizer.state), None) is not None:
+            self.say(
+                "The optimizer has moments from step() on the host, which an executor does not "
+                "use. To resume training, load the state of a poptorch.optim optimizer."
             )
         own = {name for name in vars(optimizer) if not name.startswith("_")}
         if isinstance(optimizer, optim.Optimizer):

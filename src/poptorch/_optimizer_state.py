@@ -87,8 +87,8 @@ class OptimizerState:
     def write_moments(self, moments: Mapping[str, Tensor]) -> None:
         """Load an `ipu_state` that has no mismatch."""
         used = {*self._slots, *([UPDATE_FACTOR] if self._optimizer.auto_scale else [])}
-        _warn("The loaded optimizer state lacks these, which keep their values", used - {*moments})
-        _warn("These parts of the loaded optimizer state are not used", moments.keys() - used)
+        _warn("The optimizer's state lacks these, which keep their values", used - {*moments})
+        _warn("These parts of the optimizer's state are not used", moments.keys() - used)
         for name in self._slots.keys() & moments.keys():
             slot, home = self._slots[name]
             self.session.write(slot, home.for_replicas(moments[name]))

@@ -279,9 +279,13 @@ class PoplarExecutor:
     def compileAndExport(
         self, filename: FileName, *args: Any, export_model: bool = True, **kwargs: Any
     ) -> None:
-        """`compile` for these arguments, and `save`. It needs no device."""
-        self.compile(*args, **kwargs)
-        self.save(filename, export_model)
+        """`save`, after compiling for these arguments or checking that it was done for such."""
+        with self._lock:
+            if self._executable is None:
+                self.compile(*args, **kwargs)
+            else:
+                self._executable.template.tensors(self._signature.bind(args, kwargs))
+            self.save(filename, export_model)
 
     def loadExecutable(self, filename: FileName) -> None:
         """Compile with the native code of a trusted file, keeping the weights and options."""
@@ -354,7 +358,8 @@ class PoplarExecutor:
         return clock.output - clock.input_complete
 
     def _latency(self, start: str, end: str) -> _timing.Latency:
-        return _timing.latency(self._executable and self._executable.transfers(), start, end)
+        clock = self._executable.transfers() if self._executable else None
+        return _timing.latency(clock, start, end)
 
     def _compiled(self) -> Executable:
         if self._executable is None:
@@ -383,14 +388,15 @@ class PoplarExecutor:
     def _adopt(self, executable: Executable) -> None:
         self._executable, self._executable_inputs = executable, executable.template
         self._export = None
-        self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment)
+        own = self._wrapping if self._training else None
+        self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment, own)
         self._finalizer.atexit = False
         executable.start()
-        if self._training and self._wrapping is not None:
+        if own is not None:
             executor = weakref.ref(self)
-            self._wrapping.mirror = mirror = executable.mirror
-            mirror.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
-            mirror.on_copy = self._wrapping.count_copy
+            own.mirror = executable.mirror
+            own.mirror.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
+            own.mirror.on_copy = own.count_copy
 
     def _resume(self, export: Export, saved: Snapshot) -> None:
         self._export, self._groupings = export, saved.groupings
@@ -438,10 +444,12 @@ def _group_replicas(
     )
 
 
-def _let_go(executable: Executable, attachment: Attachment) -> None:
+def _let_go(executable: Executable, attachment: Attachment, wrapping: Wrapping | None) -> None:
     """End an executable's life, also when its executor was dropped without `destroy()`."""
     try:
         with plain_torch():
             executable.close()
     finally:
         attachment.release()
+    if wrapping is not None:
+        wrapping.mirror = None

@@ -51,6 +51,8 @@ def registerGeometricCustomArgParsers() -> None:
 
 def parser_for(obj: object) -> ICustomArgParser | None:
     """The parser registered for the type of `obj`, or else for a type that it is an instance of."""
+    if not _parsers:
+        return None
     if type(obj) in _parsers:
         return _parsers[type(obj)]
     return next((parser for kind, parser in _parsers.items() if isinstance(obj, kind)), None)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,11 +34,16 @@ class Results:
     """For each input that is changed in place, the number of the output that holds the change."""
 
     def build(self, stacks: Sequence[Tensor]) -> Any:
-        tensors = (
+        tensors = [
             joined(stacks[source]) if isinstance(source, int) else as_result(source.clone())
             for source in self.sources
-        )
-        return rebuild(self.structure, tensors)
+        ]
+        return tuple(tensors) if self._is_flat else rebuild(self.structure, iter(tensors))
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        structure = self.structure
+        return type(structure) is tuple and all(isinstance(item, Tensor) for item in structure)
 
 
 class Tracer:

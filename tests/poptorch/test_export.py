@@ -167,6 +167,8 @@ def test_what_cannot_be_saved_or_loaded_is_explained(path):
     with pytest.raises(poptorch.Error, match=r"cannot be pickled.*export_model=False"):
         executor.save(path)
     assert path.read_bytes() == good
+    with pytest.raises(poptorch.Error, match="Shape mismatch"):
+        executor.compileAndExport(path, *batch(2), export_model=False)
     pickled = io.BytesIO(poptorch.importPoptorchMetadataFromFile(path))
     assert repr(torch.load(pickled, weights_only=False)["options"]) == repr(executor.options)
     with pytest.raises(AssertionError, match="export_model=False"):

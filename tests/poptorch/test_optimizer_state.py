@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import logging
+import weakref
 
 import pytest
 import torch
@@ -199,8 +200,10 @@ def test_moments_outlast_a_pause(kind, pause):
 def test_moments_outlast_a_dropped_executor():
     executor, optimizer = trainer()
     executor(*batch())
+    model, session = executor.model, weakref.ref(executor._executable.session)
     del executor
     gc.collect()
+    assert session() is None and model.head.bias is optimizer.param_groups[0]["params"][-1]
     assert optimizer.state_dict()["ipu_state"]["Step___head.bias"] == 1
 
 
@@ -239,6 +242,25 @@ def test_ignored_things_are_named_once(caplog):
         "Ignoring unexpected default group variable in SGD optimizer: ['speed']",
         "Ignoring unexpected group 0 attribute in SGD optimizer: ['rate']",
     ]
+
+
+def test_moments_from_the_host_are_not_dropped_in_silence(caplog):
+    model = Regressor()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(*batch())[1].backward()
+    optimizer.step()
+    poptorch.trainingModel(model, optimizer=optimizer)
+    assert "moments from step() on the host" in caplog.text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_knows_that_updates_have_been_made():
+    executor, optimizer = trainer()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    executor(*batch())
+    scheduler.step()
+    executor.setOptimizer(optimizer)
+    assert optimizer.state_dict()["ipu_param"]["learningRate___specific___head.bias"] == 0.005
 
 
 def test_values_are_logged_when_they_change(caplog):

@@ -42,7 +42,7 @@ class Frame:
     def open(self, index: int, shape: Sequence[int], zeroed: bool) -> None:
         """Give an output slot a stack of `shape` for one call."""
         make = torch.zeros if zeroed else torch.empty
-        self.bind(index, make(shape, dtype=self.slots[index].dtype, device=self.device))
+        self.bind(index, make(*shape, dtype=self.slots[index].dtype, device=self.device))
 
     def take(self, index: int, shape: Sequence[int]) -> Tensor:
         """The stack that `open` made, on the CPU, for the caller to keep."""

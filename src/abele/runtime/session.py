@@ -25,6 +25,9 @@ from abele.runtime.peers import Peers
 from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
 
+_Geometry = tuple[list[int], list[tuple[int, ...]]]
+"""For a number of iterations, the elements of each input and the shape of each output."""
+
 
 class Session:
     """Owns the memory of one step and runs it. All state starts at zero.
@@ -44,6 +47,7 @@ class Session:
         self._process = os.getpid()
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
+        self._geometries: dict[int, _Geometry] = {}
         self._hypers: Sequence[optim.Hyper] = ()
         rules = step.optimizer.rules if step.optimizer else {}
         self._scaled_moments = [
@@ -115,10 +119,10 @@ class Session:
         frame, step = self.frame, self.step
         count = min(iterations or step.layout.iterations, step.layout.iterations)
         with self._lock:
-            for index, tensor in zip(self._inputs, inputs, strict=True):
-                self._check_input(frame.slots[index], tensor, count)
+            sizes, shapes = self._geometries.get(count) or self._geometry(count)
+            for index, size, tensor in zip(self._inputs, sizes, inputs, strict=True):
+                self._check_input(frame.slots[index], size, tensor)
                 frame.feed(index, tensor)
-            shapes = [self._output_shape(index, count) for index in range(len(step.outputs))]
             for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
                 frame.open(index, shape, stream.summed)
             try:
@@ -213,6 +217,12 @@ class Session:
         counts = (iterations, self.step.layout.accumulation, self.step.layout.replicas)
         return 1 + sum(step * (count - 1) for step, count in zip(slot.steps, counts, strict=True))
 
+    def _geometry(self, iterations: int) -> _Geometry:
+        slots = [self.frame.slots[index] for index in self._inputs]
+        sizes = [self._pieces(slot, iterations) * prod(slot.shape) for slot in slots]
+        shapes = [self._output_shape(number, iterations) for number in range(len(self._outputs))]
+        return self._geometries.setdefault(iterations, (sizes, shapes))
+
     def _output_shape(self, number: int, iterations: int) -> tuple[int, ...]:
         kept, micro_batches, replicas = self.step.outputs[number].pieces
         shape = self.frame.slots[self._outputs[number]].shape
@@ -223,9 +233,8 @@ class Session:
         slot, stack = self.frame.slots[index], self.frame.stacks[index]
         return stack.unsqueeze(0) if stack.shape == slot.shape else stack
 
-    def _check_input(self, slot: Slot, tensor: Tensor, iterations: int) -> None:
+    def _check_input(self, slot: Slot, size: int, tensor: Tensor) -> None:
         """Native code would read past the end of an input that is not as it was promised."""
-        size = self._pieces(slot, iterations) * prod(slot.shape)
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
         if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
             raise AbeleError(
