@@ -20,7 +20,7 @@ from abele.backends.native.indexing import (
     dot,
     flatten,
 )
-from abele.backends.native.loops import Loop, count, leaves, memory_order
+from abele.backends.native.loops import Loop, Origin, count, leaves, memory_order
 from abele.backends.native.tasks import Call, Task
 from abele.backends.native.values import Strided, Value
 
@@ -49,7 +49,8 @@ class Builder:
 
     def add(self, task: Task) -> None:
         name = getattr(self.node.target, "__name__", self.node.op).split(".")[0]
-        task.origin = (name, str(self.node.meta.get("scope") or ""))
+        meta = self.node.meta
+        task.origin = Origin(name, str(meta.get("scope") or ""), meta.get("stage"))
         fixed = isinstance(task, Loop | Call) and all(buffer.constant for buffer in task.reads)
         for buffer in task.writes:
             if buffer.slot is None:

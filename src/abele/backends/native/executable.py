@@ -3,16 +3,19 @@
 import time
 from collections.abc import Sequence
 from itertools import accumulate
+from math import sqrt
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from abele.backends import Timing
+from abele.backends import Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.kernels.library import THREAD_SCRATCH
+from abele.backends.native.lanes import Lanes
 from abele.backends.native.loading import Library, openmp, pages
+from abele.backends.native.overlap import Planner
 from abele.backends.native.source import ARENA, Flag, Source, Step
 from abele.backends.native.tasks import Check, Fallback
 from abele.errors import Fault
@@ -21,6 +24,9 @@ from abele.runtime.frame import Frame
 
 _SLICE = 0.05
 """The seconds after which `run_iterations` returns, as in runtime.cpp."""
+
+_BARRIER_LOAD = 0.05
+"""An estimate of what each thread adds to a barrier, in the units of `Kernel.load`."""
 
 _SCRATCH, _TIMINGS = 8, 9
 """Fields of runtime.cpp's Program that change."""
@@ -31,7 +37,7 @@ class _Stretch(NamedTuple):
 
     begin: int
     end: int
-    shared: bool
+    threads: int
 
 
 class NativeExecutable:
@@ -49,7 +55,7 @@ class NativeExecutable:
             for number, step in enumerate(source.steps)
             if isinstance(step.task, Fallback)
         }
-        self._shared = _is_shared(source.steps)
+        self._useful = _useful_threads(source.steps)
         self._version: int | None = None
         # A prologue's results serve every place, unless places have different state.
         self._begins = [
@@ -73,6 +79,10 @@ class NativeExecutable:
         self._program = np.array(fields, dtype=np.uint64)
         self._address = self._program.ctypes.data
         self._most_threads = 0
+        self.lanes: Lanes | None = None
+        """How micro-batches overlapped when last they ran, if they did."""
+        self._overlappable = self._overlappable_segment()
+        self._arranged_for = (1, 0)
 
     def run_segment(self, index: int, place: Place) -> None:
         """Run one segment at one place."""
@@ -93,10 +103,25 @@ class NativeExecutable:
             self._run_prologues()
         if self._torch_calls:
             self._iterate_in_python(stop)
+        elif self._overlappable is not None and (lanes := self._arranged(stop)):
+            self._run_lanes(lanes, stop, len(self._source.phases))
         else:
             self._check(
-                self._library.run_iterations(self._address, self._threads(self._shared), stop)
+                self._library.run_iterations(self._address, self._threads(self._useful), stop)
             )
+
+    def overlap_first_phase(self) -> bool:
+        """Run the next iteration's first phase, if its micro-batches overlap. Say whether so."""
+        lanes = self._arranged(1)
+        if lanes is not None:
+            if self._version != self._frame.version:
+                self._run_prologues()
+            self._run_lanes(lanes, self._frame.finished.item() + 1, 1)
+        return lanes is not None
+
+    def turns(self) -> list[Turn]:
+        """A timeline of the latest micro-batches that overlapped while profiling was on."""
+        return self.lanes.turns() if self.lanes else []
 
     def set_profiling(self, enabled: bool) -> None:
         """Start timing each kernel from zero, or stop. While it is on, threads meet after each."""
@@ -114,16 +139,46 @@ class NativeExecutable:
             if calls
         ]
 
+    def _overlappable_segment(self) -> int | None:
+        """The first phase's segment, if that is all of it, needs no Python, and has parts."""
+        phase = self._source.phases[0]
+        index = phase.steps[0] if len(phase.steps) == 1 else None
+        if not isinstance(index, int) or [type(part) for part in self._parts[index]] != [_Stretch]:
+            return None
+        staged = any(step.stage for step in self._source.steps)
+        return index if (staged or phase.replicas > 1) and openmp() else None
+
+    def _arranged(self, iterations: int) -> Lanes | None:
+        source, index, threads = self._source, self._overlappable, torch.get_num_threads()
+        if index is not None and self._arranged_for != (threads, iterations):
+            begin, span = self._begins[index], source.spans[index]
+            planner = Planner(source.program, index, source.steps[begin : span.end])
+            arrangement = planner.choose(threads, iterations)
+            common = source.lasting_bytes if begin == span.main else 0
+            memory = self._tables[1], self._arena.data_ptr(), common
+            self.lanes = arrangement and Lanes(arrangement, threads, source, begin, *memory)
+            self.arena_bytes = source.arena_bytes + (self.lanes.arena_bytes if self.lanes else 0)
+            self._arranged_for = threads, iterations
+        return self.lanes
+
+    def _run_lanes(self, lanes: Lanes, stop: int, phases: int) -> None:
+        self._threads(lanes.threads)
+        first = self._frame.finished.item()
+        self._check(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
+
     def _varies(self, begin: int, end: int) -> bool:
         slots = {slot for step in self._source.steps[begin:end] for slot, _ in step.arguments}
         return any(any(self._frame.slots[slot].steps) for slot in slots - {ARENA})
+
+    def _stretch(self, begin: int, end: int) -> _Stretch:
+        return _Stretch(begin, end, _useful_threads(self._source.steps[begin:end]))
 
     def _split(self, begin: int, end: int) -> list[_Stretch | int]:
         """Some steps as stretches, and the numbers of the steps between them that PyTorch runs."""
         parts: list[_Stretch | int] = []
         for number in [*(n for n in range(begin, end) if n in self._torch_calls), end]:
             if begin < number:
-                parts.append(_Stretch(begin, number, _is_shared(self._source.steps[begin:number])))
+                parts.append(self._stretch(begin, number))
             parts.append(number)
             begin = number + 1
         return parts[:-1]
@@ -144,8 +199,8 @@ class NativeExecutable:
             spans += [(self._begins[index], source.spans[index].end) for index in indices]
         return [np.array(rows, dtype=np.int64) for rows in (steps, arguments, phases, spans)]
 
-    def _threads(self, shared: bool) -> int:
-        threads = torch.get_num_threads() if shared and openmp() else 1
+    def _threads(self, useful: int) -> int:
+        threads = min(useful, torch.get_num_threads()) if useful > 1 and openmp() else 1
         if threads > self._most_threads:
             self._scratch = pages(threads * THREAD_SCRATCH * torch.float32.itemsize)
             self._program[_SCRATCH], self._most_threads = self._scratch.data_ptr(), threads
@@ -155,12 +210,11 @@ class NativeExecutable:
         version = self._frame.version
         for begin, span in zip(self._begins, self._source.spans, strict=True):
             if span.begin < begin:
-                shared = _is_shared(self._source.steps[span.begin : begin])
-                self._run_stretch(_Stretch(span.begin, begin, shared), Place(0, 0, 0))
+                self._run_stretch(self._stretch(span.begin, begin), Place(0, 0, 0))
         self._version = version
 
     def _run_stretch(self, stretch: _Stretch, place: Place) -> None:
-        threads = self._threads(stretch.shared)
+        threads = self._threads(stretch.threads)
         self._check(
             self._library.run_steps(self._address, threads, stretch.begin, stretch.end, *place)
         )
@@ -188,6 +242,8 @@ class NativeExecutable:
             raise Fault(task.message)
 
 
-def _is_shared(steps: Sequence[Step]) -> bool:
-    """Whether any of `steps` has work for more than one thread."""
-    return any(step.flags & Flag.SHARED and step.task is None for step in steps)
+def _useful_threads(steps: Sequence[Step]) -> int:
+    """The size of team at which one more thread would cost more at barriers than it saves."""
+    load = sum(step.load for step in steps if step.flags & Flag.SHARED)
+    barriers = sum(bool(step.flags & Flag.BARRIER) for step in steps)
+    return max(2, round(sqrt(load / (max(barriers, 1) * _BARRIER_LOAD)))) if load else 1

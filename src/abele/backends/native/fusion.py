@@ -85,10 +85,13 @@ class Kernel:
     @property
     def shared(self) -> bool:
         """Whether the whole team runs it, and not one thread."""
-        if isinstance(self.head, Check):
-            return True
+        return isinstance(self.head, Check) or self.load >= 1
+
+    @property
+    def load(self) -> float:
+        """Its work, over the least that is worth sharing."""
         calls = self.head.work / _SHARED_CALL if isinstance(self.head, Call) else 0
-        return calls + sum(map(_work, self.loops)) / _SHARED_LOOP >= 1
+        return calls + sum(map(_work, self.loops)) / _SHARED_LOOP
 
     def tile_counts(self, rows: int | None = None, extra: Iterable[set[int]] = ()) -> Iterator[int]:
         """The numbers of tiles that every nest can be cut into, smallest first."""

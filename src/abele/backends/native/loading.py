@@ -33,7 +33,8 @@ class Library:
         if describe().decode() != digest:
             raise CompilerError(f"{path} was built from another program. Compile this one again.")
         self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
-        for function, numbers in (self.run_steps, 6), (self.run_iterations, 2):
+        self.run_lanes = handle.abele_run_lanes
+        for function, numbers in (self.run_steps, 6), (self.run_iterations, 2), (self.run_lanes, 4):
             function.argtypes = [ctypes.c_void_p, *[ctypes.c_long] * numbers]
             function.restype = ctypes.c_long
 

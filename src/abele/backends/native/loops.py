@@ -10,6 +10,7 @@ from math import prod
 from operator import mul
 
 import torch
+from typing import NamedTuple
 
 from abele.backends.native.expressions import Buffer, Expr
 from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, counter, flatten
@@ -17,6 +18,17 @@ from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, 
 _WIDE = (torch.int64, torch.float64)
 _GATHER = 40
 """The instructions that reading a vector's lanes one by one takes as long as."""
+
+
+class Origin(NamedTuple):
+    """Where a task comes from."""
+
+    operator: str = ""
+    layer: str = ""
+    stage: int | None = None
+
+
+NO_ORIGIN = Origin()
 
 
 class Loop:
@@ -43,8 +55,7 @@ class Loop:
         self.serial = [axis for axis in serial if axis.extent > 1]
         self.expr, self.target, self.index = expr, target, index
         self.combine, self.scatter = combine, scatter
-        self.origin = ("", "")
-        """The operator and the layer that it comes from."""
+        self.origin = NO_ORIGIN
         self.leaves = leaves([expr, *_looked_up(index)])
         self.now = {leaf.index: leaf.index for leaf in self.leaves if leaf.index is not None}
         self.reads = list(dict.fromkeys(leaf.detail for leaf in self.leaves if leaf.op == "load"))

@@ -22,9 +22,9 @@ class _Entry:
     followers: set["_Entry"] = field(default_factory=set)
 
 
-def schedule(tasks: Iterable[Task]) -> list[Kernel]:
-    """Kernels that do `tasks`, and write no slot that must survive until nothing more can fail."""
-    scheduler = _Scheduler()
+def schedule(tasks: Iterable[Task], atomic: bool = True) -> list[Kernel]:
+    """Kernels that do `tasks`. If `atomic`, they update no slot until nothing more can fail."""
+    scheduler = _Scheduler(atomic)
     for task in tasks:
         scheduler.add(task)
     return [entry.kernel for entry in sorted(scheduler.entries, key=_position)]
@@ -35,7 +35,8 @@ def _position(entry: _Entry) -> tuple[int, ...]:
 
 
 class _Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, atomic: bool) -> None:
+        self._atomic = atomic
         self.entries: list[_Entry] = []
         self._numbers = counting(1)
         self._writer: dict[Buffer, _Entry] = {}
@@ -63,7 +64,8 @@ class _Scheduler:
         before = {self._writer[b] for b in (*task.reads, *task.writes) if b in self._writer}
         for buffer in task.writes:
             before.update(self._readers.get(buffer, ()))
-        if isinstance(task, Check | Fallback) or any(buffer.updated for buffer in task.writes):
+        held_back = self._atomic and any(buffer.updated for buffer in task.writes)
+        if isinstance(task, Check | Fallback) or held_back:
             before.update(self._fallible)
         return before
 

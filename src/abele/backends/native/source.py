@@ -42,6 +42,8 @@ class Step(NamedTuple):
     name: str
     scope: str
     task: Check | Fallback | None
+    load: float = 0
+    stage: int | None = None
 
 
 class Span(NamedTuple):
@@ -56,13 +58,19 @@ class Span(NamedTuple):
 class Source:
     """All that is needed to build and run a program. Only `code` goes to the compiler."""
 
-    phases: tuple[Phase, ...]
+    program: Program
     functions: dict[str, int] = field(default_factory=dict)
     library_calls: set[str] = field(default_factory=set)
     steps: list[Step] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     offsets: dict[Buffer, int] = field(default_factory=dict)
     arena_bytes: int = 0
+    lasting_bytes: int = 0
+    """The start of the arena, which holds what prologues leave."""
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.program.phases
 
     @cached_property
     def digest(self) -> str:
@@ -108,15 +116,15 @@ def _without_collection() -> Iterator[None]:
 
 
 def _generate(program: Program) -> Source:
-    source = Source(program.phases)
+    source = Source(program)
     constant = _constant_slots(program)
     lowered = [lower(segment, program.slots, constant) for segment in program.segments]
-    plans = [_Plan(tasks) for tasks in lowered]
+    plans = list(map(_Plan, lowered, (segment.atomic for segment in program.segments)))
     # What a prologue leaves for later runs comes first in the arena, and is never reused.
     for buffer in (buffer for plan in plans for buffer in plan.lasting):
         source.offsets[buffer] = source.arena_bytes
         source.arena_bytes += aligned(buffer.bytes)
-    start = source.arena_bytes
+    start = source.lasting_bytes = source.arena_bytes
     for plan in plans:
         offsets, end = allocate(plan.uses, start, plan.lasting)
         source.offsets |= offsets
@@ -135,9 +143,9 @@ def _constant_slots(program: Program) -> set[int]:
 class _Plan:
     """A segment's kernels in order, the prologue's first, with their code and memory."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], atomic: bool) -> None:
         prologue = schedule(task for task in tasks if _is_constant(task))
-        self.kernels = prologue + schedule(task for task in tasks if not _is_constant(task))
+        self.kernels = prologue + schedule((t for t in tasks if not _is_constant(t)), atomic)
         self.main = len(prologue)
         touched = [
             {b for task in k.tasks for b in (*task.reads, *task.writes)} for k in self.kernels
@@ -186,13 +194,13 @@ def _add_steps(source: Source, plan: _Plan) -> None:
         arguments = [
             (ARENA, source.offsets[b]) if b.slot is None else (b.slot, 0) for b in function.buffers
         ]
-        name = "+".join(dict.fromkeys(task.origin[0] for task in kernel.tasks))
-        scope = kernel.tasks[0].origin[1]
+        name = "+".join(dict.fromkeys(task.origin.operator for task in kernel.tasks))
+        _, scope, stage = kernel.tasks[0].origin
         if isinstance(head, Check | Fallback):
             source.steps.append(Step(-1, flags, arguments, name, scope, head))
             continue
         number = source.functions.setdefault(function.body, len(source.functions))
-        source.steps.append(Step(number, flags, arguments, name, scope, None))
+        source.steps.append(Step(number, flags, arguments, name, scope, None, kernel.load, stage))
         if isinstance(head, Call):
             source.library_calls.add(head.function)
     source.spans.append(Span(begin, begin + plan.main, len(source.steps)))

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from abele.backends.native.expressions import Buffer
-from abele.backends.native.loops import Loop
+from abele.backends.native.loops import NO_ORIGIN, Loop, Origin
 
 
 class Pointer(NamedTuple):
@@ -45,7 +45,7 @@ class Call:
     work: int
     """Roughly how many multiply-adds it takes as long as."""
     matrix: Matrix | None = None
-    origin: tuple[str, str] = ("", "")
+    origin: Origin = NO_ORIGIN
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -62,7 +62,7 @@ class Check:
 
     flag: Buffer
     message: str
-    origin: tuple[str, str] = ("", "")
+    origin: Origin = NO_ORIGIN
 
     @property
     def reads(self) -> list[Buffer]:
@@ -95,7 +95,7 @@ class Fallback:
     kwargs: Any
     results: Any
     has_effect: bool
-    origin: tuple[str, str] = ("", "")
+    origin: Origin = NO_ORIGIN
 
     @cached_property
     def reads(self) -> list[Buffer]:
