@@ -58,13 +58,14 @@ class Segment:
     """Work that one replica does without outside help.
 
     Placeholder i is the slot `reads[i]`, and output i is stored in the slot `writes[i]`. The graph
-    sees the old contents of every slot. If it fails, the slots that it both reads and writes are as
-    they were.
+    sees the old contents of every slot. If an `atomic` one fails, the slots that it both reads and
+    writes are as they were.
     """
 
     graph: fx.Graph
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+    atomic: bool = True
 
 
 Steps = tuple["int | Cut", ...]

@@ -12,6 +12,7 @@ from abele import capture, optim, step
 from abele.onnx import Mode, TensorType
 from abele.step import Forward, Keep, Output
 from popart import reserved, rules
+from popart.annotations import PIPELINE_STAGE, VIRTUAL_GRAPH, attribute_of
 from popart.dataflow import AnchorReturnType
 from popart.enums import AnchorReturnTypeId, GradientTensorTrackingMethod, SyntheticDataMode
 from popart.errors import popart_exception
@@ -106,6 +107,10 @@ class Trace:
 
     def _enter(self, node: NodeProto) -> AbstractContextManager[None]:
         self._node = node
+        if self.options.enablePipelining and (
+            stage := attribute_of(node, PIPELINE_STAGE) or attribute_of(node, VIRTUAL_GRAPH)
+        ):
+            capture.enter_stage(stage.i)
         return capture.scope(node.name or next(iter(node.output), node.op_type))
 
     def _define(self, id: str, tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Which IPU each block of a model asks for, and whether the options allow that layout.
 
-Placement never changes a result. It decides how many devices an executor leases.
+Placement never changes a result. It decides how many devices an executor leases, and where a
+pipeline's stages begin.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from contextvars import ContextVar
 
 from torch import Tensor, fx
 
-from abele.capture import current
+from abele.capture import current, enter_stage
 from abele.capture.origin import Origin
 from abele.graph import ancestors
 from poptorch._attachment import uses_ipu_model
@@ -37,6 +38,9 @@ class Placement:
         self._options = options
         self._strategy = options._execution_strategy
         self._training = training
+        self._pipelined = isinstance(self._strategy, PipelinedExecution) and not isinstance(
+            self._strategy, ShardedExecution
+        )
         self._auto_ids = itertools.count()
         self._automatic_stages: dict[str, int] = {}
         self._ipus = [0]  # Each IPU in turn that the model moves to.
@@ -48,6 +52,7 @@ class Placement:
     def recording(self) -> Iterator[None]:
         """Record the blocks opened inside, while a capture is going on."""
         token = _current.set(self)
+        self._enter_stage()
         try:
             yield
             self._note_ops_outside_blocks()
@@ -65,6 +70,7 @@ class Placement:
         ipu = self._ipu_of(self._block_id, ipu_id)
         if ipu != self._ipus[-1]:
             self._ipus.append(ipu)
+            self._enter_stage()
 
     def close(self) -> None:
         """End the current block, so that no op may run until the next one starts."""
@@ -84,10 +90,13 @@ class Placement:
                 f"{_MOST_IPUS} IPUs require distributed execution."
             )
         self._check_power_of_two(per_replica)
-        strategy = self._strategy
-        if isinstance(strategy, PipelinedExecution) and not isinstance(strategy, ShardedExecution):
+        if self._pipelined:
             self._check_pipeline_fills(len(self._ipus))
         return count
+
+    def _enter_stage(self) -> None:
+        if self._pipelined:
+            enter_stage(len(self._ipus) - 1)
 
     def _ipu_of(self, block_id: str, ipu_id: int | None) -> int:
         if self._strategy._auto_stage is None:

@@ -14,6 +14,15 @@ class Timing(NamedTuple):
     calls: int
 
 
+class Turn(NamedTuple):
+    """What one share of the threads did for a micro-batch, in the seconds of `time.monotonic`."""
+
+    lane: str
+    name: str
+    start: float
+    seconds: float
+
+
 class Executable(Protocol):
     """A program's segments, ready to run on one frame. Faults are raised as `Fault`."""
 

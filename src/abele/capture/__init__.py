@@ -19,6 +19,7 @@ __all__ = [
     "checkpoint",
     "constant_value",
     "current",
+    "enter_stage",
     "rewrite",
     "scope",
     "trace",
@@ -68,6 +69,11 @@ def checkpoint() -> None:
     # The body of a loop or branch is computed again anyway.
     if recorder is not None and len(recorder.tape.levels) == 1 and torch.is_grad_enabled():
         recorder.tape.stretch += 1
+
+
+def enter_stage(stage: int | None) -> None:
+    """Put the operators from now on, and their gradients, in this stage of a pipeline."""
+    current().origins.stage = stage
 
 
 def scope(name: str) -> AbstractContextManager[None]:

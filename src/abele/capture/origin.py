@@ -18,6 +18,8 @@ class Origin(NamedTuple):
     source: str = ""
     recomputed: bool = False
     """Whether the operator repeats an earlier one on purpose, so that the two are never merged."""
+    stage: int | None = None
+    """The stage of a pipeline that the operator belongs to."""
 
     @classmethod
     def of(cls, node: fx.Node) -> "Origin":
@@ -35,6 +37,7 @@ class Origins:
     def __init__(self) -> None:
         self.layers: dict[int, str] = {}
         """The path of each module, by its `id`."""
+        self.stage: int | None = None
         self._scopes: list[str] = []
         self._by_autograd_number: dict[int, Origin] = {}
         self._fixed: Origin | None = None
@@ -80,7 +83,7 @@ class Origins:
             if not layer and frame.f_code.co_name == "forward":
                 layer = self.layers.get(id(frame.f_locals.get("self")), "")
             frame = frame.f_back
-        return Origin("/".join(filter(None, [*self._scopes, layer])), source)
+        return Origin("/".join(filter(None, [*self._scopes, layer])), source, stage=self.stage)
 
 
 def _is_users(frame: FrameType) -> bool:

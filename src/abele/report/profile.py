@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from abele.backends import Timing
+from abele.backends import Timing, Turn
 from abele.report.memory import Block
 from abele.step import Layout
 
@@ -45,6 +45,8 @@ class Profile:
     """The sum of the stints during which `kernels` were timed."""
     kernels: Sequence[Timing]
     memory: Sequence[Block]
+    turns: Sequence[Turn] = ()
+    """What ran on each share of the threads in the latest iteration, if micro-batches overlap."""
 
     def each(self, seconds: float) -> float:
         """One iteration's share of a time that was spent during `timed`."""

@@ -107,6 +107,7 @@ class Profiler:
             timed=self._timed,
             kernels=self._executable.profile() if self._executable else (),
             memory=memory.blocks(step, self._frame, native.arena_bytes if native else None),
+            turns=native.turns() if native else (),
         )
 
     def write(self) -> None:

@@ -1,6 +1,7 @@
 """A profile in the JSON trace format that Perfetto and Chrome open."""
 
 import json
+import time
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -23,6 +24,7 @@ def render(profile: Profile) -> str:
         events.append(_slice(_CALLS, name, start - origin, seconds, iterations=iterations))
     if profile.stints:
         events += _mean_iteration(profile, profile.stints[-1].start - origin)
+    events += _lanes(profile, origin + time.monotonic() - time.perf_counter())
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
 
@@ -35,6 +37,16 @@ def _mean_iteration(profile: Profile, clock: float) -> Iterator[Event]:
             yield _slice(_KERNELS, kernel.name, clock, seconds, layer=layer, calls=kernel.calls)
             clock += seconds
         yield _slice(_LAYERS, layer, start, clock - start)
+
+
+def _lanes(profile: Profile, origin: float) -> Iterator[Event]:
+    """A track for each stage of a pipeline, or each group of replicas."""
+    lanes = dict.fromkeys(turn.lane for turn in profile.turns)
+    tracks = {lane: track for track, lane in enumerate(lanes, _TRACKS.stop)}
+    for lane, track in tracks.items():
+        yield _title("thread_name", track, lane)
+    for lane, name, start, seconds in profile.turns:
+        yield _slice(tracks[lane], name, start - origin, seconds)
 
 
 def _title(kind: str, track: int, text: str) -> Event:

@@ -39,7 +39,8 @@ def _advance(
         return
     iteration, start = frame.finished.item(), time.perf_counter()
     first, *rest = program.phases
-    _run_phase(executable, frame, first, iteration)
+    if not (chooser.native and chooser.native.overlap_first_phase()):
+        _run_phase(executable, frame, first, iteration)
     if rest:
         with _signals_deferred():
             for phase in rest:

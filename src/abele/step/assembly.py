@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from abele import optim, settings
+from abele.capture import enter_stage
 from abele.errors import CaptureError
 from abele.layout import Layout
 from abele.passes.segments import PER_REPLICA, Planner
@@ -112,6 +113,7 @@ class _Assembly:
         ]
         with torch.set_grad_enabled(self.optimizer is not None):
             self.forward = self.model.forward(variables, inputs)
+        enter_stage(None)
         self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
         sources = [output.source for output in self.forward.outputs]
         self.private = self.layout.all_replicas > 1 and (
@@ -235,6 +237,10 @@ class _Assembly:
                     )
             reads, writes = ([index[name] for name in side] for side in (body.reads, body.writes))
             phases.append(Phase(planner.steps(body.graph, reads, writes), micro_batches, replicas))
+        if not self.single and any(node.meta.get("stage") for node in bodies[0][0].graph.nodes):
+            # An early stage must not wait for a later one's checks, and the commit covers it.
+            for number in (step for step in phases[0].steps if isinstance(step, int)):
+                planner.segments[number] = replace(planner.segments[number], atomic=False)
         numbers = torch.arange(self.layout.replicas) + self.layout.first_replica
         fixed = planner.constants | {index[names.REPLICA]: numbers}
         if names.POSITION in index:

@@ -49,13 +49,18 @@ struct Program {
   int (*thread_count)();
 };
 
+struct Overlap;
+
 // One call from Python: some steps at one place, or whole iterations.
 struct Job {
   const Program& program;
   Span span;
   Place place;
   long stop;  // Zero when the job is a span.
+  const Overlap* overlap = nullptr;
+  long phases = program.phase_count;  // With fewer, the caller finishes the iteration.
   long fault = kNoFault;
+  unsigned long first_fault = -1;  // Among overlapping micro-batches.
   Barrier barrier;
 };
 
@@ -103,15 +108,15 @@ long run_span(const Program& program, const Team& team, Span span, const Place& 
     if (program.timings) {
       team.barrier();
       if (team.rank != 0) continue;
-      program.timings[number].nanoseconds += now() - start;
-      program.timings[number].calls += 1;
+      __atomic_fetch_add(&program.timings[number].nanoseconds, now() - start, __ATOMIC_RELAXED);
+      __atomic_fetch_add(&program.timings[number].calls, 1, __ATOMIC_RELAXED);
     }
   }
   return kNoFault;
 }
 
-long run_iteration(const Program& program, const Team& team, long iteration) {
-  for (const Phase* phase = program.phases; phase < program.phases + program.phase_count; ++phase) {
+long run_phases(const Program& program, const Team& team, Span phases, long iteration) {
+  for (const Phase* phase = program.phases + phases.begin; phase < program.phases + phases.end; ++phase) {
     for (long micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
       for (long i = 0; i < phase->span_count; ++i) {
         for (long replica = 0; replica < phase->replicas; ++replica) {
@@ -125,15 +130,34 @@ long run_iteration(const Program& program, const Team& team, long iteration) {
   return kNoFault;
 }
 
+#include "lanes.h"
+
+// Runs as many iterations from `next` as can overlap, and moves `next` past them.
+long run_overlapped(Job& job, const Team& team, long& next) {
+  const Program& program = job.program;
+  const Overlap& overlap = *job.overlap;
+  const long first = next, left = __atomic_load_n(&job.stop, __ATOMIC_RELAXED) - first;
+  const long each = program.phases->micro_batches * program.phases->replicas;
+  next += left < overlap.iterations ? left : overlap.iterations;
+  Runner(program, overlap, team, first, (first - job.place.iteration) * each, job.first_fault)
+      .run((next - first) * each);
+  team.barrier();
+  if (job.first_fault != -1UL) return overlap.first_step + job.first_fault % overlap.step_count;
+  return run_phases(program, team, {1, job.phases}, first);
+}
+
 long run_iterations(Job& job, const Team& team) {
   const long deadline = now() + kSlice;
+  // OpenMP may give fewer threads than the lanes were made for.
+  const bool overlaps = job.overlap && job.overlap->threads == team.size;
   for (long next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
-    const long fault = run_iteration(job.program, team, next++);
+    const long fault = overlaps ? run_overlapped(job, team, next)
+                                : run_phases(job.program, team, {0, job.phases}, next++);
     if (fault != kNoFault) return fault;
     // A slow thread may read this an iteration early, when it still says to go on.
     if (team.rank == 0 && now() > deadline) __atomic_store_n(&job.stop, next, __ATOMIC_RELAXED);
     team.barrier();
-    if (team.rank == 0) *job.program.finished = next;
+    if (team.rank == 0 && job.phases == job.program.phase_count) *job.program.finished = next;
   }
   return kNoFault;
 }
@@ -174,6 +198,14 @@ long abele_run_steps(const void* program, long threads, long begin, long end, lo
 long abele_run_iterations(const void* program, long threads, long stop) {
   const Program& self = *(const Program*)program;
   return launch({self, {0, 0}, {*self.finished, 0, 0}, stop}, threads);
+}
+
+// The same with the first phase in lanes, and only the first `phases` of each iteration.
+long abele_run_lanes(const void* program, const void* lanes, long first, long stop, long phases) {
+  const Overlap& overlap = *(const Overlap*)lanes;
+  for (long i = 0; i < overlap.lane_count(); ++i) overlap.syncs[i].progress = 0;
+  return launch({*(const Program*)program, {0, 0}, {first, 0, 0}, stop, &overlap, phases},
+                overlap.threads);
 }
 
 }

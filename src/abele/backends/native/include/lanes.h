@@ -1,0 +1,117 @@
+// Runs the micro-batches of a program's first phase at the same time, on shares of the team.
+// overlap.py explains the scheme and its words, and lanes.py fills these structures.
+// This is a part of runtime.cpp, which includes it once it has defined what is used here.
+
+constexpr long kSyncBytes = 1024, kTimedUnits = 64;
+
+struct Lane {
+  Span threads, forward, backward;
+};
+// The steps that the unit before, and the same replica's unit before, must have done first.
+struct Gate {
+  long previous, own, awaited;  // `awaited`: whether a later unit waits for this step.
+};
+// There are as many arenas as lanes, so one of these serves the lane and the arena of its number.
+struct alignas(kSyncBytes) Sync {
+  Barrier barrier;
+  alignas(128) long progress;  // Grows with each unit that uses the arena, and with its steps.
+};
+static_assert(sizeof(Sync) == kSyncBytes);
+
+struct Overlap {
+  const Lane* lanes;
+  const Gate* gates;
+  const Argument* arguments;  // A copy of the program's for each arena.
+  Span* times;                // By unit, stage and pass.
+  Sync* syncs;
+  long argument_count, first_step, step_count, threads, groups, stages, iterations;
+
+  long lane_count() const { return groups * stages; }
+};
+
+// One thread's way through the units of some iterations.
+class Runner {
+ public:
+  // `earlier` counts the units since `progress` was cleared. `fault` is lowered to the first one.
+  Runner(const Program& program, const Overlap& overlap, const Team& all, long iteration,
+         long earlier, unsigned long& fault)
+      : program_(program), overlap_(overlap), phase_(program.phases[0]), team_(all),
+        iteration_(iteration), earlier_(earlier), fault_(fault) {
+    while (all.rank >= overlap.lanes[lane_].threads.end) ++lane_;
+    const Span threads = overlap.lanes[lane_].threads;
+    team_.rank = all.rank - threads.begin;
+    team_.size = threads.end - threads.begin;
+    team_.shared = &overlap.syncs[lane_].barrier;
+  }
+
+  // One forward, one backward, with as many units between them as there are later stages.
+  void run(long units) {
+    const Lane& lane = overlap_.lanes[lane_];
+    const long lag = (overlap_.stages - 1 - lane_ % overlap_.stages) * overlap_.groups;
+    for (long unit = lane_ / overlap_.stages; unit < units + lag; unit += overlap_.groups) {
+      if (unit < units) take_turn(unit, lane.forward, 0);
+      if (unit >= lag) take_turn(unit - lag, lane.backward, 1);
+    }
+  }
+
+ private:
+  void take_turn(long unit, Span piece, long pass) {
+    if (piece.begin == piece.end) return;
+    if (piece.begin) await(unit, piece.begin);
+    else await(unit - overlap_.lane_count(), overlap_.step_count);
+    program_.arguments = overlap_.arguments + unit % overlap_.lane_count() * overlap_.argument_count;
+    const long batch = unit / phase_.replicas;
+    const Place place{iteration_ + batch / phase_.micro_batches, batch % phase_.micro_batches,
+                      unit % phase_.replicas};
+    const bool timed = program_.timings && team_.rank == 0 && unit < kTimedUnits;
+    const long start = timed ? now() : 0;
+    for (long step = piece.begin; step < piece.end; ++step) {
+      const Gate& gate = overlap_.gates[step];
+      if (gate.previous) await(unit - 1, gate.previous);
+      if (gate.own) await(unit - phase_.replicas, gate.own);
+      const long number = overlap_.first_step + step;
+      // What follows a failed check is safe to compute, and no update will use it.
+      if (run_span(program_, team_, {number, number + 1}, place) != kNoFault) fail(unit, step);
+      if (gate.awaited && step + 1 < piece.end) announce(unit, step + 1);
+    }
+    if (timed) overlap_.times[(unit * overlap_.stages + lane_ % overlap_.stages) * 2 + pass] = {start, now()};
+    announce(unit, piece.end);
+  }
+
+  long* progress(long unit) const { return &overlap_.syncs[unit % overlap_.lane_count()].progress; }
+  long mark(long unit, long steps) const { return (earlier_ + unit) * overlap_.step_count + steps; }
+
+  void announce(long unit, long steps) const {
+    team_.barrier();
+    if (team_.rank == 0) __atomic_store_n(progress(unit), mark(unit, steps), __ATOMIC_SEQ_CST);
+  }
+
+  // A lane that is late by more than microseconds may need this core, so give way, then sleep.
+  void await(long unit, long steps) const {
+    constexpr long kSpins = 1 << 14, kYields = 1 << 14;
+    const timespec nap{0, 20'000};
+    if (unit < 0) return;
+    const long* const reached = progress(unit);
+    const long wanted = mark(unit, steps);
+    for (long tries = 0; __atomic_load_n(reached, __ATOMIC_ACQUIRE) < wanted; ++tries) {
+      if (tries >= kSpins + kYields) nanosleep(&nap, nullptr);
+      else if (tries >= kSpins) sched_yield();
+    }
+  }
+
+  void fail(long unit, long step) const {
+    const unsigned long ours = mark(unit, step);
+    unsigned long seen = __atomic_load_n(&fault_, __ATOMIC_RELAXED);
+    while (ours < seen && !__atomic_compare_exchange_n(&fault_, &seen, ours, false,
+                                                       __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+  }
+
+  Program program_;
+  const Overlap& overlap_;
+  const Phase& phase_;
+  Team team_;
+  long lane_ = 0;
+  const long iteration_, earlier_;
+  unsigned long& fault_;
+};
