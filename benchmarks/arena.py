@@ -75,7 +75,7 @@ def _serve(entry: Entry, pipe: Connection, folder: str) -> None:
     _forget_peak()
     try:
         while True:
-            pipe.send((_median_call(call, pipe.recv()), _peak()))
+            pipe.send((_median_call(call, pipe.recv()), peak_memory()))
     except EOFError:
         return
 
@@ -95,7 +95,7 @@ def _forget_peak() -> None:
         path.write_text("5")
 
 
-def _peak() -> int | None:
+def peak_memory() -> int | None:
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else None

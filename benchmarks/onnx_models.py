@@ -80,18 +80,19 @@ def resnet18(folder: Path) -> Case:
     return Case("ResNet-18", path, {"images": images.numpy()}, add_loss)
 
 
-def minilm(path: str | None) -> Case:
+def minilm(path: str | None, shape: tuple[int, int] = (2, 16)) -> Case:
     if path is None:
         from huggingface_hub import hf_hub_download
 
         path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    tokens = torch.randint(1000, 30000, (2, 16)).numpy()
-    mask = (np.arange(16) < np.array([[16], [11]])).astype(np.int64)
+    tokens = torch.randint(1000, 30000, shape).numpy()
+    mask = np.ones(shape, np.int64)
+    mask[1:, -5:] = 0
 
     def add_loss(builder: popart.Builder, output: str) -> tuple[str, Feed]:
-        target = builder.addInputTensor("FLOAT", [2, 16, 384])
+        target = builder.addInputTensor("FLOAT", [*shape, 384])
         error = builder.aiGraphcore.scaledadd([output, target], 1.0, -1.0)
-        return builder.aiGraphcore.l1loss([error], 1.0), {target: torch.randn(2, 16, 384).numpy()}
+        return builder.aiGraphcore.l1loss([error], 1.0), {target: torch.randn(*shape, 384).numpy()}
 
     feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
     return Case("all-MiniLM-L6-v2", path, feed, add_loss)
