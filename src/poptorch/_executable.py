@@ -109,13 +109,13 @@ class Executable:
         start = perf_counter_ns()
         tensors = self.template.tensors(arguments)
         streams = list(map(self._batching.stream, tensors))
-        if self._link:
-            self.take_loaded_state()
-            self._link.mark_stale()
-            self.mirror.mark_stale()
-        self.random.moved = True
+        self.take_loaded_state()
+        self._mark_stale()
         handed = perf_counter_ns()
-        stacks = self.session.run(streams)
+        try:
+            stacks = self.session.run(streams)
+        finally:
+            self._mark_stale()  # A signal handler may have read the state part-way.
         computed = perf_counter_ns()
         for number, output in self._results.changed_inputs.items():
             self._batching.write_back(tensors[number], stacks[output])
@@ -156,6 +156,12 @@ class Executable:
         returned = [step.outputs[n] for n in self._results.sources if isinstance(n, int)]
         pieces = [pieces_of(stream.keep, stream.period, layout) for stream in returned]
         return _timing.counters(self.transfers(), [micro_batches] * step.inputs, pieces)
+
+    def _mark_stale(self) -> None:
+        self.random.moved = True
+        if self._link:
+            self._link.mark_stale()
+            self.mirror.mark_stale()
 
     def _inputs(self) -> list[Input]:
         template, inputs = self.template, []

@@ -163,3 +163,19 @@ def test_the_demo_learns_the_digits(monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/digits.py"), run_name="__main__")
     accuracy = capsys.readouterr().out.partition("Test accuracy: ")[2].partition("%")[0]
     assert float(accuracy) >= 95
+
+
+def test_reading_the_weights_during_a_call_does_not_hide_its_later_updates():
+    class Watched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return poptorch.identity_loss(self.weight * look(x), "sum")
+
+    model, seen = Watched(), []
+    weight = model.weight
+    look = poptorch.CPU(lambda x: seen.append(weight.item()) or x, "look")
+    poptorch.trainingModel(model, options_for(3), torch.optim.SGD([weight], 1.0))(torch.ones(3))
+    assert weight.item() == -3

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from poptorch._data.accessor import AsynchronousDataAccessor, rows_in
 from poptorch._data.regroup import Regrouped, Regrouping
@@ -101,7 +101,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def __iter__(self) -> Any:
         if self._accessor is not None:
             return iter(self._accessor)
-        batches = super().__iter__()
+        batches = iter(self._by_whole_batches()) if self._is_plain() else super().__iter__()
         return self._regrouping(batches) if self._regrouping else batches
 
     def __len__(self) -> int:
@@ -109,6 +109,21 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             return super().__len__()
         whole_batches = self._regrouping.whole_batches
         return self._regrouping.count(super().__len__() if whole_batches else rows_in(self))
+
+    def _is_plain(self) -> bool:
+        """Whether each batch is just some rows of some tensors."""
+        simple = self.collate_fn is default_collate and not (self.num_workers or self.pin_memory)
+        return simple and type(self.dataset) is TensorDataset and self.batch_sampler is not None
+
+    def _by_whole_batches(self) -> torch.utils.data.DataLoader[Any]:
+        """The same batches, each indexed at once. Row by row can take longer than training."""
+        return torch.utils.data.DataLoader(
+            self.dataset,
+            batch_size=None,
+            sampler=(torch.tensor(list(map(int, rows))) for rows in self.batch_sampler or ()),
+            collate_fn=lambda tensors: [tensor.contiguous() for tensor in tensors],
+            generator=self.generator,
+        )
 
     def _micro_batches(self) -> int:
         options = self._options

@@ -166,3 +166,17 @@ def test_what_cannot_be_shared_between_processes_is_refused():
     with pytest.raises(AssertionError, match="auto_distributed_partitioning=False"):
         loader(Stream(8), in_job(0, 2))
     assert len(loader(Stream(8), in_job(0, 2), auto_distributed_partitioning=False)) == 8
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_tensors_are_batched_as_torch_batches_them(shuffle):
+    dataset = torch.utils.data.TensorDataset(
+        torch.randn(3, 2, 23).permute(2, 1, 0), torch.arange(23)
+    )
+    ours = poptorch.DataLoader(poptorch.Options().deviceIterations(2), dataset, 3, shuffle)
+    theirs = torch.utils.data.DataLoader(dataset, 6, shuffle, drop_last=True)
+    epochs = []
+    for loader in (ours, theirs):
+        torch.manual_seed(1)
+        epochs.append([list(loader), list(loader), torch.rand(1)])
+    torch.testing.assert_close(*epochs, rtol=0, atol=0, check_stride=True)
