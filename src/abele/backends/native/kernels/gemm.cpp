@@ -49,7 +49,7 @@ constexpr int kDotRows = kRegisters / 8, kDotColumns = 4;
 bool prefers_dots(const Gemm& g) {
   if (g.packed || g.a_column != 1 || g.b_row != 1) return false;
   if (g.n <= kLanes / 2) return g.k >= 2 * kLanes;
-  return g.m <= 32 && g.k >= max(kLanes, g.m * kLanes / 2);
+  return g.m <= 2 * kLanes && g.k >= max(kLanes, g.m * kLanes / 2);
 }
 
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
@@ -60,13 +60,14 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
   Vec sum[kDotRows * kDotColumns];
   ABELE_UNROLL for (Vec& each : sum) each = Vec{};
   const auto add = [&](auto read) __attribute__((always_inline)) {
-    Vec column[kDotColumns];
-    ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j) column[j] = read(b[j]);
-    ABELE_UNROLL for (int i = 0; i < kDotRows; ++i) {
-      Vec row = read(a[i]);
-      keep_in_register(row);
-      ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j)
-          sum[i * kDotColumns + j] += row * column[j];
+    Vec row[kDotRows];
+    ABELE_UNROLL for (int i = 0; i < kDotRows; ++i) row[i] = read(a[i]), keep_in_register(row[i]);
+    ABELE_UNROLL for (int j = 0; j < kDotColumns; ++j) {
+      Vec column = read(b[j]);
+      keep_in_register(column);
+      ABELE_UNROLL for (int i = 0; i < kDotRows; ++i) {
+        sum[i * kDotColumns + j] = fma(row[i], column, sum[i * kDotColumns + j]);
+      }
     }
   };
   long k = 0;
@@ -80,7 +81,7 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
   }
 }
 
-void dot_block(const Product& p, const Block to) {
+__attribute__((noinline)) void dot_block(const Product& p, const Block to) {
   const long a_row = p.g.a_row, b_column = p.g.b_column, depth = p.g.k;
   const bool accumulate = p.g.accumulate;
   for (long j = 0; j < to.columns; j += kDotColumns) {

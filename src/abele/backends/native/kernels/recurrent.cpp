@@ -36,9 +36,7 @@ struct Share {
                                   : 1),
         saved(products == 1 ? 1 : 4),
         carried(r.cell == kLstm ? 2 : 1) {
-    const long weights = products * hidden * hidden;
-    by_units = weights > kPrivateWeights ||
-               (r.batch < 6 * team.size && weights * r.batch > 1 << 17);
+    by_units = products * hidden * hidden > kPrivateWeights;
     rows = by_units ? Range{0, r.batch} : team.share(r.batch);
     units = by_units ? team.share(hidden, kLanes) : Range{0, hidden};
   }

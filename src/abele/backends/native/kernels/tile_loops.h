@@ -11,7 +11,7 @@ using namespace simd;
 template <bool Lanewise>
 struct Plain {
   static constexpr bool kLanewise = Lanewise;
-  static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) { sum += a * b; }
+  static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 };
 
 // The vectors of a row of a tile. When Ragged, the last one is not whole.

@@ -118,6 +118,19 @@ def _pixels(image: Sequence[int]) -> list[int]:
     return [image[0], *image[2:]]
 
 
+def _multiplier(weight: Value, groups: int) -> int:
+    """How many copies of each input channel make narrow groups depthwise, which fills vectors."""
+    outputs = weight.shape[0] // groups
+    return outputs if groups > 1 and weight.shape[1] == 1 and outputs <= 8 else 1
+
+
+def _repeated(x: Value, copies: int) -> Value:
+    if copies == 1:
+        return x
+    batch, channels, *size = x.shape
+    return x.view([batch, channels * copies, *size], lambda at: [at[0], at[1] // copies, *at[2:]])
+
+
 @lowers("convolution")
 def _convolution(
     builder: Builder, x: Value, weight: Value, bias: Value | None, *settings: Any
@@ -126,7 +139,9 @@ def _convolution(
     if transposed:
         plain = _Convolution(builder, builder.result.shape, x.shape, weight, sliding, groups)
         return finish(builder, plain.input_grad(x, bias))
-    plain = _Convolution(builder, x.shape, builder.result.shape, weight, sliding, groups)
+    copies = _multiplier(weight, groups)
+    x = _repeated(x, copies)
+    plain = _Convolution(builder, x.shape, builder.result.shape, weight, sliding, groups * copies)
     return finish(builder, plain.forward(x, bias))
 
 
@@ -135,11 +150,14 @@ def _convolution_backward(
     builder: Builder, grad: Value, x: Value, weight: Value, _: Any, *settings: Any
 ) -> Any:
     *sliding, transposed, _, groups, wanted = settings
-    source, result = (grad, x) if transposed else (x, grad)
-    plain = _Convolution(builder, source.shape, result.shape, weight, sliding, groups)
+    copies = 1 if transposed else _multiplier(weight, groups)
+    source, result = (grad, x) if transposed else (_repeated(x, copies), grad)
+    plain = _Convolution(builder, source.shape, result.shape, weight, sliding, groups * copies)
     dx = dw = db = None
     if wanted[0]:
-        dx = finish(builder, plain.forward(grad, None) if transposed else plain.input_grad(grad), 0)
+        dx = plain.forward(grad, None) if transposed else plain.input_grad(grad)
+        each = dx.reshape([*x.shape[:2], copies, *x.shape[2:]])
+        dx = finish(builder, builder.reduce("add", each, [2]) if copies > 1 else dx, 0)
     if wanted[1]:
         dw = finish(builder, plain.weight_grad(source, result), 1)
     if wanted[2]:

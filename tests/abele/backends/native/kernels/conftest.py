@@ -29,7 +29,7 @@ class Kernels:
     """The kernel library, built with `flags` behind harness.cpp."""
 
     def __init__(self, folder, flags):
-        # CXXFLAGS can add a sanitizer or name another processor.
+        # CXXFLAGS can add a sanitizer, or name another processor.
         flags = [*library.FLAGS, *flags, *os.environ.get("CXXFLAGS", "").split(), "-fopenmp"]
         command = [os.environ.get("CXX", "c++"), *flags, "-I", library.DIRECTORY]
 

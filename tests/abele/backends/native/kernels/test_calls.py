@@ -37,6 +37,10 @@ CASES = {
         lambda x, w: F.conv1d(x, w, None, 2, 3, 2, groups=6),
         *(real(2, 6, 31), real(6, 1, 4)),
     ),
+    "depthwise with a multiplier": (
+        lambda x, w, b: F.conv2d(x, w, b, 2, 1, groups=7),
+        *(real(2, 7, 9, 8), real(21, 1, 3, 3), real(21)),
+    ),
     "output padding": (
         lambda x, w, b: F.conv_transpose2d(x, w, b, (2, 3), 1, (1, 2), 2),
         *(real(2, 4, 5, 6), real(4, 3, 3, 2), real(6)),

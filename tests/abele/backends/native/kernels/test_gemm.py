@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -8,16 +9,19 @@ from abele.backends.native.kernels import library
 LARGE = [
     (1, 16, 256, 784),
     (1, 256, 784, 16),
-    (1, 200, 300, 520),
-    (1, 530, 140, 1100),
+    (1, 470, 131, 500),
+    (1, 270, 270, 1030),
     (1, 40, 2100, 33),
     (3, 100, 10, 2100),
 ]
 
 
-def operand(draw, batch, rows, columns):
+LAYOUTS = ["rows", "columns"] * 3 + ["padded", "stepped", "shared", "repeated"]
+RESULTS = ["stored", "held", "added", "both"]
+
+
+def operand(kind, batch, rows, columns):
     """A stack of matrices in one of the layouts that views give."""
-    kind = draw.choice(["rows", "columns"] * 3 + ["padded", "stepped", "shared", "repeated"])
     if kind == "columns":
         return torch.randn(batch, columns, rows).mT
     if kind == "padded":
@@ -28,10 +32,11 @@ def operand(draw, batch, rows, columns):
     return torch.randn(shape).expand(batch, rows, columns)
 
 
-def check(kernels, draw, batch, m, n, k):
-    a, b = operand(draw, batch, m, k), operand(draw, batch, k, n)
+def check(kernels, draw, shape, choices=None):
+    batch, m, n, k = shape
+    a_kind, b_kind, result = choices or map(draw.choice, (LAYOUTS, LAYOUTS, RESULTS))
+    a, b = operand(a_kind, batch, m, k), operand(b_kind, batch, k, n)
     packed, threads = draw.random() < 0.2, draw.randint(2, 6)
-    result = draw.choice(["stored", "added", "held", "both"])
     bias = torch.randn(n) if result != "added" and draw.random() < 0.5 else None
     margin = torch.randn(batch, m, n + draw.choice([0, 3]))
     c, untouched = margin[..., :n], margin[..., n:].clone()
@@ -54,18 +59,18 @@ def test_small_products_in_any_layout(kernels, seed):
     draw = random.Random(seed)
     for _ in range(40):
         m, n, k = (draw.randint(1, draw.choice([4, 20, 70, 150])) for _ in range(3))
-        check(kernels, draw, draw.choice([1, 1, 2, 3, 17]), m, n, k)
+        check(kernels, draw, (draw.choice([1, 1, 2, 3, 17]), m, n, k))
 
 
 @pytest.mark.parametrize("shape", LARGE, ids=str)
 def test_products_that_take_several_blocks(kernels, shape):
     draw = random.Random(sum(shape))
-    for _ in range(8):
-        check(kernels, draw, *shape)
+    for choices in product(LAYOUTS[:2], LAYOUTS[:2], RESULTS[:3]):
+        check(kernels, draw, shape, choices)
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 7, 0), (1, 0, 7, 3), (1, 5, 0, 3), (0, 5, 7, 3)], ids=str)
 def test_empty_products(kernels, shape):
     draw = random.Random(0)
     for _ in range(8):
-        check(kernels, draw, *shape)
+        check(kernels, draw, shape)
