@@ -62,7 +62,8 @@ class Builder(Annotations):
             self._select(wanted)
 
     def _start(self, draft: Draft) -> None:
-        self._draft, self._opset = draft, None
+        self._draft = draft
+        self._opset: int | None = None
         self.aiGraphcore = self.aiGraphcoreOpset1 = AiGraphcore(draft)
 
     def __getattr__(self, name: str) -> Opset | AiOnnx:

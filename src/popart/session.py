@@ -288,8 +288,11 @@ class Session:
     def updateEngineCache(self) -> None:
         """Has no effect: the cache is read when it is needed."""
 
+    @_method
     def broadcastWeights(self, rootRank: int = 0) -> None:
-        """Has no effect, as a session's replicas are all in one process."""
+        """Give every process of a distributed job the weights and optimizer state of one."""
+        if self._plan.layout.processes > 1:
+            self._weights.broadcast(rootRank)
 
     def checkInplacingAmbiguity(self) -> None:
         """Has no effect, as no op works in place."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from abele.distributed import job_of
 from abele.onnx import from_numpy, to_numpy
 from abele.runtime.session import Session
 from popart.errors import popart_runtime_error, shape_text
@@ -57,6 +58,16 @@ class HostWeights:
     def from_device(self) -> None:
         for held in self.held.values():
             self._fetch(held)
+
+    def broadcast(self, root: int) -> None:
+        """Take process `root`'s values, on the host and on the device. Every process must call."""
+        job = job_of(self._engine.step.layout)
+        if not 0 <= root < job.size:
+            raise popart_runtime_error(f"There is no rank {root} among {job.size} processes.")
+        for held in self.held.values():
+            if held.slot is not None:
+                held.value, held.by_replica = job.gather(held.value)[root].clone(), None
+                self._engine.write(held.slot, job.gather(self._engine.read(held.slot))[root])
 
     def read(self, arrays: Mapping[str, Array]) -> None:
         """Fill those of `arrays` whose ids are known."""
@@ -148,5 +159,5 @@ class HostWeights:
             return
         stack, firsts = self._engine.read(held.slot), self._representatives(held)
         held.value = stack[0] if len(firsts) == 1 else torch.stack([stack[at] for at in firsts])
-        if self._returns_all(held):
-            held.by_replica = stack.expand(self._network.replicas, *stack.shape[1:])
+        is_whole = self._returns_all(held) and len(stack) == self._network.replicas
+        held.by_replica = stack if is_whole else None
