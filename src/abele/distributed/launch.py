@@ -87,7 +87,8 @@ def _variables(rank: int, size: int, folder: str) -> dict[str, str]:
 
 def _report(failures: list[ProcessFailure]) -> int:
     # They are in the order in which they were seen, with those that the launcher stopped last.
-    first = failures[0]
+    # A crash goes before all, since its peers may have failed too by the time that it was seen.
+    first = min(failures, key=lambda each: each.exitcode > 0 or each.exitcode == -signal.SIGTERM)
     killed = first.exitcode < 0
     how = (
         f"was killed by {signal.Signals(-first.exitcode).name}"
