@@ -1,14 +1,16 @@
 """Matrix products in bfloat16, on processors that multiply it faster than float32.
 
-They are used when the factors are bfloat16 already, and for float32 ones if the program has called
-`torch.set_float32_matmul_precision("medium")` before it is captured. Sums stay in float32.
+They are used when the factors are bfloat16 already, and for float32 ones if ABELE_PRODUCTS is
+bfloat16 during capture. Sums stay in float32.
 """
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abele import settings
 from abele.graph import Rules, rule_table
 from abele.ops import define
 
@@ -37,10 +39,14 @@ def is_fast() -> bool:
 
 
 def _is_chosen(dtype: torch.dtype) -> bool:
-    backend: Any = torch.backends.mkldnn
-    return dtype == torch.bfloat16 or (
-        dtype == torch.float32 and backend.matmul.fp32_precision == "bf16"
-    )
+    asked = dtype == torch.float32 and settings.products() == "bfloat16"
+    if asked and not is_fast():
+        warnings.warn(
+            "ABELE_PRODUCTS is bfloat16, but this processor does not have AVX512-BF16, "
+            "so products stay in float32.",
+            stacklevel=1,
+        )
+    return (asked or dtype == torch.bfloat16) and is_fast()
 
 
 def _product(rank: int, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
@@ -48,7 +54,7 @@ def _product(rank: int, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any
     fit = a.dim() == b.dim() == rank and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
     if not fit or a.dtype != b.dtype or min(*a.shape[-2:], b.shape[-1]) < SMALLEST:
         return NotImplemented
-    if not (_is_chosen(a.dtype) and is_fast()):
+    if not _is_chosen(a.dtype):
         return NotImplemented
     return bfloat16_product(a.float(), b.float(), None if bias is None else bias.float()).to(
         a.dtype

@@ -10,9 +10,7 @@ from abele.passes import bfloat16
 def precision(monkeypatch):
     """Sets the precision of products, as if on a processor that has bfloat16."""
     monkeypatch.setattr(bfloat16, "is_fast", lambda: True)
-    before = torch.get_float32_matmul_precision()
-    yield torch.set_float32_matmul_precision
-    torch.set_float32_matmul_precision(before)
+    return lambda name: monkeypatch.setenv("ABELE_PRODUCTS", name)
 
 
 class Scored(nn.Linear):
@@ -22,7 +20,8 @@ class Scored(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("choice", "rows", "rounds"), [("medium", 65, True), ("medium", 8, False), ("high", 65, False)]
+    ("choice", "rows", "rounds"),
+    [("bfloat16", 65, True), ("bfloat16", 8, False), ("float32", 65, False)],
 )
 def test_large_products_are_rounded_only_when_asked(backend, precision, choice, rows, rounds):
     def factor(tensor):
@@ -49,6 +48,20 @@ def test_operands_that_do_not_fit_are_still_refused(precision):
         def forward(self, x):
             return x.mm(x)
 
-    precision("medium")
+    precision("bfloat16")
     with pytest.raises(Exception, match="64"):
         poptorch.inferenceModel(Mismatched())(torch.ones(64, 65))
+
+
+def test_a_processor_without_bfloat16_stays_in_float32_and_says_so(precision, monkeypatch):
+    precision("bfloat16")
+    monkeypatch.setattr(bfloat16, "is_fast", lambda: False)
+    model, x = nn.Linear(64, 64), torch.randn(64, 64)
+    with pytest.warns(UserWarning, match="stay in float32"):
+        torch.testing.assert_close(poptorch.inferenceModel(model)(x), model(x))
+
+
+def test_an_unknown_choice_is_refused(precision):
+    precision("fp8")
+    with pytest.raises(poptorch.Error, match="float32 or bfloat16"):
+        poptorch.inferenceModel(nn.Linear(64, 64))(torch.randn(64, 64))

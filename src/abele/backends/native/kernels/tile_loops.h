@@ -104,16 +104,18 @@ __attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
 
 template <int Vectors, bool Ragged, class Term>
 void all_tiles(const Panel& p) {
-  constexpr int kHeight = tile_rows(Vectors);
+  // Lanewise tiles gain little from height, and fewer shapes compile sooner.
+  constexpr int kHeight = Term::kLanewise ? 4 : tile_rows(Vectors);
   long left = p.rows % kHeight;
   if (left == kHeight - 1) left = 0;
   // Two rows have too few sums to keep the multipliers busy, so they borrow from a full tile.
   if (left && left <= 2 && p.rows > kHeight && kHeight == 6) left += kHeight;
   const long full = p.rows - left;
   if (full) tiles<kHeight, Vectors, Ragged, Term>(p, 0, full);
-  if (left > 4 && left <= 6) {
-    tiles<6, Vectors, Ragged, Term>(p, full, p.rows);
-  } else if (left > 2) {
+  if constexpr (kHeight > 4) {
+    if (left == 5 || left == 6) return tiles<6, Vectors, Ragged, Term>(p, full, p.rows);
+  }
+  if (left > 2) {
     tiles<4, Vectors, Ragged, Term>(p, full, p.rows);
   } else if (left) {
     tiles<2, Vectors, Ragged, Term>(p, full, p.rows);

@@ -1,6 +1,7 @@
 import ctypes
 import os
 import platform
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -38,7 +39,8 @@ class Kernels:
             subprocess.run([*command, "-Wall", "-c", source, "-o", target], check=True)
             return target
 
-        sources = [*library.DIRECTORY.glob("*.cpp"), Path(__file__).with_name("harness.cpp")]
+        harness = Path(__file__).with_name("harness.cpp")
+        sources = [harness, *library.sources(re.findall(r"\nKERNEL\((\w+)", harness.read_text()))]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(build, sources))
         subprocess.run([*command, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
