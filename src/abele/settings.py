@@ -22,6 +22,14 @@ def backend() -> Backend:
     return cast(Backend, name)
 
 
+def products() -> str:
+    """The value of ABELE_PRODUCTS: the type in which float32 matrices are multiplied."""
+    name = os.environ.get("ABELE_PRODUCTS", "").strip().lower() or "float32"
+    if name not in ("float32", "bfloat16"):
+        raise AbeleError(f"ABELE_PRODUCTS is {name!r}. Set it to float32 or bfloat16.")
+    return name
+
+
 def cache_dir() -> Path:
     """Where compiled code is kept: ABELE_CACHE_DIR, or the user's own cache folder."""
     chosen = os.environ.get("ABELE_CACHE_DIR")
