@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from abele.ops import define
+from abele.ops import define, guard
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -58,4 +58,6 @@ def nearest(x: Tensor, y: Tensor, x_batch: Tensor, y_batch: Tensor) -> Tensor:
     """For each row of `x`, the index of the closest row of `y` that has its batch number."""
     rows = (_widened(each.detach()) for each in (x, y))
     distance = torch.cdist(*rows, compute_mode="donot_use_mm_for_euclid_dist")
-    return distance.masked_fill(x_batch.unsqueeze(1) != y_batch, math.inf).argmin(1)
+    together = x_batch.unsqueeze(1) == y_batch
+    closest = distance.where(together, math.inf).argmin(1)
+    return guard(closest, together.any(1), "A batch of x has no point in y to be nearest to.")

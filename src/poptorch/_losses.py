@@ -8,7 +8,9 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from abele.capture import current
+from abele.capture.origin import Origin
 from abele.graph import ancestors
+from abele.passes.flow import Branch, Loop
 from poptorch._errors import Error
 from poptorch._logging import logger
 
@@ -34,11 +36,15 @@ class Losses:
 
     def __init__(self) -> None:
         self._marks: dict[fx.Node, _Mark] = {}
+        self._before_bodies: set[fx.Node] = set()
+        """For each loss inside a loop or branch, the last node of the model's graph until then."""
 
     def mark(self, loss: Tensor) -> Tensor:
         """Note `loss`, and return a copy that the model may change."""
-        node = current().node(loss)
-        if node not in self._marks or loss.requires_grad:
+        node, (outermost, *bodies) = current().node(loss), current().tape.levels
+        if bodies:
+            self._before_bodies.add(next(iter(reversed(outermost.graph.nodes))))
+        elif node not in self._marks or loss.requires_grad:
             self._marks[node] = _Mark(loss, node)
         return loss.clone()
 
@@ -49,6 +55,7 @@ class Losses:
         marks = [mark for mark in self._marks.values() if mark.node in live]
         inner = ancestors([source for mark in marks for source in mark.node.all_input_nodes])
         finals = [mark for mark in marks if mark.node not in inner]
+        self._check_bodies(live - inner)
         if not finals:
             raise Error(
                 "Couldn't find a loss in graph. Compute one in forward, with a torch.nn loss or "
@@ -73,6 +80,16 @@ class Losses:
                 node.meta.get("source"),
             )
         return loss
+
+    def _check_bodies(self, untrained: set[fx.Node]) -> None:
+        for node in self._before_bodies:
+            while not isinstance(node.target, Loop | Branch):
+                node = node.next
+            if node in untrained:
+                raise Error(
+                    f"A loss is computed inside a loop or branch{Origin.of(node)}, and is not a "
+                    "part of the final loss. Wrap the result in poptorch.identity_loss."
+                )
 
 
 def _unshaped(node: fx.Node) -> fx.Node:

@@ -3,6 +3,7 @@
 Each table maps a function to what is called in its place. NotImplemented passes the call on.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,9 @@ from torch.nn import functional
 
 from abele import geometry, scattering
 from abele.capture import Traced, current
+from abele.collectives import with_gradient
 from abele.graph import Rules, map_tensors, rule_table
+from abele.ops import guard
 from abele.packing import PACKED
 from abele.passes.guards import checked
 from abele.recurrent import RECURRENT
@@ -81,6 +84,30 @@ def _tensor_split(input: Tensor, places: Any = None, *args: Any, **kwargs: Any) 
     if not isinstance(places, Tensor):
         return NotImplemented
     return input.tensor_split(current().data_of(places, "tensor_split").tolist(), *args, **kwargs)
+
+
+def _with_pivots(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """These want their integers in the 32 bits that the model sees."""
+    args, kwargs = map_tensors(lambda x: x.int() if x.dtype == torch.int64 else x, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+for _solver in (torch.lu_unpack, torch.lu_solve, torch.linalg.lu_solve, torch.linalg.ldl_solve):
+    _TORCH[_solver] = partial(_with_pivots, _solver)
+
+
+@_substitute(functional.gaussian_nll_loss)
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float, reduction: str
+) -> Any:
+    """Torch reads the variances to check them. A guard does that here."""
+    if not isinstance(var, Tensor):
+        return NotImplemented
+    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
+    message = f"A variance{current().origins.here()} is negative."
+    var = with_gradient(var, lambda x: guard(x, x >= 0, message).clamp(min=eps), lambda grad: grad)
+    loss = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
+    return {"none": loss, "mean": loss.mean(), "sum": loss.sum()}[reduction]
 
 
 @_substitute(functional.ctc_loss)

@@ -287,10 +287,14 @@ def test_the_operators_of_torch_scatter_are_replaced(scatter_max):
         lambda x: functional.interpolate(x[None, None], scale_factor=2, mode="trilinear"),
         lambda x: torch.cat([x, x[:0], x.new_zeros(0, 3, 4)]),
         functional.gelu,
+        torch.fft.hfft,
+        lambda x: torch.linalg.slogdet(x[..., :3] + 4 * torch.eye(3)).logabsdet,
+        lambda x: torch.linalg.lu_solve(*torch.linalg.lu_factor(x[..., :3] + 4 * torch.eye(3)), x),
+        lambda x: functional.gaussian_nll_loss(x, x.sin(), x[..., 0].exp(), full=True),
         lambda x: x.tensor_split(torch.tensor([1, 3]), 2),
         lambda x: x.repeat_interleave(torch.tensor([2, 1]), 0),
         lambda x: x * torch.Tensor([1, 2, 3, 4]) * torch.FloatTensor(4).fill_(2),
     ],
 )
-def test_what_an_ipu_could_not_do(function):
+def test_less_common_operations(function):
     assert_trains_like_eager(nn.Sequential(nn.Linear(4, 4), Lambda(function)), torch.randn(2, 3, 4))

@@ -68,6 +68,9 @@ class Traced(Tensor):
         return _outlived(self) if recorder is None else recorder.data_of(self, reader)
 
 
+Traced.__name__ = "Tensor"  # So that torch's messages about arguments read as in eager mode.
+
+
 def active() -> "Recorder | None":
     """The recorder of the capture that this thread is in, if any."""
     return getattr(_thread, "recorder", None)

@@ -1,5 +1,6 @@
 """Finds the shapes, strides and dtypes of an operator's results without the data."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from abele.graph import frozen, map_tensors, tensors_of
 
 _LARGEST_TRIAL = 1 << 21
 _REMEMBERED = 20_000
+_ABOUT_VALUES = re.compile(
+    "ZeroDivisionError|singular|positive|allocated size|sum of|offsets|Pivots|pivots passed"
+)
 _known: dict[Any, Any] = {}
 
 
@@ -54,9 +58,7 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
 
 def _fails_on_zeros(error: Exception) -> bool:
     """Whether the values, rather than the shapes or dtypes, may be what the operator refused."""
-    signs = ["ZeroDivisionError", "singular", "positive", "allocated size", "sum of", "offsets"]
-    signs += ["Pivots"]
-    return isinstance(error, torch.linalg.LinAlgError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.linalg.LinAlgError) or bool(_ABOUT_VALUES.search(str(error)))
 
 
 def _run_on(device: str, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

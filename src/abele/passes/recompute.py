@@ -9,6 +9,7 @@ from operator import getitem
 
 from torch import fx
 
+from abele import ops
 from abele.graph import calls, has_effect
 from abele.passes.simplify import simplify
 from abele.torch_private import Operator
@@ -22,10 +23,7 @@ def recompute(graph: fx.Graph) -> fx.Graph:
     for node in nodes:
         early = _stretch(node) < backward - 1
         handed_on = any(_stretch(node) < _stretch(user) < backward for user in node.users)
-        if node.target is getitem:
-            repeatable = node.args[0] in dropped
-        else:
-            repeatable = isinstance(node.target, Operator) and _is_repeatable(node)
+        repeatable = node.args[0] in dropped if node.target is getitem else _is_repeatable(node)
         if early and repeatable and not handed_on:
             dropped.add(node)
     if not dropped:
@@ -55,8 +53,13 @@ def _stretch(node: fx.Node) -> int:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    """Whether `node` is known to give the same result twice, as a user's operator is not."""
-    return getattr(node.target, "namespace", "") in ("aten", "abele") and not has_effect(node)
+    """Whether `node` may run twice. A user's operator may not give the same result again.
+
+    Nor is a guard repeated: no weight can be updated until the last guard has passed.
+    """
+    target = node.target
+    known = isinstance(target, Operator) and target.namespace in ("aten", "abele")
+    return known and target is not ops.guard and not has_effect(node)
 
 
 def _take_sources(node: fx.Node, dropped: set[fx.Node]) -> list[fx.Node]:
