@@ -174,6 +174,10 @@ CASES = {
         lambda x: [F.max_pool2d(x, 2), *F.max_pool2d(x, 3, 2, 1, 1, True, True)],
         real(2, 3, 7, 8),
     ),
+    "pooling of extremes": (
+        lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+        extremes()[whole(14, 18, 1, 18, 6, 5)].clamp_max(0),
+    ),
     "average pooling": (
         lambda x: [F.avg_pool2d(x, 3, 2, 1, True, False), F.adaptive_avg_pool2d(x, (2, 4))],
         real(2, 3, 6, 8),

@@ -18,10 +18,12 @@ using Chars = Lanes<char>::Vector;
 using Shorts = Lanes<short>::Vector;
 
 ABELE_INLINE int lanes_left(long count) { return count < W ? count : W; }
-ABELE_INLINE long between(long x, long low, long high) { return x < low ? low : x > high ? high : x; }
+ABELE_INLINE long between(long x, long low, long high) {
+  return x < low ? low : x > high ? high : x;
+}
 ABELE_INLINE long floor_divide(long x, long divisor) { return x / divisor - (x % divisor < 0); }
 
-// ---- Formats: how the bits in memory, widened to 32, become a register's value and back ----------
+// ---- Formats: how the bits in memory, widened to 32, become a register's value and back ---------
 
 template <class T>
 struct Format {
@@ -97,9 +99,13 @@ ABELE_INLINE Shorts to_shorts(typename Format<T>::Vector x) {
 
 #if defined(__AVX512F__)
 template <>
-ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps512_mask(x, vf{}, -1, 4); }
+ABELE_INLINE vf from_shorts<Half>(Shorts x) {
+  return __builtin_ia32_vcvtph2ps512_mask(x, vf{}, -1, 4);
+}
 template <>
-ABELE_INLINE Shorts to_shorts<Half>(vf x) { return __builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1); }
+ABELE_INLINE Shorts to_shorts<Half>(vf x) {
+  return __builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1);
+}
 #elif defined(__AVX2__) && defined(__F16C__)
 template <>
 ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps256(x); }
@@ -117,7 +123,7 @@ ABELE_INLINE auto narrow<Half>(vf x) { return from_shorts<Half>(to_shorts<Half>(
 template <class T>
 ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat(x))[0]; }
 
-// ---- Vectors in memory: `n` elements, `stride` apart ---------------------------------------------
+// ---- Vectors in memory: `n` elements, `stride` apart --------------------------------------------
 
 template <class Bits>
 ABELE_OUTLINE vi load_each(const Bits* p, int n, long stride) {
@@ -210,7 +216,7 @@ ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
   }
 }
 
-// ---- Scalars in memory ---------------------------------------------------------------------------
+// ---- Scalars in memory --------------------------------------------------------------------------
 
 template <class T>
 ABELE_INLINE T get(const T* p) { return *p; }
@@ -222,7 +228,7 @@ ABELE_INLINE void put(T* p, X x) { *p = x; }
 ABELE_INLINE void put(Half* p, float x) { *p = Half(0xffff & to_shorts<Half>(splat(x))[0]); }
 ABELE_INLINE void put(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(splat(x))[0]); }
 
-// ---- Functions -----------------------------------------------------------------------------------
+// ---- Functions ----------------------------------------------------------------------------------
 
 ABELE_INLINE vi reinterpret(vf x) { return (vi)x; }
 ABELE_INLINE vf reinterpret(vi x) { return (vf)x; }
@@ -286,7 +292,8 @@ ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
   }
 ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
 ABELE_BY_LANE(asin) ABELE_BY_LANE(acos) ABELE_BY_LANE(atan) ABELE_BY_LANE(sinh) ABELE_BY_LANE(cosh)
-ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh) ABELE_BY_LANE(log2) ABELE_BY_LANE(log10)
+ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh)
+ABELE_BY_LANE(log2) ABELE_BY_LANE(log10)
 
 #define ABELE_PAIR_BY_LANE(name)                                                    \
   ABELE_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }   \

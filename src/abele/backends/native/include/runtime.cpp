@@ -70,7 +70,7 @@ long now() {
   return time.tv_sec * 1'000'000'000L + time.tv_nsec;
 }
 
-// While one lives, its thread treats denormal numbers as zero. They are very slow on many processors.
+// While one lives, its thread treats denormal numbers, which are often very slow, as zero.
 struct WithoutDenormals {
 #if defined(__x86_64__)
   const unsigned before = __builtin_ia32_stmxcsr();
