@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx.checker import MAXIMUM_PROTOBUF
 from torch import Tensor
 
 from abele.onnx.errors import ModelError
@@ -111,6 +112,8 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> Tensor:
     dtype = torch_dtype(proto.data_type)
     if min(proto.dims, default=0) < 0:
         raise ModelError(f"Tensor '{proto.name}' has the negative shape {spaced(proto.dims)}.")
+    if math.prod(filter(None, proto.dims)) * dtype.itemsize >= 2**63:
+        raise ModelError(f"Tensor '{proto.name}' has the impossible shape {spaced(proto.dims)}.")
     count = math.prod(proto.dims)
     size = count * dtype.itemsize
     if proto.data_location == TensorProto.EXTERNAL:
@@ -130,6 +133,11 @@ def read_tensor(proto: TensorProto, folder: Path | None = None) -> Tensor:
 def read_sparse_tensor(proto: SparseTensorProto, folder: Path | None = None) -> Tensor:
     """The dense value of a sparse tensor."""
     values, indices = read_tensor(proto.values, folder), read_tensor(proto.indices, folder)
+    if math.prod(proto.dims) * values.dtype.itemsize > MAXIMUM_PROTOBUF:
+        raise ModelError(
+            f"Sparse tensor '{proto.values.name}' {spaced(proto.dims)} would take more than "
+            f"{MAXIMUM_PROTOBUF} bytes. If it is not damaged, store it dense, as external data."
+        )
     try:
         dense = values.new_zeros(list(proto.dims))
         if indices.dim() == 1:

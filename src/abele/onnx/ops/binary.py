@@ -116,23 +116,18 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @onnx_op("Max")
-def maximum(*inputs: Tensor) -> Tensor:
-    return reduce(torch.maximum, inputs)
-
-
 @onnx_op("Min")
-def minimum(*inputs: Tensor) -> Tensor:
-    return reduce(torch.minimum, inputs)
-
-
 @onnx_op("Sum")
-def total(*inputs: Tensor) -> Tensor:
-    return reduce(torch.add, inputs)
-
-
 @onnx_op("Mean")
-def mean(*inputs: Tensor) -> Tensor:
-    return total(*inputs) / len(inputs)
+def combine(*inputs: Tensor, call: Call) -> Tensor:
+    name = call.node.proto.op_type
+    if call.node.opset < 8 and len({x.shape for x in inputs}) > 1:
+        raise ModelError(
+            f"Inputs to ai.onnx.{name}:6 do not all the same type & shape. "
+            "They broadcast only from opset 8."
+        )
+    result = reduce({"Max": torch.maximum, "Min": torch.minimum}.get(name, torch.add), inputs)
+    return result / len(inputs) if name == "Mean" else result
 
 
 @graphcore_op("ScaledAdd")

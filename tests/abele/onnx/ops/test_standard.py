@@ -5,6 +5,8 @@ import pytest
 import torch
 from onnx_support import one_node, run_captured, run_eagerly, run_in_onnx_runtime
 
+from abele.onnx import ModelError
+
 
 @pytest.fixture(params=range(12))
 def rng(request):
@@ -125,6 +127,14 @@ def test_opset_6_broadcasts_from_an_axis():
     a, b = torch.randn(2, 3, 4), torch.randn(3)
     (y,) = run_eagerly(*one_node("Sub", [a, b], opset=6, broadcast=1, axis=1))
     assert torch.equal(y, a - b[:, None])
+
+
+@pytest.mark.parametrize("op", ["Max", "Min", "Sum", "Mean"])
+def test_many_inputs_broadcast_only_from_opset_8(op):
+    inputs = [torch.randn(2, 3), torch.randn(3), torch.randn(2, 1)]
+    check(op, inputs, opset=8)
+    with pytest.raises(ModelError, match="only from opset 8"):
+        check(op, inputs, opset=7)
 
 
 def test_a_convolutional_block_compiles(backend):
