@@ -120,6 +120,17 @@ def unvalidated_distributions() -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(before)
 
 
+@contextmanager
+def announced_as_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that libraries do not look at values."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
     """The live table of a module's own forward pre-hooks."""
     return module._forward_pre_hooks
@@ -167,12 +178,12 @@ def checkpoints_marked(mark: Callable[[], None]) -> Iterator[None]:
 
     @contextmanager
     def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
-        old = getattr(owner, name)
+        old, own = getattr(owner, name), name in vars(owner)
         setattr(owner, name, lambda *a, **k: (new if get_ident() == thread else old)(*a, **k))
         try:
             yield
         finally:
-            setattr(owner, name, old)
+            setattr(owner, name, old) if own else delattr(owner, name)
 
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" * hasattr(module, f"{name}_impl")

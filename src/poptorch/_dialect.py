@@ -100,6 +100,7 @@ class Dialect(TorchFunctionMode):
     def speaking(self) -> Iterator[None]:
         with (
             _in_force(self),
+            torch_private.announced_as_compiling(),
             torch_private.unvalidated_distributions(),
             torch_private.checkpoints_marked(checkpoint),
             self,

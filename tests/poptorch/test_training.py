@@ -179,3 +179,13 @@ def test_reading_the_weights_during_a_call_does_not_hide_its_later_updates():
     look = poptorch.CPU(lambda x: seen.append(weight.item()) or x, "look")
     poptorch.trainingModel(model, options_for(3), torch.optim.SGD([weight], 1.0))(torch.ones(3))
     assert weight.item() == -3
+
+
+def test_a_model_can_skip_its_look_at_values_as_under_torch_compile():
+    class Masked(nn.Module):
+        def forward(self, x, mask):
+            return x if not torch.compiler.is_compiling() and mask.all() else x * mask
+
+    x, mask = torch.ones(2), torch.tensor([True, False])
+    assert poptorch.inferenceModel(Masked())(x, mask).tolist() == [1, 0]
+    assert not torch.compiler.is_compiling()
