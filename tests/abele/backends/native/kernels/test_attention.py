@@ -17,8 +17,9 @@ def random_mask(draw, shape):
         return None
     mask = torch.randn((shape[0], 1, 1, shape[3]) if kind == "padding" else shape)
     if kind != "added":
-        mask[torch.rand_like(mask) < 0.4] = -torch.inf
-        mask[0, :, 0] = -torch.inf
+        hidden = draw.choice([-torch.inf, torch.finfo().min])
+        mask[torch.rand_like(mask) < 0.4] = hidden
+        mask[0, :, 0] = hidden
     return mask.expand(shape)
 
 
