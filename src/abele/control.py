@@ -112,7 +112,7 @@ def _eager_loop(
     def trip(index: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return body(torch.tensor(index), [x.clone() for x in carried], [x[index] for x in scanned])
 
-    rows = []
+    rows: list[Sequence[Tensor]] = []
     while len(rows) < count and not (conditional and not carried[0]):
         new, results = trip(len(rows))
         carried = list(new)

@@ -29,7 +29,9 @@ def loss_and_slope(
     if labels.dim() == 1:
         used = labels[: int(label_counts.sum())]
     else:
-        used = labels[torch.arange(labels.shape[1]) < label_counts.view(-1, 1)]
+        used = labels[
+            torch.arange(labels.shape[1], device=labels.device) < label_counts.view(-1, 1)
+        ]
     if not ((used >= 0) & (used < log_p.shape[2])).all():
         raise Fault(f"A CTC label is out of range: it must be from 0 to {log_p.shape[2] - 1}.")
     given = (wide, labels, lengths.view(-1).tolist(), label_counts.view(-1).tolist())

@@ -56,8 +56,8 @@ def farthest_points(points: Tensor, first: Tensor, count: int) -> Tensor:
 
 def nearest(x: Tensor, y: Tensor, x_batch: Tensor, y_batch: Tensor) -> Tensor:
     """For each row of `x`, the index of the closest row of `y` that has its batch number."""
-    rows = (_widened(each.detach()) for each in (x, y))
-    distance = torch.cdist(*rows, compute_mode="donot_use_mm_for_euclid_dist")
+    x, y = _widened(x.detach()), _widened(y.detach())
+    distance = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
     together = x_batch.unsqueeze(1) == y_batch
     closest = distance.where(together, math.inf).argmin(1)
     return guard(closest, together.any(1), "A batch of x has no point in y to be nearest to.")

@@ -69,7 +69,7 @@ class _Call(Exchange):
     def _run(self, values: Tensors) -> tuple[Tensors, Tensors]:
         with torch.inference_mode(False), torch.set_grad_enabled(any(self.wanted)):
             pairs = zip(values, self.wanted, strict=True)
-            arguments = [x.clone().requires_grad_(wanted) for x, wanted in pairs]
+            arguments = [x.to("cpu", copy=True).requires_grad_(wanted) for x, wanted in pairs]
             copies = [x.clone() if x.requires_grad else x for x in arguments]
             return arguments, list(self.function(copies))
 
@@ -87,9 +87,8 @@ class _Backward(Exchange):
             arguments, results = self.forward.runs.pop(place.replica)
             wanted = [x for x in arguments if x.requires_grad]
             used = [i for i, x in enumerate(results) if x.requires_grad]
-            found = torch.autograd.grad(
-                [results[i] for i in used], wanted, [grads[i] for i in used], materialize_grads=True
-            )
+            outputs, seeds = [results[i] for i in used], [grads[i].cpu() for i in used]
+            found = torch.autograd.grad(outputs, wanted, seeds, materialize_grads=True)
             answers.append(list(found))
         return answers
 

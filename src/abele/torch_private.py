@@ -1,7 +1,7 @@
 """Every private torch API that the project uses, so that a new torch breaks one file at most."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from threading import get_ident
 from typing import Any, TypeVar
@@ -165,7 +165,6 @@ pad_packed: Any = torch._pad_packed_sequence
 def checkpoints_marked(mark: Callable[[], None]) -> Iterator[None]:
     """In this thread, make `torch.utils.checkpoint` call `mark`, its function, and `mark` again."""
     module: Any = torch.utils.checkpoint
-    thread = get_ident()
 
     def around(*_: Any, **__: Any) -> Iterator[None]:
         mark()
@@ -176,19 +175,35 @@ def checkpoints_marked(mark: Callable[[], None]) -> Iterator[None]:
         with contextmanager(around)():
             return function(*args)
 
-    @contextmanager
-    def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
-        old, own = getattr(owner, name), name in vars(owner)
-        setattr(owner, name, lambda *a, **k: (new if get_ident() == thread else old)(*a, **k))
-        try:
-            yield
-        finally:
-            setattr(owner, name, old) if own else delattr(owner, name)
-
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" * hasattr(module, f"{name}_impl")
-    with replaced(module, name, around), replaced(module.CheckpointFunction, "apply", reentrant):
+    with _replaced(module, name, around), _replaced(module.CheckpointFunction, "apply", reentrant):
         yield
+
+
+def causal_masks_detected(can_read: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
+    """In this thread, let transformers look for a causal mask only among those they `can_read`."""
+    module: Any = torch.nn.modules.transformer
+    original = module._detect_is_causal_mask
+
+    def detect(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> Any:
+        return original(mask if mask is not None and can_read(mask) else None, is_causal, size)
+
+    return _replaced(module, "_detect_is_causal_mask", detect)
+
+
+mask_is_left_aligned: Any = torch._nested_tensor_from_mask_left_aligned
+"""What `TransformerEncoder` asks of a padding mask before it takes its nested-tensor path."""
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+    old, own, thread = getattr(owner, name), name in vars(owner), get_ident()
+    setattr(owner, name, lambda *a, **k: (new if get_ident() == thread else old)(*a, **k))
+    try:
+        yield
+    finally:
+        setattr(owner, name, old) if own else delattr(owner, name)
 
 
 def mark_as_stepped(optimizer: Any) -> None:

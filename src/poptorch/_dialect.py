@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from abele import ops, torch_private
-from abele.capture import Traced, checkpoint, current
+from abele.capture import Traced, checkpoint, constant_value, current
 from abele.graph import map_tensors, tensors_of
 from poptorch._errors import Error
 from poptorch._losses import LOSS_FUNCTIONS, Losses
@@ -103,6 +103,7 @@ class Dialect(TorchFunctionMode):
             torch_private.announced_as_compiling(),
             torch_private.unvalidated_distributions(),
             torch_private.checkpoints_marked(checkpoint),
+            torch_private.causal_masks_detected(lambda mask: constant_value(mask) is not None),
             self,
         ):
             yield

@@ -1,6 +1,7 @@
 """Finds the loss of a training model: the last of the tensors that loss functions returned."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -74,11 +75,7 @@ class Losses:
                 f"{list(loss.shape)}. Reduce it with poptorch.identity_loss(loss, 'mean')."
             )
         if _unshaped(node) not in map(_unshaped, returned):
-            logger.warning(
-                "What forward computes from the loss at %s does not reach the gradient. To train "
-                "on the result, wrap it in poptorch.identity_loss.",
-                node.meta.get("source"),
-            )
+            _warn_of_arithmetic(node.meta.get("source"))
         return loss
 
     def _check_bodies(self, untrained: set[fx.Node]) -> None:
@@ -90,6 +87,15 @@ class Losses:
                     f"A loss is computed inside a loop or branch{Origin.of(node)}, and is not a "
                     "part of the final loss. Wrap the result in poptorch.identity_loss."
                 )
+
+
+@cache
+def _warn_of_arithmetic(source: str | None) -> None:
+    logger.warning(
+        "What forward computes from the loss at %s does not reach the gradient. To train on the "
+        "result, wrap it in poptorch.identity_loss.",
+        source,
+    )
 
 
 def _unshaped(node: fx.Node) -> fx.Node:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from abele import geometry, scattering
+from abele import geometry, scattering, torch_private
 from abele.capture import Traced, current
 from abele.collectives import with_gradient
 from abele.graph import Rules, map_tensors, rule_table
@@ -49,7 +49,8 @@ DEVICE = _getter("device")
 _TORCH[DEVICE] = lambda x: _IPU
 _TORCH[_getter("is_ipu")] = lambda x: True
 _TORCH[_getter("dtype")] = lambda x: torch.int32 if x.dtype == torch.int64 else x.dtype
-_TORCH[Tensor.ipu] = lambda x, *args, **kwargs: x
+_TORCH[Tensor.ipu] = lambda x, *args, **kwargs: x  # type: ignore[attr-defined]
+_TORCH[torch_private.mask_is_left_aligned] = lambda *_: False
 _TORCH[Tensor.int] = Tensor.long
 _TORCH[Tensor.double] = Tensor.float
 for _name in ("tolist", "numpy", "__repr__", "__format__"):

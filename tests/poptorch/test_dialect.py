@@ -182,6 +182,18 @@ def test_packed_sequences_of_varying_lengths_are_refused():
         poptorch.inferenceModel(Packing(nn.GRU, None))(torch.ones(2, 5, 3), torch.tensor([2, 4]))
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_the_masks_of_a_transformer_may_be_inputs(training):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 2).train(training), torch.randn(2, 3, 4)
+    causal = torch.ones(3, 3, dtype=torch.bool).triu(1)
+    padding = torch.tensor([[False, False, True], [False] * 3])
+    executor = poptorch.inferenceModel(encoder)
+    for mask in (causal, torch.eye(3).bool().roll(1, 0)):
+        torch.testing.assert_close(executor(x, mask, padding), encoder(x, mask, padding))
+    torch.testing.assert_close(infer(lambda x: encoder(x, causal), x), encoder(x, causal))
+
+
 def setting(x, i):
     x = x.clone()
     x[i, ..., -i] = x[-i, :, 0] * 2

@@ -44,10 +44,16 @@ def test_the_last_loss_that_reaches_an_output_is_trained_on(function, expected):
     assert gradient(function) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("function", [lambda w: 2 * squared(w), lambda w: squared(w).mul_(2)])
-def test_arithmetic_after_it_is_not_and_that_is_said(function, caplog):
-    assert gradient(function) == 6
-    assert "identity_loss" in caplog.text
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: 2 * functional.mse_loss(w, ZERO),
+        lambda w: functional.mse_loss(w, ZERO).mul_(2),
+    ],
+)
+def test_arithmetic_after_it_is_not_and_that_is_said_once(function, caplog):
+    assert gradient(function) == gradient(function) == 6
+    assert caplog.text.count("identity_loss") == 1
 
 
 @pytest.mark.parametrize(

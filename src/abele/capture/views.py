@@ -107,7 +107,7 @@ class View:
 
     def _memory_order(self) -> list[int]:
         layout = self.root.layout
-        return sorted(range(layout.dim()), key=lambda dim: -layout.stride(dim))
+        return sorted(range(layout.dim()), key=lambda dim: -layout.stride()[dim])
 
     def _flat_root(self, tape: Tape) -> fx.Node:
         """The root's elements in the order in which they would lie in memory."""

@@ -60,7 +60,7 @@ class Loop(CutTarget):
 
 
 class _Slots(NamedTuple):
-    index: int
+    trip: int
     initial: Sequence[int]
     carried: Sequence[int]
     scanned: Sequence[int]
@@ -77,7 +77,7 @@ class _Traveller:
             return [[frame.piece(slot, place) for slot in row] for row in zip(*sides, strict=True)]
 
         self.place = place
-        self._index = frame.piece(slots.index, place)
+        self._index = frame.piece(slots.trip, place)
         self._scans = pairs(slots.slices, slots.scanned)
         results = pairs(slots.wholes, slots.parts)
         stacked = len(results) - trips.summed
