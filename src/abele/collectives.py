@@ -11,7 +11,7 @@ from abele.capture import current
 from abele.context import step_context
 from abele.errors import CaptureError
 from abele.layout import Layout
-from abele.passes.exchanges import Collective, Combine, JobSum
+from abele.passes.exchanges import Collective, Combine, GradientSum, JobSum
 
 Groups = Sequence[Sequence[int]] | None
 """The replicas that work together, in groups of one size. None is one group of them all."""
@@ -99,19 +99,19 @@ def reduce_each(
     """All-reduce many tensors in one cut, with no gradient."""
     layout = _layout()
     plain = all(x.dtype == torch.float32 for x in xs) and len(_resolve(groups)) == 1
-    if layout.processes > 1 and how == "sum" and plain:
-        return sum_over_job(xs, layout.replicas)
+    if layout.processes > 1 and how == "sum" and plain and xs:
+        return list(current().call(JobSum(layout), xs, xs))
     return _apply("all_reduce", xs, groups, lambda parts: [_reduced(parts, how)] * len(parts))
 
 
-def sum_over_job(xs: Sequence[Tensor], terms: int) -> list[Tensor]:
-    """Sum tensors over `terms` places in each process. They travel as one vector."""
-    if not xs:
-        return []
-    flat = torch.cat([x.flatten() for x in xs])
-    (total,) = current().call(JobSum(terms, _layout()), [flat], [flat])
-    parts = zip(total.split([x.numel() for x in xs]), xs, strict=True)
-    return [part.view(x.shape).to(x.dtype) for part, x in parts]
+def sum_accumulators(xs: Sequence[Tensor]) -> list[Tensor]:
+    """Sum over the job's processes what each has summed over its own replicas."""
+    sums: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(x.dtype for x in xs):
+        alike = {number: x for number, x in enumerate(xs) if x.dtype == dtype}
+        terms = list(alike.values())
+        sums |= zip(alike, current().call(GradientSum(_layout()), terms, terms), strict=True)
+    return [sums[number] for number in range(len(xs))]
 
 
 def all_reduce(x: Tensor, how: Reduction = "sum", groups: Groups = None) -> Tensor:

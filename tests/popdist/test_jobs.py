@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,20 @@ import poptorch
 from popdist import poprun
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
-POPRUN = [sys.executable, "-c", "from popdist.poprun import main; main()"]
 
 
-def run(*command, **variables):
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-    return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
+@pytest.fixture
+def run(monkeypatch, capfd):
+    """Run poprun in a thread, where its launcher leaves this process's signal handlers alone."""
+
+    def run(*arguments, **variables):
+        for name, value in ({"OMP_NUM_THREADS": "1"} | variables).items():
+            monkeypatch.setenv(name, value)
+        with ThreadPoolExecutor() as pool:
+            ending = pool.submit(poprun.main, list(map(str, arguments))).exception()
+        return subprocess.CompletedProcess(arguments, ending.code, *capfd.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -40,17 +49,17 @@ def alone(tmp_path_factory):
     ids=["2x2", "4x1", "2x2 as if on two machines"],
 )
 def test_any_split_of_the_replicas_reaches_the_same_weights(
-    alone, tmp_path, instances, backend, flags
+    run, alone, tmp_path, instances, backend, flags
 ):
-    job = [*POPRUN, "--num-instances", instances, "--num-replicas=4", "--mpi-global-args", flags]
+    job = ["--num-instances", instances, "--num-replicas=4", "--mpi-global-args", flags]
     done = run(*job, sys.executable, PROGRAM, "train", tmp_path, ABELE_BACKEND=backend)
     assert done.returncode == 0, done.stderr
     assert "different weights" not in done.stderr
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), alone, rtol=1e-4, atol=1e-5)
 
 
-def test_a_killed_instance_ends_the_job():
-    done = run(*POPRUN, "--num-instances=2", sys.executable, PROGRAM, "die")
+def test_a_killed_instance_ends_the_job(run):
+    done = run("--num-instances=2", sys.executable, PROGRAM, "die")
     assert done.returncode == 137
     assert "instance 1" in done.stderr.splitlines()[-1]
     assert "SIGKILL" in done.stderr
@@ -75,11 +84,11 @@ def test_running_out_of_batches_fails_every_instance_without_a_launcher(tmp_path
     assert "Instance 1 is ending while instance 0 is summing tensors" in errors[0]
 
 
-def test_variables_and_output_flags():
+def test_variables_and_output_flags(run):
     script = "import os; print(os.environ['POPDIST_REPLICA_INDEX_OFFSET'], os.environ['A'])"
     flags = ["-vv", "--num-instances", 2, "--num-replicas", 6, "--vipu-partition=p"]
     flags += ["--only-output-from-instance", 1, "--mpi-global-args", "--tag-output -x 'A=b c'"]
-    done = run(*POPRUN, *flags, sys.executable, "-c", script)
+    done = run(*flags, sys.executable, "-c", script)
     assert (done.returncode, done.stdout) == (0, "[1] 3 b c\n"), done.stderr
     assert "Instance 1 runs replicas 3, 4, 5" in done.stderr
 

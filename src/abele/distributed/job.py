@@ -21,15 +21,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abele.distributed.links import FOREVER, GlooLink, SharedLink
+from abele.distributed.links import FOREVER, GlooLink, SharedLink, Terms
 from abele.errors import JobError
+from abele.graph import stand_in
 from abele.layout import Layout
 
 STORE_VARIABLE = "ABELE_JOB_STORE"
 """Names the file in which the processes of a local job find each other, with no port to share."""
 
 _FAREWELL = timedelta(seconds=5)
-_ACTS = ("ending", "at a barrier", "summing tensors", "gathering tensors")
+_ACTS = ("ending", "at a barrier", "summing tensors", "gathering tensors", "starting to train")
 
 _job: "Job | None" = None
 _joining = threading.Lock()
@@ -120,6 +121,19 @@ class Job:
                 staged = flat.cpu()
                 self._link.sum(staged, staged)
                 out.copy_(staged)
+
+    def new_terms(self, length: int, dtype: torch.dtype) -> Terms | None:
+        """Vectors that `add_up` sums where they lie, if the processes can share the memory."""
+        if self.size == 1 or self._link is self._gloo:
+            return None
+        with self._exchanging("starting to train", stand_in((length,), dtype)):
+            return Terms.over(self._gloo, length, dtype)
+
+    def add_up(self, terms: Terms) -> None:
+        """Make `terms.total` the sum of every process's `terms.own`."""
+        with self._exchanging("summing tensors", terms.own):
+            terms.add_share()
+            self._link.meet(0)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, stacked in the order of the ranks."""

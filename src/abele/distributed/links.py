@@ -5,14 +5,19 @@ import mmap
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from abele.errors import JobError
+
+Made = TypeVar("Made")
 
 FOREVER = timedelta(days=30)
 """A slow peer is never a failure. A dead one is noticed without a clock."""
@@ -46,6 +51,33 @@ class GlooLink:
         dist.all_reduce(out.copy_(flat), group=self.group)
 
 
+class Terms:
+    """A sum in shared memory: a row for each process's term, then a row for the total."""
+
+    def __init__(self, rows: Tensor, rank: int) -> None:
+        self.own, self.total = rows[rank], rows[-1]
+        *self._terms, self._share = rows.tensor_split(len(rows) - 1, 1)[rank]
+
+    @classmethod
+    def over(cls, link: GlooLink, length: int, dtype: torch.dtype) -> "Terms | None":
+        """New rows for the processes of `link`, if they have the memory to share."""
+        size = (link.size + 1) * length * dtype.itemsize
+
+        def make(descriptor: int) -> Terms:
+            with open(descriptor, "rb"):
+                memory = mmap.mmap(descriptor, size)
+            return cls(torch.frombuffer(memory, dtype=dtype).view(-1, length), link.rank)
+
+        return _shared(link, size, make)
+
+    def add_share(self) -> None:
+        """Fill in this process's part of the total, always adding in the order of the ranks."""
+        first, second, *rest = self._terms
+        torch.add(first, second, out=self._share)
+        for term in rest:
+            self._share += term
+
+
 class SharedLink:
     """Between processes on one x86 machine, where it is many times quicker than loopback sockets.
 
@@ -60,7 +92,7 @@ class SharedLink:
         self._counters = memoryview(memory)[: size * _LINE].cast("q")
         buckets = torch.frombuffer(memory, dtype=torch.uint8, offset=size * _LINE)
         self._buckets = buckets.view(size + 1, _BUCKET)
-        self._views: dict[tuple[int, torch.dtype], tuple[Tensor, list[Tensor], Tensor, Tensor]] = {}
+        self._views: dict[tuple[int, torch.dtype], Terms] = {}
         self._meetings = 0
 
     @staticmethod
@@ -70,17 +102,7 @@ class SharedLink:
     @classmethod
     def over(cls, link: GlooLink) -> "SharedLink | None":
         """Share memory among the processes of `link`, if they all can."""
-        path: list[str | None] = [_new_file(cls.bytes_for(link.size)) if link.rank == 0 else None]
-        dist.broadcast_object_list(path, 0, link.group)
-        try:
-            shared = cls(link.rank, link.size, os.open(path[0] or "", os.O_RDWR))
-        except OSError:
-            shared = None
-        failures = torch.tensor([int(shared is None)])
-        link.sum(failures, failures)
-        if link.rank == 0 and path[0]:
-            os.unlink(path[0])
-        return None if failures else shared
+        return _shared(link, cls.bytes_for(link.size), partial(cls, link.rank, link.size))
 
     def meet(self, tag: int, patience: timedelta = FOREVER) -> dict[int, int]:
         """Wait for all the others, and return their tags by rank."""
@@ -96,24 +118,20 @@ class SharedLink:
         return {peer: counters[peer * stride + place] for peer in range(self.size)}
 
     def sum(self, flat: Tensor, out: Tensor) -> None:
-        """Each process adds up its own share of the buckets, always in the order of the ranks."""
+        """Sum through the buckets, one bucketful at a time."""
         step = _BUCKET // flat.itemsize
         for start in range(0, flat.numel(), step):
             part = flat[start : start + step]
-            own, (first, second, *rest), share, total = self._split(part.numel(), part.dtype)
-            own.copy_(part)
+            terms = self._split(part.numel(), part.dtype)
+            terms.own.copy_(part)
             self.meet(0)
-            torch.add(first, second, out=share)
-            for term in rest:
-                share += term
+            terms.add_share()
             self.meet(0)
-            out[start : start + step] = total
+            out[start : start + step] = terms.total
 
-    def _split(self, size: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor], Tensor, Tensor]:
+    def _split(self, size: int, dtype: torch.dtype) -> Terms:
         if (size, dtype) not in self._views:
-            rows = self._buckets.view(dtype)[:, :size]
-            *terms, share = rows.tensor_split(self.size, 1)[self.rank]
-            self._views[size, dtype] = rows[self.rank], terms, share, rows[-1]
+            self._views[size, dtype] = Terms(self._buckets.view(dtype)[:, :size], self.rank)
         return self._views[size, dtype]
 
     def _wait(self, peer: int, counter: int, deadline: float) -> None:
@@ -135,6 +153,23 @@ class SharedLink:
         except OSError:
             return True
         return False
+
+
+def _shared(link: GlooLink, size: int, make: Callable[[int], Made]) -> Made | None:
+    """What `make` makes of the descriptor of one new file, if every process can open that."""
+    path: list[str | None] = [_new_file(size) if link.rank == 0 else None]
+    try:
+        dist.broadcast_object_list(path, 0, link.group)
+        try:
+            made = make(os.open(path[0] or "", os.O_RDWR))
+        except OSError:
+            made = None
+        failures = torch.tensor([int(made is None)])
+        link.sum(failures, failures)
+    finally:
+        if link.rank == 0 and path[0]:
+            os.unlink(path[0])
+    return None if failures else made
 
 
 def _new_file(size: int) -> str | None:

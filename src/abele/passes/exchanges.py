@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from abele.distributed import job_of
+from abele.distributed import Job, current_job, job_of
+from abele.distributed.links import Terms
 from abele.errors import Fault
 from abele.layout import Layout
 from abele.passes.segments import CutTarget, Exchange, Planner
 from abele.program import Cut, Place
 from abele.runtime.frame import Frame
+from abele.torch_private import copy_each
 
 Combine = Callable[[list[Tensor]], list[Tensor]]
+
+_ALIGNMENT = 16
+"""In elements, so that each tensor of a vector starts a cache line."""
 
 
 def _astray(replicas: str, name: str) -> Fault:
@@ -59,20 +66,66 @@ class Collective(Exchange):
 
 
 class JobSum(CutTarget):
-    """Sums one vector over `terms` places in each process of the job."""
+    """Sums tensors of one dtype over the replicas of the job. They travel as one vector."""
 
-    def __init__(self, terms: int, layout: Layout) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__("job_sum")
-        self.terms, self.layout = terms, layout
+        self.layout = layout
 
     def plan(self, planner: Planner, reads: Sequence[int], writes: Sequence[int]) -> Cut:
         def run(frame: Frame, places: Sequence[Place], _: Any) -> None:
-            if len(places) != self.terms:
+            if len(places) != self.layout.replicas:
                 raise _astray("this process's replicas", "all_reduce")
-            first, *others = (frame.piece(writes[0], place) for place in places)
-            own = reduce(torch.add, (frame.piece(reads[0], place) for place in places))
-            job_of(self.layout).sum(own, first)
-            for other in others:
-                other.copy_(first)
+            _sum_copies(job_of(self.layout), frame, places, reads, writes)
 
         return Cut(self.__name__, run)
+
+
+class GradientSum(JobSum):
+    """The same for accumulators, which hold a process's sum already.
+
+    Where processes can share memory, the slots move there, so that nothing needs copying.
+    """
+
+    def plan(self, planner: Planner, reads: Sequence[int], writes: Sequence[int]) -> Cut:
+        moved: WeakKeyDictionary[Frame, Terms | None] = WeakKeyDictionary()
+
+        def run(frame: Frame, places: Sequence[Place], _: Any) -> None:
+            job = current_job() if frame in moved else job_of(self.layout)
+            if frame not in moved:
+                on_host = frame.device.type == "cpu"
+                moved[frame] = (
+                    _move_slots(job, frame, places[0], reads, writes) if on_host else None
+                )
+            if terms := moved[frame]:
+                job.add_up(terms)
+            else:
+                _sum_copies(job, frame, places, reads, writes)
+
+        return Cut(self.__name__, run)
+
+
+def _sum_copies(
+    job: Job, frame: Frame, places: Sequence[Place], reads: Sequence[int], writes: Sequence[int]
+) -> None:
+    vectors = (torch.cat([frame.piece(slot, at).view(-1) for slot in reads]) for at in places)
+    total = reduce(torch.add, vectors)
+    job.sum(total, total)
+    for place in places:
+        results = [frame.piece(slot, place).view(-1) for slot in writes]
+        copy_each(results, total.split([len(result) for result in results]))
+
+
+def _move_slots(
+    job: Job, frame: Frame, place: Place, reads: Sequence[int], writes: Sequence[int]
+) -> Terms | None:
+    pieces = [frame.piece(slot, place) for slot in reads]
+    sizes = (_ALIGNMENT * (1 + (piece.numel() - 1) // _ALIGNMENT) for piece in pieces)
+    *starts, length = accumulate(sizes, initial=0)
+    with torch.inference_mode(False):
+        if terms := job.new_terms(max(length, 1), pieces[0].dtype):
+            for read, write, piece, start in zip(reads, writes, pieces, starts, strict=True):
+                part = slice(start, start + piece.numel())
+                frame.bind(read, terms.own[part].view(piece.shape).copy_(piece))
+                frame.bind(write, terms.total[part].view(piece.shape))
+    return terms

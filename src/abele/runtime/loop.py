@@ -1,17 +1,17 @@
 """Runs a program's iterations, with its replicas in lockstep."""
 
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 from abele.backends import Executable
 from abele.backends.auto import Chooser
+from abele.backends.native.executable import SLICE
+from abele.backends.replay import Replay
 from abele.program import Cut, Phase, Place, Program, Steps
 from abele.report import Profiler
 from abele.runtime.frame import Frame
+from abele.signals import signals_deferred
 
 
 def run_iterations(
@@ -37,22 +37,50 @@ def _advance(
     if not program.has_cuts and (looping := chooser.looping()) is not None:
         looping.run_iterations(count)
         return
-    iteration, start = frame.finished.item(), time.perf_counter()
-    first, *rest = program.phases
-    if not (chooser.native and chooser.native.overlap_first_phase()):
-        _run_phase(executable, frame, first, iteration)
-    if rest:
-        with _signals_deferred():
-            for phase in rest:
-                _run_phase(executable, frame, phase, iteration)
-    frame.finished[0] += 1
+    start, (first, *rest) = time.perf_counter(), program.phases
+    if _is_all_native(first, chooser):
+        # Deferring signals takes as long as a small update, so it is done once for many.
+        with signals_deferred():
+            while frame.finished.item() < count and time.perf_counter() < start + SLICE:
+                _begin_iteration(executable, frame, first, chooser)
+                _end_iteration(executable, frame, rest)
+        return
+    _begin_iteration(executable, frame, first, chooser)
+    with signals_deferred() if rest else nullcontext():
+        _end_iteration(executable, frame, rest)
     chooser.replayed(time.perf_counter() - start)
+
+
+def _is_all_native(phase: Phase, chooser: Chooser) -> bool:
+    uncut = not any(isinstance(step, Cut) for step in phase.steps)
+    return uncut and chooser.native is not None and not chooser.native.calls_python
+
+
+def _begin_iteration(executable: Executable, frame: Frame, phase: Phase, chooser: Chooser) -> None:
+    if not (chooser.native and chooser.native.overlap_first_phase()):
+        _run_phase(executable, frame, phase, frame.finished.item())
+
+
+def _end_iteration(executable: Executable, frame: Frame, phases: Sequence[Phase]) -> None:
+    for phase in phases:
+        _finish_phase(executable, frame, phase, frame.finished.item())
+    frame.finished[0] += 1
 
 
 def _run_phase(executable: Executable, frame: Frame, phase: Phase, iteration: int) -> None:
     for micro_batch in range(phase.micro_batches):
         places = [Place(iteration, micro_batch, replica) for replica in range(phase.replicas)]
         _run_steps(executable, frame, phase.steps, places)
+
+
+def _finish_phase(executable: Executable, frame: Frame, phase: Phase, iteration: int) -> None:
+    """Run a phase that nothing can undo. Replay allocates, so it stores for all places at once."""
+    places = [Place(iteration, 0, replica) for replica in range(phase.replicas)]
+    for step in phase.steps:
+        if isinstance(step, int) and isinstance(executable, Replay):
+            executable.run_together(step, places)
+        else:
+            _run_steps(executable, frame, (step,), places)
 
 
 def _run_steps(executable: Executable, frame: Frame, steps: Steps, places: Sequence[Place]) -> None:
@@ -62,22 +90,3 @@ def _run_steps(executable: Executable, frame: Frame, steps: Steps, places: Seque
         else:
             for place in places:
                 executable.run_segment(step, place)
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Hold back Python's handlers for Ctrl-C and SIGTERM, so that an update is all or nothing."""
-    arrived: list[tuple[int, Any]] = []
-    handlers: dict[int, Any] = {}
-    try:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if callable(handler := signal.getsignal(number)):
-                    handlers[number] = handler
-                    signal.signal(number, lambda number, frame: arrived.append((number, frame)))
-        yield
-    finally:
-        for code, handler in handlers.items():
-            signal.signal(code, handler)
-        for code, frame in arrived:
-            handlers[code](code, frame)

@@ -66,7 +66,7 @@ def reduce_over_replicas(
 
 def reduce_over_processes(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Sum the gradients that each process has accumulated over its own replicas."""
-    sums = collectives.sum_over_job([_widened(grad) for grad in grads.values()], terms=1)
+    sums = collectives.sum_accumulators([_widened(grad) for grad in grads.values()])
     return dict(zip(grads, sums, strict=True))
 
 

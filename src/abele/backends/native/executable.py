@@ -19,10 +19,11 @@ from abele.backends.native.overlap import Planner
 from abele.backends.native.source import ARENA, Flag, Source, Step
 from abele.backends.native.tasks import Check, Fallback
 from abele.errors import Fault
-from abele.program import Place
+from abele.program import Phase, Place
 from abele.runtime.frame import Frame
+from abele.signals import signals_deferred
 
-_SLICE = 0.05
+SLICE = 0.05
 """The seconds after which `run_iterations` returns, as in runtime.cpp."""
 
 _BARRIER_LOAD = 0.05
@@ -55,6 +56,7 @@ class NativeExecutable:
             for number, step in enumerate(source.steps)
             if isinstance(step.task, Fallback)
         }
+        self.calls_python = bool(self._torch_calls)
         self._useful = _useful_threads(source.steps)
         self._version: int | None = None
         # A prologue's results serve every place, unless places have different state.
@@ -156,7 +158,9 @@ class NativeExecutable:
             arrangement = planner.choose(threads, iterations)
             common = source.lasting_bytes if begin == span.main else 0
             memory = self._tables[1], self._arena.data_ptr(), common
-            self.lanes = arrangement and Lanes(arrangement, threads, source, begin, *memory)
+            self.lanes = (
+                Lanes(arrangement, threads, source, begin, *memory) if arrangement else None
+            )
             self.arena_bytes = source.arena_bytes + (self.lanes.arena_bytes if self.lanes else 0)
             self._arranged_for = threads, iterations
         return self.lanes
@@ -226,16 +230,23 @@ class NativeExecutable:
             self._timings[number] += (time.perf_counter_ns() - start, 1)
 
     def _iterate_in_python(self, stop: int) -> None:
-        finished, deadline = self._frame.finished, time.monotonic() + _SLICE
+        finished, deadline = self._frame.finished, time.monotonic() + SLICE
+        first, *rest = self._source.phases
         for iteration in range(int(finished[0]), stop):
-            for phase in self._source.phases:
-                for micro_batch in range(phase.micro_batches):
-                    for index in (step for step in phase.steps if isinstance(step, int)):
-                        for replica in range(phase.replicas):
-                            self.run_segment(index, Place(iteration, micro_batch, replica))
+            self._run_phase(first, iteration)
+            if rest:
+                with signals_deferred():
+                    for phase in rest:
+                        self._run_phase(phase, iteration)
             finished[0] = iteration + 1
             if time.monotonic() > deadline:
                 break
+
+    def _run_phase(self, phase: Phase, iteration: int) -> None:
+        for micro_batch in range(phase.micro_batches):
+            for index in (step for step in phase.steps if isinstance(step, int)):
+                for replica in range(phase.replicas):
+                    self.run_segment(index, Place(iteration, micro_batch, replica))
 
     def _check(self, failed: int) -> None:
         if failed >= 0 and isinstance(task := self._source.steps[failed].task, Check):

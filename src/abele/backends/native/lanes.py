@@ -79,7 +79,7 @@ class Lanes:
 
     def _gates(self) -> np.ndarray:
         gates = np.zeros((self.arrangement.bounds[-1], 3), dtype=np.int64)
-        for before, distance, after in self.arrangement.waits:
+        for before, distance, after, _ in self.arrangement.waits:
             column = int(distance > 1)
             gates[before, column] = max(gates[before, column], after)
             gates[after - 1, 2] = True

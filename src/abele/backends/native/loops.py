@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
+from typing import NamedTuple
 
 import torch
-from typing import NamedTuple
 
 from abele.backends.native.expressions import Buffer, Expr
 from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, counter, flatten

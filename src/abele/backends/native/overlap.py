@@ -12,7 +12,7 @@ alternates between the forward *piece* of one unit and the backward piece of an 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from math import ceil, log2
+from math import ceil, log2, prod
 from typing import NamedTuple
 
 from abele.backends.native.source import Flag, Step
@@ -26,10 +26,12 @@ _STEP = 0.05
 """What any step takes, besides its work."""
 _BARRIER = 0.1
 """What a barrier takes, for each doubling of the threads."""
-_SPLIT = 0.1
+_SPLIT = 0.15
 """The share of a kernel's work that is added by each doubling, as data moves between cores."""
-_HAND_OVER = 1.0
+_HAND_OVER = 2.0
 """What it takes to wait for another lane, and to fetch what that wrote."""
+_BYTE = 5e-5
+"""What it takes to change a byte that another core changed last."""
 _ROUND = 25_000
 """About how long independent iterations overlap before Python gets to see signals."""
 
@@ -40,6 +42,8 @@ class Wait(NamedTuple):
     before: int
     distance: int
     after: int
+    bytes: int
+    """The size of the slot that they both use."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,8 @@ class Arrangement:
             return piece + (piece >= self.stages)
 
         return all(
-            tick(after - 1) - tick(before) <= 2 * (distance // self.groups)
-            for before, distance, after in self.waits
+            tick(wait.after - 1) - tick(wait.before) <= 2 * (wait.distance // self.groups)
+            for wait in self.waits
         )
 
 
@@ -121,16 +125,18 @@ class Planner:
             for slot in self._written.intersection(slot for slot, _ in step.arguments):
                 uses.setdefault(slot, []).append(number)
         phase = self._phase
-        for slot, numbers in uses.items():
-            by_iteration, by_micro_batch, by_replica = self._program.slots[slot].steps
+        for index, numbers in uses.items():
+            slot = self._program.slots[index]
+            by_iteration, by_micro_batch, by_replica = slot.steps
             distance = phase.replicas if by_replica else 1
             reused = (phase.micro_batches > 1 and not by_micro_batch) or (
                 self._independent and not by_iteration
             )
             if reused or distance < phase.replicas:
-                yield Wait(numbers[0], distance, numbers[-1] + 1)
+                size = prod(slot.shape) * slot.dtype.itemsize
+                yield Wait(numbers[0], distance, numbers[-1] + 1, size)
 
-    def _clock(self, threads: int) -> list[float]:
+    def _clock(self, threads: int, groups: int = 1) -> list[float]:
         """When each step of a unit would start on a team of this size, and when the last ends."""
         doublings = log2(threads)
 
@@ -139,11 +145,15 @@ class Planner:
             barrier = _BARRIER * doublings if step.flags & Flag.BARRIER else 0
             return _STEP + step.load * share + barrier
 
-        return list(accumulate(map(time, self._steps), initial=0.0))
+        times = list(map(time, self._steps))
+        for wait in self._waits:
+            if wait.distance % groups:
+                times[wait.before] += _BYTE * wait.bytes / threads
+        return list(accumulate(times, initial=0.0))
 
     def _time(self, arrangement: Arrangement, threads: int, units: int) -> float:
         groups, stages = arrangement.groups, arrangement.stages
-        clock = self._clock(threads // (groups * stages))
+        clock = self._clock(threads // (groups * stages), groups)
         pieces = [clock[b] - clock[a] + _HAND_OVER for a, b in pairwise(arrangement.bounds)]
         lanes = [pieces[s] + pieces[-1 - s] * (s < stages - 1) for s in range(stages)]
         # Units cannot follow each other more closely than the longest use of a slot allows.

@@ -281,7 +281,7 @@ def finishes(arrangement, units):
     """Play the lanes' steps in the order of lanes.h, and say whether all of them get done."""
     groups, stages = arrangement.groups, arrangement.stages
     pieces = [range(*ends) for ends in pairwise(arrangement.bounds)]
-    waits = [*arrangement.waits, (0, groups * stages, arrangement.bounds[-1])]
+    waits = [*arrangement.waits, (0, groups * stages, arrangement.bounds[-1], 0)]
     lanes = []
     for group in range(groups):
         for stage in range(stages):
@@ -293,7 +293,7 @@ def finishes(arrangement, units):
     done = [0] * units
 
     def is_ready(unit, step):
-        needed = ((unit - far, after) for before, far, after in waits if before == step)
+        needed = ((unit - far, after) for before, far, after, _ in waits if before == step)
         return done[unit] == step and all(other < 0 or done[other] >= n for other, n in needed)
 
     while ready := [lane for lane in lanes if lane and is_ready(*lane[0])]:

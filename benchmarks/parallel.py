@@ -1,0 +1,136 @@
+"""What a second core gives through replicas, through poprun and through a pipeline. Linux only."""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from multiprocessing.connection import Client, Listener
+
+import numpy as np
+import torch
+from arena import Call, Entry, Result, compete, describe_machine, print_table
+from workloads import WORKLOADS
+
+import popdist
+import popdist.poptorch
+import poptorch
+from abele.backends.native import overlap
+
+ACCUMULATION = 20
+CHECKED_LOSSES = 10
+ONE_CORE, IN_TURN, DEFAULT, POPRUN = "One core", "Two cores, in turn", "Two cores", "poprun"
+
+
+def training(name: str, options: poptorch.Options, staged: bool = False) -> Call:
+    """Every replica trains on the workload's batch, so all layouts see the same losses."""
+    workload = WORKLOADS[name]
+    model = workload.model()
+    if staged:
+        poptorch.BeginBlock(model.network.layers[1], ipu_id=1)
+    options.deviceIterations(workload.iterations // options.Training.gradient_accumulation)
+    options.outputMode(poptorch.OutputMode.All).showCompilationProgressBar(False)
+    trainer = poptorch.trainingModel(model, options, workload.make_optimizer(model))
+    replicas = options.replication_factor
+    batch = [
+        x.unflatten(0, (workload.iterations, -1)).repeat_interleave(replicas, 0).flatten(0, 1)
+        for x in workload.batch()
+    ]
+    return lambda: trainer(*batch)[::replicas]
+
+
+def in_process(name: str, threads: int, replicas: int, staged: bool, overlaps: bool) -> Call:
+    torch.set_num_threads(threads)
+    if not overlaps:
+        overlap.LEAST_GAIN = math.inf
+    options = poptorch.Options().replicationFactor(replicas)
+    options.Training.gradientAccumulation(ACCUMULATION if staged else 1)
+    return training(name, options, staged)
+
+
+class Job:
+    """Two instances under poprun, which make a call whenever they are asked."""
+
+    def __init__(self, name: str) -> None:
+        launcher = [sys.executable, "-c", "from popdist.poprun import main; main()"]
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
+            instance = [sys.executable, __file__, name, "--serve", listener.address]
+            self._launcher = subprocess.Popen([*launcher, "--num-instances=2", *instance])
+            self._pipes = [listener.accept() for _ in range(2)]
+
+    def __call__(self) -> np.ndarray:
+        for pipe in self._pipes:
+            pipe.send(None)
+        return np.mean([pipe.recv() for pipe in self._pipes], 0)
+
+    def __del__(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        self._launcher.wait()
+
+
+def serve(name: str, address: str) -> None:
+    with Client(address) as pipe:
+        call = training(name, popdist.poptorch.Options())
+        try:
+            while True:
+                pipe.recv()
+                pipe.send(call().numpy())
+        except EOFError:
+            popdist.synchronize()
+
+
+def entries(name: str, staged: bool) -> dict[str, Entry]:
+    replicas = 1 if staged else 2
+    found: dict[str, Entry] = {
+        ONE_CORE: partial(in_process, name, 1, 1, staged, False),
+        IN_TURN: partial(in_process, name, 2, replicas, staged, False),
+        DEFAULT: partial(in_process, name, 2, replicas, staged, True),
+    }
+    return found if staged else found | {POPRUN: partial(Job, name)}
+
+
+def row(name: str, staged: bool, results: dict[str, Result]) -> list[str]:
+    workload, alone = WORKLOADS[name], results[ONE_CORE]
+    for contender, result in results.items():
+        losses, expected = (each.first_value[:CHECKED_LOSSES] for each in (result, alone))
+        if not np.allclose(losses, expected, rtol=5e-3, atol=0):
+            sys.exit(f"{name}: {contender} gave the losses {losses}, and one core {expected}")
+    cells = [f"{name}, 2 {'stages' if staged else 'replicas'}"]
+    cells.append(f"{workload.micro_batch * workload.iterations / alone.seconds:,.0f}")
+    work = alone.seconds * (1 if staged else 2)
+    for contender in (IN_TURN, DEFAULT, POPRUN):
+        cells.append(f"{work / results[contender].seconds:.2f}x" if contender in results else "")
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["cnn", "encoder-128"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    if arguments.serve:
+        serve(arguments.names[0], arguments.serve)
+        return
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        parser.error("this needs two cores")
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(2)
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ["ABELE_BACKEND"] = "native"
+    print(describe_machine())
+    cases = [(name, False) for name in arguments.names]
+    cases += [("encoder-128", True)] * ("encoder-128" in arguments.names)
+    rows = [["Workload", ONE_CORE, IN_TURN, DEFAULT, POPRUN]]
+    rows += [row(*case, compete(entries(*case), arguments.rounds, 0.3)) for case in cases]
+    print_table("Samples per second with one replica on one core, and the gain over that", rows)
+
+
+if __name__ == "__main__":
+    main()
