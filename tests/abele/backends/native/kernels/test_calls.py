@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from native_support import assert_matches_eager, run, with_gradients
+from native_support import assert_matches_eager, plan, run, with_gradients
 from torch import nn
 
 import poptorch
@@ -29,10 +29,10 @@ def recurrent(function, gates):
 
 CASES = {
     "winograd": (
-        lambda x, w, b: F.conv2d(x, w, b, padding=(1, 0)).tanh(),
-        *(real(2, 32, 19, 22), real(48, 32, 3, 3), real(48)),
+        lambda x, w, b: F.conv2d(x, w, b, padding=(1, 0)) * 2,
+        *(real(3, 64, 19, 22), real(48, 64, 3, 3), real(48)),
     ),
-    "transposed winograd": (F.conv_transpose2d, real(2, 32, 14, 14), real(32, 48, 3, 3), real(48)),
+    "transposed winograd": (F.conv_transpose2d, real(3, 64, 20, 20), real(64, 48, 3, 3), real(48)),
     "one dimension": (
         lambda x, w: F.conv1d(x, w, None, 2, 3, 2, groups=6),
         *(real(2, 6, 31), real(6, 1, 4)),
@@ -75,6 +75,14 @@ def test_results_and_gradients_match_eager(outcomes, name):
     function, *arguments = CASES[name]
     assert outcomes[name].left_to_torch == []
     assert_matches_eager(outcomes[name].results, with_gradients(function), arguments, slack=8)
+
+
+@pytest.mark.parametrize("name", ["winograd", "transposed winograd"])
+def test_winograds_algorithm_serves_all_three_passes(name):
+    function, *arguments = CASES[name]
+    program, _ = plan([(with_gradients(function), arguments)])
+    calls = set(native.generate(program).library_calls)
+    assert calls == {"winograd_pack", "winograd", "winograd_weight_grad"}
 
 
 def test_packed_weights_follow_the_model(monkeypatch):
