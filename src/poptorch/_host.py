@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from abele import torch_private
 from abele.graph import tensors_of
 from abele.runtime.session import Session
+from abele.signals import signals_deferred
 from abele.step import names
 from poptorch._errors import Error
 from poptorch._logging import backend_logger, logger
@@ -45,6 +46,7 @@ class Mirror:
         self._shapes = {name: home.tensor.shape for name, home in homes.items()}
         self._watched: list[Tensor] = []
         self.stale = False
+        self._marks = 0
         self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
         """Gives the function that should make an implicit pull, if it still exists."""
         self.on_copy: Callable[[], None] = lambda: None
@@ -64,15 +66,16 @@ class Mirror:
                     f"{name} now has the shape {list(tensor.shape)}, but the model was compiled "
                     f"for {list(self._shapes[name])}. Call destroy() and compile it again."
                 )
-        for name, tensor in tensors.items():
-            stack = self._homes[name].for_replicas(tensor.detach())
-            self._session.write(names.variable(name), stack)
-        self.on_copy()
+        with signals_deferred():
+            for name, tensor in tensors.items():
+                stack = self._homes[name].for_replicas(tensor.detach())
+                self._session.write(names.variable(name), stack)
+            self.on_copy()
 
     def pull(self) -> None:
         """Copy into the host's tensors whatever the step changes."""
         backend_logger.info("Writing weights from IPU to host")
-        with plain_torch(), torch.no_grad():
+        with signals_deferred(), plain_torch(), torch.no_grad():
             for name in self._changing:
                 home, slot = self._homes[name], names.variable(name)
                 if home.grouping is None:
@@ -80,20 +83,26 @@ class Mirror:
                 else:
                     home.tensor.copy_(home.for_host(self._session.read(slot)))
             self._unwatch()
-        self.on_copy()
+            self.on_copy()
 
     def refresh(self) -> bool:
         """Pull if the host is out of date, and say whether it was."""
         if not self.stale:
             return False
         logger.debug("Implicit copyWeightsToHost()")
+        marks = self._marks
         (self.on_read() or self.pull)()
-        self._unwatch()
+        if self._marks == marks:  # Otherwise another thread may have trained since the pull.
+            self._unwatch()
         return True
 
     def mark_stale(self) -> None:
-        if self.stale:
-            return
+        self._marks += 1
+        if not self.stale:
+            self._watch()
+
+    @signals_deferred()
+    def _watch(self) -> None:
         for name in self._changing:
             tensor = self._homes[name].tensor
             if isinstance(tensor, _Stale):  # Another executor trains it too.
@@ -103,6 +112,7 @@ class Mirror:
             self._watched.append(tensor)
         self.stale = True
 
+    @signals_deferred()
     def _unwatch(self) -> None:
         while self._watched:
             tensor = self._watched.pop()

@@ -22,6 +22,7 @@ from abele.report import Profiler
 from abele.runtime.frame import Frame
 from abele.runtime.loop import run_iterations
 from abele.runtime.peers import Peers
+from abele.signals import signals_deferred
 from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
 
@@ -45,6 +46,7 @@ class Session:
         self._peers = Peers(step) if step.layout.processes > 1 else None
         self._lock = threading.RLock()
         self._process = os.getpid()
+        self._running = False
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
         self._geometries: dict[int, _Geometry] = {}
@@ -119,6 +121,11 @@ class Session:
         frame, step = self.frame, self.step
         count = min(iterations or step.layout.iterations, step.layout.iterations)
         with self._lock:
+            if self._running:
+                raise AbeleError(
+                    "The model is in the middle of a call, so a signal handler or a host function "
+                    "cannot call it again. Set a flag there, and act on it when the call returns."
+                )
             sizes, shapes = self._geometries.get(count) or self._geometry(count)
             for index, size, tensor in zip(self._inputs, sizes, inputs, strict=True):
                 self._check_input(frame.slots[index], size, tensor)
@@ -126,6 +133,7 @@ class Session:
             for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
                 frame.open(index, shape, stream.summed)
             try:
+                self._running = True
                 with self._peers.call(self._stack) if self._peers else _ALONE:
                     run_iterations(step.program, frame, self.chooser, count, self.profiler)
                 stacks = list(map(frame.take, self._outputs, shapes))
@@ -133,6 +141,7 @@ class Session:
                 self._roll_back()
                 raise
             finally:
+                self._running = False
                 frame.release(self._inputs + self._outputs)
         return list(map(self._gathered, stacks, step.outputs))
 
@@ -143,12 +152,12 @@ class Session:
         """A copy of the stack in a slot of state."""
         with self._lock:
             gathered = self._peers.everyones.get(name) if self._peers else None
-            return (self._stack(name) if gathered is None else gathered).to("cpu", copy=True)
+            return (self._settled(name) if gathered is None else gathered).to("cpu", copy=True)
 
     def read_into(self, name: str, target: Tensor) -> None:
         """Copy the first replica's piece of a slot into `target`."""
         with self._lock:
-            target.copy_(self._stack(name)[0])
+            target.copy_(self._settled(name)[0])
 
     def write(self, name: str, value: Tensor) -> None:
         """Set a slot of state from one piece for all replicas, or from a whole stack."""
@@ -191,7 +200,7 @@ class Session:
     @property
     def random_state(self) -> list[int]:
         """The seed, then the generators' counts. Setting it also makes runs reproducible."""
-        return [int(self._stack(name)[0]) if self.holds(name) else 0 for name in _RANDOM]
+        return [int(self._settled(name)[0]) if self.holds(name) else 0 for name in _RANDOM]
 
     @random_state.setter
     def random_state(self, state: Sequence[int]) -> None:
@@ -233,6 +242,11 @@ class Session:
         slot, stack = self.frame.slots[index], self.frame.stacks[index]
         return stack.unsqueeze(0) if stack.shape == slot.shape else stack
 
+    def _settled(self, name: str) -> Tensor:
+        """A slot as the last finished update left it, even for a reader that interrupts a call."""
+        committed = names.committed(name)
+        return self._stack(committed if self.holds(committed) else name)
+
     def _check_input(self, slot: Slot, size: int, tensor: Tensor) -> None:
         """Native code would read past the end of an input that is not as it was promised."""
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
@@ -244,9 +258,10 @@ class Session:
 
     def _roll_back(self) -> None:
         """Undo what the micro-batches of an unfinished update did to buffers and random state."""
-        for name in self.step.index:
-            if self.holds(names.committed(name)):
-                self._stack(name).copy_(self._stack(names.committed(name)))
+        with signals_deferred():
+            for name in self.step.index:
+                if self.holds(names.committed(name)):
+                    self._stack(name).copy_(self._stack(names.committed(name)))
 
     def _gathered(self, stack: Tensor, stream: Stream) -> Tensor:
         layout = self.step.layout
