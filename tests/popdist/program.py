@@ -1,4 +1,4 @@
-"""A job's program, for the tests: `program.py TASK FOLDER`."""
+"""A job's program, for the tests: `program.py TASK FOLDER [--fork]`."""
 
 import os
 import signal
@@ -99,5 +99,20 @@ def misbehave(task):
         trainer(torch.ones(2))
 
 
+def fork_instances():
+    """Return in each instance. They share this process's imports, which are most of the work."""
+    torch.optim.SGD([torch.zeros(1)])
+    children = []
+    for rank in range(int(os.environ["WORLD_SIZE"])):
+        if not (child := os.fork()):
+            os.environ["RANK"] = str(rank)
+            return
+        children.append(child)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+    sys.exit()
+
+
 if __name__ == "__main__":
+    if "--fork" in sys.argv:
+        fork_instances()
     train(Path(sys.argv[2])) if sys.argv[1] == "train" else misbehave(sys.argv[1])

@@ -43,19 +43,35 @@ def alone(tmp_path_factory):
     return torch.load(folder / "weights.pt")
 
 
-@pytest.mark.parametrize(
-    ("instances", "backend", "flags"),
-    [(2, "native", ""), (4, "replay", ""), (2, "replay", "-x LOCAL_WORLD_SIZE=1")],
-    ids=["2x2", "4x1", "2x2 as if on two machines"],
-)
-def test_any_split_of_the_replicas_reaches_the_same_weights(
-    run, alone, tmp_path, instances, backend, flags
-):
-    job = ["--num-instances", instances, "--num-replicas=4", "--mpi-global-args", flags]
-    done = run(*job, sys.executable, PROGRAM, "train", tmp_path, ABELE_BACKEND=backend)
+def run_forked(task, folder, size, local_size, replicas=1):
+    """Run a job with no launcher, and return its instances' exit statuses and errors."""
+    job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": local_size, "GLOO_SOCKET_IFNAME": "lo"}
+    job |= {"ABELE_JOB_STORE": folder / "store", "POPDIST_NUM_LOCAL_REPLICAS": replicas}
+    env = os.environ | {name: str(value) for name, value in job.items()} | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, PROGRAM, task, folder, "--fork"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    return list(map(int, done.stdout.split())), done.stderr
+
+
+def assert_trained(folder, expected, errors):
+    assert "different weights" not in errors
+    torch.testing.assert_close(torch.load(folder / "weights.pt"), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_poprun_reaches_the_same_weights(run, alone, tmp_path):
+    job = ["--num-instances=2", "--num-replicas=4", sys.executable, PROGRAM, "train", tmp_path]
+    done = run(*job, ABELE_BACKEND="native")
     assert done.returncode == 0, done.stderr
-    assert "different weights" not in done.stderr
-    torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), alone, rtol=1e-4, atol=1e-5)
+    assert_trained(tmp_path, alone, done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("size", "local_size"), [(4, 4), (2, 1)], ids=["4x1", "2x2 as if on two machines"]
+)
+def test_any_split_of_the_replicas_reaches_the_same_weights(alone, tmp_path, size, local_size):
+    statuses, errors = run_forked("train", tmp_path, size, local_size, 4 // size)
+    assert statuses == [0] * size, errors
+    assert_trained(tmp_path, alone, errors)
 
 
 def test_a_killed_instance_ends_the_job(run):
@@ -68,20 +84,9 @@ def test_a_killed_instance_ends_the_job(run):
 
 @pytest.mark.parametrize("local_size", ["1", "2"], ids=["gloo", "shared memory"])
 def test_running_out_of_batches_fails_every_instance_without_a_launcher(tmp_path, local_size):
-    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": local_size, "GLOO_SOCKET_IFNAME": "lo"}
-    job |= {"ABELE_JOB_STORE": str(tmp_path / "store"), "OMP_NUM_THREADS": "1"}
-    instances = [
-        subprocess.Popen(
-            [sys.executable, PROGRAM, "stop"],
-            env=os.environ | job | {"RANK": rank},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    errors = [instance.communicate()[1] for instance in instances]
-    assert [instance.returncode for instance in instances] == [1, 1], errors
-    assert "Instance 1 is ending while instance 0 is summing tensors" in errors[0]
+    statuses, errors = run_forked("stop", tmp_path, 2, local_size)
+    assert statuses == [1, 1], errors
+    assert "Instance 1 is ending while instance 0 is summing tensors" in errors
 
 
 def test_variables_and_output_flags(run):
