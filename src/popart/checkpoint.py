@@ -52,9 +52,7 @@ def save(
                 _embed(tensor, state[tensor.name], typed=network.interpreter.legacy)
         elif tensor.name in (state if in_place else held):
             data[tensor.name] = to_numpy(held[tensor.name].value).tobytes()
-    if in_place:
-        files.rewrite_external(model, data)
-    files.save_model(model, filename, {} if in_place else data)
+    files.save_model(model, filename, data, in_place)
 
 
 def move_external_data(model: ModelProto, old: files.FileName, new: files.FileName) -> None:

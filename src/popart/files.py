@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
@@ -17,6 +17,7 @@ from popart.tensorinfo import numpy_type
 
 FileName = str | os.PathLike[str]
 Source = bytes | FileName | ModelProto
+_NewFile = Callable[[Path], BinaryIO]
 
 
 @translated()
@@ -131,15 +132,26 @@ def make_external(tensor: TensorProto, file: FileName, offset: int) -> None:
 @contextmanager
 def replacing(filename: FileName, *, keep: bool = False) -> Iterator[BinaryIO]:
     """A file that replaces `filename` once it is complete. With `keep`, it starts as a copy."""
+    with _saving(filename) as new_file:
+        yield _copy(Path(filename), new_file) if keep else new_file(Path(filename))
+
+
+@contextmanager
+def _saving(filename: FileName) -> Iterator[_NewFile]:
+    """Makes `filename` and the files that go with it, which replace the old ones together."""
     check_folder(filename)
     try:
-        with atomic.replacing(Path(filename)) as file:
-            if keep:
-                with open(filename, "rb") as old:
-                    shutil.copyfileobj(old, file)
-            yield file
+        with atomic.replacing_together() as new_file:
+            yield new_file
     except OSError as error:
         raise popart_exception(f"Cannot write '{filename}': {error.strerror or error}.") from error
+
+
+def _copy(path: Path, new_file: _NewFile) -> BinaryIO:
+    file = new_file(path)
+    with path.open("rb") as old:
+        shutil.copyfileobj(old, file)
+    return file
 
 
 def check_folder(filename: FileName) -> None:
@@ -168,22 +180,21 @@ def save_externally(model: ModelProto, ids: Iterable[str], filename: FileName) -
         make_external(initializers[id], filename, offset)
 
 
-@translated()
-def rewrite_external(model: ModelProto, data: Mapping[str, bytes]) -> None:
+def _rewrite_external(model: ModelProto, data: Mapping[str, bytes], new_file: _NewFile) -> None:
     """Store new `data` for external initializers in their files. UNPLACED ones are appended."""
     by_file: dict[Path, list[TensorProto]] = {}
     for tensor in model.graph.initializer:
         if tensor.name in data:
             by_file.setdefault(external_path(location(tensor), None), []).append(tensor)
     for path, members in by_file.items():
-        with replacing(path, keep=True) as file:
-            for tensor in members:
-                offset = int(_entries(tensor).get("offset", 0))
-                if offset == UNPLACED:
-                    offset = file.seek(0, os.SEEK_END)
-                    make_external(tensor, location(tensor), offset)
-                file.seek(offset)
-                file.write(data[tensor.name])
+        file = _copy(path, new_file)
+        for tensor in members:
+            offset = int(_entries(tensor).get("offset", 0))
+            if offset == UNPLACED:
+                offset = file.seek(0, os.SEEK_END)
+                make_external(tensor, location(tensor), offset)
+            file.seek(offset)
+            file.write(data[tensor.name])
 
 
 UNPLACED = -1
@@ -191,32 +202,39 @@ UNPLACED = -1
 
 
 @translated()
-def save_model(model: ModelProto, filename: FileName, data: Mapping[str, bytes] = {}) -> None:
+def save_model(
+    model: ModelProto, filename: FileName, data: Mapping[str, bytes] = {}, in_place: bool = False
+) -> None:
     """Write a model that any ONNX reader can load from where it is.
 
     External data in the same folder is referred to by a relative location. If any is elsewhere, or
-    has new `data`, all of it is written to `filename` + ".data".
+    has new `data` that is not stored `in_place`, all of it is written to `filename` + ".data".
     """
     path = Path(filename).absolute()
-    if external_tensors(model):
-        model = copy_of(model)
-    externals, folder = external_tensors(model), path.parent.resolve()
-    sources = [] if data else [external_path(location(each), None) for each in externals]
-    with replacing(path) as file:
-        if data or not all(source.is_relative_to(folder) for source in sources):
-            _gather(externals, folder / f"{path.name}.data", data)
+    with _saving(path) as new_file:
+        if in_place:
+            _rewrite_external(model, data, new_file)
+        if external_tensors(model):
+            model = copy_of(model)
+        externals, folder = external_tensors(model), path.parent.resolve()
+        moves = bool(data) and not in_place
+        sources = [] if moves else [external_path(location(each), None) for each in externals]
+        if moves or not all(source.is_relative_to(folder) for source in sources):
+            name = f"{path.name}.data"
+            _gather(externals, new_file(folder / name), name, data)
         else:
             for tensor, source in zip(externals, sources, strict=True):
                 relocate(tensor, source.relative_to(folder).as_posix())
-        file.write(model.SerializeToString())
+        new_file(path).write(model.SerializeToString())
 
 
-def _gather(externals: Iterable[TensorProto], path: Path, data: Mapping[str, bytes]) -> None:
-    with replacing(path) as file:
-        for tensor in externals:
-            offset = file.tell()
-            file.write(data[tensor.name] if tensor.name in data else data_of(tensor))
-            make_external(tensor, path.name, offset)
+def _gather(
+    externals: Iterable[TensorProto], file: BinaryIO, name: str, data: Mapping[str, bytes]
+) -> None:
+    for tensor in externals:
+        offset = file.tell()
+        file.write(data[tensor.name] if tensor.name in data else data_of(tensor))
+        make_external(tensor, name, offset)
 
 
 def _entries(tensor: TensorProto) -> dict[str, str]:
