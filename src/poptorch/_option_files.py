@@ -17,6 +17,9 @@ from poptorch._errors import ConfigFileError
 from poptorch._option_groups import TensorLocationSettings
 from poptorch._option_store import Freezable
 
+MOST_BYTES = 1 << 16
+"""The size of the largest file, and of the largest value that its arithmetic may make."""
+
 _CLASSES = (
     TensorLocationSettings,
     _strategies.Stage,
@@ -66,6 +69,16 @@ def _attribute(owner: Any, name: str) -> Any:
     raise _Refused(f"{name!r} is not an option, or a value that options take")
 
 
+def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
+    if isinstance(op, ast.Mult) and isinstance(left, int):
+        left, right = right, left
+    grows = isinstance(op, ast.Pow) and isinstance(left, int)
+    grows |= isinstance(op, ast.Mult) and isinstance(left, str | bytes | list | tuple)
+    if grows and isinstance(right, int) and len(repr(left)) * right > MOST_BYTES:
+        raise _Refused("the value is too large for any option")
+    return _OPERATORS[type(op)](left, right)
+
+
 class _Reader:
     """Gives meaning to the few kinds of Python syntax that set options."""
 
@@ -111,12 +124,18 @@ class _Reader:
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](self._value(operand))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](self._value(left), self._value(right))
+                return _arithmetic(op, self._value(left), self._value(right))
         raise _Refused(f"{ast.unparse(node)!r} is not a plain value, and the file is not run")
 
 
 def _lines_of(path: Path) -> list[str]:
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise ConfigFileError(
+            f"{path.name} is larger than {MOST_BYTES >> 10} KiB, the most that a file of options "
+            "may hold. Check that it is the right file."
+        )
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -132,6 +151,14 @@ def _parse(line: str, where: str) -> list[ast.stmt]:
     except SyntaxError as error:
         detail = "unexpected EOF while parsing" if "never closed" in error.msg else error.msg
         raise ConfigFileError(f"SyntaxError at {where}: {detail}\n> {line}") from None
+    except ValueError as error:
+        raise ConfigFileError(f"SyntaxError at {where}: {error}. Is the file damaged?") from None
+    except (RecursionError, MemoryError):
+        raise _too_deep(where) from None
+
+
+def _too_deep(where: str) -> ConfigFileError:
+    return ConfigFileError(f"Error at {where}: it is nested too deeply. Write plain values.")
 
 
 def apply_file(options: Freezable, path: Path) -> None:
@@ -144,6 +171,8 @@ def apply_file(options: Freezable, path: Path) -> None:
             reader.apply(statement)
         except _Refused as error:
             raise ConfigFileError(f"Error at {where}: {error}\n> {lines[where]}") from None
+        except RecursionError:
+            raise _too_deep(where) from None
         except Exception as error:
             error.add_note(f"At {where}:\n> {lines[where]}")
             raise

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 from onnx.checker import MAXIMUM_PROTOBUF
 
@@ -104,7 +104,21 @@ def _parse(data: bytes, origin: str) -> ModelProto:
     # A file cut between two fields still parses. The opsets are stored after the graph.
     if not model.HasField("graph") or (model.graph.node and not model.opset_import):
         raise _unreadable(origin, "it lacks a graph or an opset, so it may be truncated")
+    if not _is_text(model):
+        raise _unreadable(origin, "a name in it is not UTF-8, so it is damaged")
     return model
+
+
+def _is_text(message: Message) -> bool:
+    """Whether every name is a `str`. Protobuf gives `bytes` for one that it cannot decode."""
+    if isinstance(message, TensorProto):  # Listing its fields would copy its data.
+        return isinstance(message.name, str) and all(map(_is_text, message.external_data))
+    for field, found in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            items = [found] if isinstance(found, str | bytes | Message) else found
+            if not all(_is_text(x) if field.message_type else isinstance(x, str) for x in items):
+                return False
+    return True
 
 
 def _unreadable(origin: str, reason: str) -> ModelError:
