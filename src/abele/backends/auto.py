@@ -175,12 +175,13 @@ class Chooser:
             return
         try:
             self._load()
-        except CompilerError as error:
+        except Exception as error:  # Nothing that only speed depends on may end a run.
             self.mode = "replay"
             reason = str(error).partition("\n")[0]
             if reason not in _warned:
                 _warned.add(reason)
-                logger.warning("Running on the slower replay backend. %s", error)
+                cause = error if isinstance(error, CompilerError) else repr(error)
+                logger.warning("Running on the slower replay backend. %s", cause)
 
     def _load(self) -> None:
         self.native = native.NativeExecutable(*self.code(), self._frame)
