@@ -41,6 +41,8 @@ def test_an_interrupt_leaves_whole_updates(layout, backend):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.raise_signal(signal.SIGINT)
 
+    # A shell starts background jobs with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     before = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         for _ in range(3):
@@ -53,6 +55,7 @@ def test_an_interrupt_leaves_whole_updates(layout, backend):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_threads_take_turns_and_compile_side_by_side(backend):
