@@ -131,6 +131,7 @@ def test_a_signal_at_any_moment_leaves_whole_updates(layout, backend):
             reached = signalled_at(moment, signal.SIGTERM, run_and_read)
             before, updates = updates, training.updates()
             assert updates - before in ((0, 1) if reached else (1,))
+            assert torch.is_grad_enabled()
             if not reached:
                 break
     assert moment > 100

@@ -132,12 +132,14 @@ class Session:
                 frame.feed(index, tensor)
             for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
                 frame.open(index, shape, stream.summed)
+            recording = torch.is_grad_enabled()
             try:
                 self._running = True
                 with self._peers.call(self._stack) if self._peers else _ALONE:
                     run_iterations(step.program, frame, self.chooser, count, self.profiler)
                 stacks = list(map(frame.take, self._outputs, shapes))
             except BaseException:
+                torch.set_grad_enabled(recording)  # A signal can cut `no_grad`'s exit short.
                 self._roll_back()
                 raise
             finally:
