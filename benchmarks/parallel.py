@@ -22,6 +22,8 @@ from abele.backends.native import overlap
 ACCUMULATION = 20
 CHECKED_LOSSES = 10
 ONE_CORE, IN_TURN, DEFAULT, POPRUN = "One core", "Two cores, in turn", "Two cores", "poprun"
+APART = "Two separate runs"
+"""Processes that exchange nothing: what this machine's second core has to give."""
 
 
 def training(name: str, options: poptorch.Options, staged: bool = False) -> Call:
@@ -53,10 +55,11 @@ def in_process(name: str, threads: int, replicas: int, staged: bool, overlaps: b
 class Job:
     """Two instances under poprun, which make a call whenever they are asked."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, apart: bool) -> None:
         launcher = [sys.executable, "-c", "from popdist.poprun import main; main()"]
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
             instance = [sys.executable, __file__, name, "--serve", listener.address]
+            instance += ["--apart"] * apart
             self._launcher = subprocess.Popen([*launcher, "--num-instances=2", *instance])
             self._pipes = [listener.accept() for _ in range(2)]
 
@@ -71,9 +74,12 @@ class Job:
         self._launcher.wait()
 
 
-def serve(name: str, address: str) -> None:
+def serve(name: str, address: str, apart: bool) -> None:
+    options = poptorch.Options() if apart else popdist.poptorch.Options()
+    if apart:
+        options.Distributed.disable()
     with Client(address) as pipe:
-        call = training(name, popdist.poptorch.Options())
+        call = training(name, options)
         try:
             while True:
                 pipe.recv()
@@ -89,7 +95,8 @@ def entries(name: str, staged: bool) -> dict[str, Entry]:
         IN_TURN: partial(in_process, name, 2, replicas, staged, False),
         DEFAULT: partial(in_process, name, 2, replicas, staged, True),
     }
-    return found if staged else found | {POPRUN: partial(Job, name)}
+    jobs = {POPRUN: partial(Job, name, False), APART: partial(Job, name, True)}
+    return found if staged else found | jobs
 
 
 def row(name: str, staged: bool, results: dict[str, Result]) -> list[str]:
@@ -101,7 +108,7 @@ def row(name: str, staged: bool, results: dict[str, Result]) -> list[str]:
     cells = [f"{name}, 2 {'stages' if staged else 'replicas'}"]
     cells.append(f"{workload.micro_batch * workload.iterations / alone.seconds:,.0f}")
     work = alone.seconds * (1 if staged else 2)
-    for contender in (IN_TURN, DEFAULT, POPRUN):
+    for contender in (IN_TURN, DEFAULT, POPRUN, APART):
         cells.append(f"{work / results[contender].seconds:.2f}x" if contender in results else "")
     return cells
 
@@ -111,11 +118,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["cnn", "encoder-128"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
+    parser.add_argument("--apart", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     if arguments.serve:
-        serve(arguments.names[0], arguments.serve)
+        serve(arguments.names[0], arguments.serve, arguments.apart)
         return
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
@@ -127,7 +135,7 @@ def main() -> None:
     print(describe_machine())
     cases = [(name, False) for name in arguments.names]
     cases += [("encoder-128", True)] * ("encoder-128" in arguments.names)
-    rows = [["Workload", ONE_CORE, IN_TURN, DEFAULT, POPRUN]]
+    rows = [["Workload", ONE_CORE, IN_TURN, DEFAULT, POPRUN, APART]]
     rows += [row(*case, compete(entries(*case), arguments.rounds, 0.3)) for case in cases]
     print_table("Samples per second with one replica on one core, and the gain over that", rows)
 
