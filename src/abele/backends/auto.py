@@ -64,7 +64,7 @@ class Build(threading.Thread):
             text = "Compiling the model to native code {desc} {elapsed}"
             with tqdm(bar_format=text, disable=not shown, leave=False) as display:
                 while self.is_alive():
-                    display.set_description_str("|/-\\"[display.n % 4])
+                    display.set_description_str("|/-\\"[int(display.n) % 4])
                     display.update()
                     self.join(0.1)
         if isinstance(self._outcome, Exception):
