@@ -18,6 +18,8 @@ test: setup
 
 bench: setup
 	$(BIN)/python benchmarks/train.py
+	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
+	$(BIN)/python benchmarks/costs.py
 
 lint: setup
 	$(BIN)/ruff check .

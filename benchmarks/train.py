@@ -22,17 +22,26 @@ import poptorch
 from abele.devices import device_names
 
 CHECKED_UPDATES = 10
+ROUNDED = {"half": "a half-precision model", "bfloat16": "bfloat16 products"}
+LARGE_PRODUCTS = ("encoder-128", "encoder-512")
 
 
-def abele(name: str, backend: str | None) -> Call:
+def on_cpu() -> bool:
+    return device_names()[0] == "cpu"
+
+
+def abele(name: str, backend: str | None, products: str = "float32", half: bool = False) -> Call:
+    os.environ["ABELE_PRODUCTS"] = products
     os.environ.pop("ABELE_BACKEND", None)
     os.environ.update({"ABELE_BACKEND": backend} if backend else {})
     workload = WORKLOADS[name]
-    model = workload.model()
+    model, (x, labels) = workload.model(), workload.batch()
+    if half:
+        model, x = model.half(), x.half() if x.is_floating_point() else x
     options = poptorch.Options().deviceIterations(workload.iterations)
     options.outputMode(poptorch.OutputMode.All).showCompilationProgressBar(False)
     trainer = poptorch.trainingModel(model, options, workload.make_optimizer(model))
-    return partial(trainer, *workload.batch())
+    return partial(trainer, x, labels)
 
 
 def pytorch(name: str, compiled: bool) -> Call:
@@ -68,13 +77,17 @@ def measure(name: str, rounds: int, with_jax: bool) -> dict[str, Result]:
         "compile": partial(pytorch, name, True),
         "Abele": partial(abele, name, "native"),
     }
+    if name in LARGE_PRODUCTS and torch.cpu.get_capabilities().get("avx512_bf16") and on_cpu():
+        entries["bfloat16"] = partial(abele, name, "native", "bfloat16")
+    if name in MAIN:
+        entries["half"] = partial(abele, name, "native", half=True)
     if with_jax:
         entries |= {"jit": partial(jax, name, False), "scan": partial(jax, name, True)}
     results = compete({"auto": partial(abele, name, None)}, 0, 0) | compete(entries, rounds, 0.3)
     expected = results["eager"].first_value[:CHECKED_UPDATES]
     for contender, result in results.items():
         losses = result.first_value[:CHECKED_UPDATES]
-        if not np.allclose(losses, expected, rtol=5e-3, atol=0):
+        if not np.allclose(losses, expected, rtol=2e-2 if contender in ROUNDED else 5e-3, atol=0):
             sys.exit(f"{name}: {contender}'s losses {losses} are not eager's {expected}")
     return results
 
@@ -88,7 +101,7 @@ def speed_up(results: dict[str, Result]) -> float:
 
 
 def report_speed(measured: dict[str, dict[str, Result]], with_jax: bool) -> None:
-    limits = measure_limits() if device_names()[0] == "cpu" else None
+    limits = measure_limits() if on_cpu() else None
     rows = [["Workload", "Eager", "torch.compile", "Abele", "Speed-up"]]
     rows[0] += ["Share of limit"] * bool(limits)
     rows[0] += ["JAX", "Over JAX"] * with_jax
@@ -109,6 +122,17 @@ def report_speed(measured: dict[str, dict[str, Result]], with_jax: bool) -> None
     if main := [speed_up(measured[name]) for name in MAIN if name in measured]:
         names = ", ".join(name for name in MAIN if name in measured)
         print(f"Geometric mean over {names}: {statistics.geometric_mean(main):.2f}x.")
+
+
+def report_precisions(measured: dict[str, dict[str, Result]]) -> None:
+    rows = [["Workload", "With", "Microseconds", "Over float32"]]
+    for key, label in ROUNDED.items():
+        for name, results in measured.items():
+            if key in results:
+                seconds = best(results, key)
+                each = f"{seconds / WORKLOADS[name].iterations * 1e6:,.1f}"
+                rows.append([name, label, each, f"{best(results, 'Abele') / seconds:.2f}x"])
+    print_table("An update at lower precision", rows)
 
 
 def report_costs(measured: dict[str, dict[str, Result]]) -> None:
@@ -138,13 +162,14 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     with_jax = not arguments.no_jax and importlib.util.find_spec("jax") is not None
     print(describe_machine())
-    if device_names()[0] != "cpu":
+    if not on_cpu():
         print(f"All on {torch.cuda.get_device_name(device_names()[0])}")
     measured = {}
     for name in arguments.names or WORKLOADS:
         measured[name] = measure(name, arguments.rounds, with_jax)
         print(f"{name}: the losses agree; {speed_up(measured[name]):.2f}x", flush=True)
     report_speed(measured, with_jax)
+    report_precisions(measured)
     report_costs(measured)
     if arguments.json:
         arguments.json.write_text(json.dumps({name: speed_up(r) for name, r in measured.items()}))

@@ -16,6 +16,8 @@ from torch.utils._mode_utils import no_dispatch
 Operator = OpOverload
 Subclass = TypeVar("Subclass", bound=Tensor)
 
+_CPU = torch.device("cpu")
+
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 without_function_modes: Any = torch._C.DisableTorchFunction
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
@@ -36,7 +38,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 def hollow_tensor(cls: type[Subclass], like: Tensor) -> Subclass:
     """An instance of `cls` on the CPU with the geometry of `like` and no memory."""
     made: Any = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
     )
     return made
 
@@ -150,7 +152,7 @@ def schema_refusal(operator: Operator, args: Sequence[Any], kwargs: dict[str, An
     return ""
 
 
-def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Any:
     """Inductor's kernels for a graph of ATen operators, without going through Dynamo."""
     import torch._inductor
 

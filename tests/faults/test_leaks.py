@@ -45,7 +45,9 @@ def assert_leaks_nothing(cycle):
     for number in range(CYCLES):
         cycle(number)
     exact, objects, resident = holdings()
-    print(exact, "more objects:", objects - before[1], "more bytes:", resident - before[2])
+    print(
+        before[0], exact, "more objects:", objects - before[1], "more bytes:", resident - before[2]
+    )
     assert exact == before[0]
     assert objects - before[1] < CYCLES
     assert resident - before[2] < 16 << 20

@@ -58,11 +58,12 @@ class Build(threading.Thread):
 
     def result(self, progress: bool) -> tuple[native.Source, Path]:
         """Wait for the code, showing a terminal how long it is taking."""
-        self.join(0.3)
+        shown = progress and sys.stderr is not None and sys.stderr.isatty()
+        # Even a disabled bar would start a thread of tqdm's that never ends.
+        self.join(0.3 if shown else None)
         if self.is_alive():
-            shown = progress and sys.stderr is not None and sys.stderr.isatty()
             text = "Compiling the model to native code {desc} {elapsed}"
-            with tqdm(bar_format=text, disable=not shown, leave=False) as display:
+            with tqdm(bar_format=text, leave=False) as display:
                 while self.is_alive():
                     display.set_description_str("|/-\\"[int(display.n) % 4])
                     display.update()

@@ -55,7 +55,7 @@ def adjust(
     exponent, age = (body.read(name, (), torch.int32) for name in names.SCALE_STATE)
     too_many = counts[1].float() > auto.threshold * counts.sum().float()
     change = torch.where(age == 0, torch.where(too_many, -1, 1), 0)
-    exponent = exponent + torch.where(overflows > 0, -1, change).int()
-    body.write(names.SCALE_EXPONENT, exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+    moved = exponent + torch.where(overflows > 0, -1, change).int()
+    body.write(names.SCALE_EXPONENT, moved.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
     body.write(names.SCALE_AGE, torch.where(age + 1 < auto.period, age + 1, 0))
     return overflows == 0

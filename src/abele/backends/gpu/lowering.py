@@ -14,6 +14,7 @@ from abele import ops, recurrent, torch_private
 from abele.capture import rewrite
 from abele.graph import (
     Opaque,
+    Rules,
     add_input,
     add_node,
     calls,
@@ -95,7 +96,7 @@ def _attention_backward(
     return scores @ key, *(x.unflatten(1, (heads, -1)).sum(2) for x in shared)
 
 
-_CPU_ONLY = {
+_CPU_ONLY: Rules = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
 }
@@ -159,6 +160,6 @@ def _place(graph: fx.Graph, device: torch.device) -> None:
         target = node.target
         if isinstance(target, Operator) and target.namespace == "aten" and not has_effect(node):
             if any(item.name == "device" for item in torch_private.schema(target).arguments):
-                node.update_kwarg("device", device)  # type: ignore[arg-type]
+                node.update_kwarg("device", device)
         elif isinstance(target, Operator | Opaque) and target not in _ON_ANY_DEVICE:
             node.target = OnHost(target, device)

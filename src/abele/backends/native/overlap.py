@@ -122,8 +122,8 @@ class Planner:
     def _find_waits(self) -> Iterator[Wait]:
         uses: dict[int, list[int]] = {}
         for number, step in enumerate(self._steps):
-            for slot in self._written.intersection(slot for slot, _ in step.arguments):
-                uses.setdefault(slot, []).append(number)
+            for index in self._written.intersection(index for index, _ in step.arguments):
+                uses.setdefault(index, []).append(number)
         phase = self._phase
         for index, numbers in uses.items():
             slot = self._program.slots[index]
