@@ -60,7 +60,9 @@ class Build(threading.Thread):
         """Wait for the code, showing a terminal how long it is taking."""
         shown = progress and sys.stderr is not None and sys.stderr.isatty()
         # Even a disabled bar would start a thread of tqdm's that never ends.
-        self.join(0.3 if shown else None)
+        self.join(0.3)
+        while self.is_alive() and not shown:
+            self.join(0.1)
         if self.is_alive():
             text = "Compiling the model to native code {desc} {elapsed}"
             with tqdm(bar_format=text, leave=False) as display:
