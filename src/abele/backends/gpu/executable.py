@@ -19,6 +19,7 @@ from abele.errors import Fault
 from abele.graph import calls, inputs, outputs, value
 from abele.program import Place, Program, Role, Segment
 from abele.runtime.frame import Frame
+from abele.signals import signals_deferred
 
 logger = logging.getLogger("abele")
 
@@ -60,7 +61,7 @@ class GpuExecutable:
         """Run iterations from `frame.finished` towards `stop`, for about a tenth of a second."""
         finished = self._frame.finished
         count = min(self._chunk, stop - finished.item())
-        with torch.cuda.device(self._frame.device):
+        with signals_deferred(), torch.cuda.device(self._frame.device):
             if self._recordable and self._graph is None and self._runs >= _WARM_UP:
                 self._record()
             start = time.perf_counter()
