@@ -154,7 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     further = ", ".join(FURTHER)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MAIN)}, {further} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-jax", action="store_true")
     parser.add_argument("--json", type=Path, help="also save each speed-up, for chart.py")
     arguments = parser.parse_args()
@@ -165,9 +165,12 @@ def main() -> None:
     if not on_cpu():
         print(f"All on {torch.cuda.get_device_name(device_names()[0])}")
     measured = {}
-    for name in arguments.names or WORKLOADS:
-        measured[name] = measure(name, arguments.rounds, with_jax)
-        print(f"{name}: the losses agree; {speed_up(measured[name]):.2f}x", flush=True)
+    try:
+        for name in arguments.names or WORKLOADS:
+            measured[name] = measure(name, arguments.rounds, with_jax)
+            print(f"{name}: the losses agree; {speed_up(measured[name]):.2f}x", flush=True)
+    except KeyboardInterrupt:
+        print("Interrupted. These are the workloads that finished.")
     report_speed(measured, with_jax)
     report_precisions(measured)
     report_costs(measured)

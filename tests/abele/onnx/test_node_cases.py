@@ -56,7 +56,7 @@ def prepared(case):
     return model, feed
 
 
-@pytest.mark.parametrize("case", map(_parameter, CASES))
+@pytest.mark.parametrize("case", list(map(_parameter, CASES)))
 def test_node_case(case):
     model, feed = prepared(case)
     # An expanded case repeats another as dozens of simple ops, which are slow to capture.
