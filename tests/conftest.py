@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -10,6 +12,12 @@ def private_folders(tmp_path_factory):
         patch.setenv("ABELE_POOL_DIR", str(tmp_path_factory.mktemp("pool")))
         patch.setenv("ABELE_BACKEND", "replay")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A job in the background of a shell starts with Ctrl-C ignored, as do its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

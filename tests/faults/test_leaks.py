@@ -48,7 +48,8 @@ def assert_leaks_nothing(cycle):
     print(
         before[0], exact, "more objects:", objects - before[1], "more bytes:", resident - before[2]
     )
-    assert exact == before[0]
+    # A thread left by an earlier test may end meanwhile.
+    assert all(exact[kind] <= count for kind, count in before[0].items())
     assert objects - before[1] < CYCLES
     assert resident - before[2] < 16 << 20
 

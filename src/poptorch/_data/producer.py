@@ -49,12 +49,16 @@ def produce(source: Iterable[Any], ring: Ring, connection: Connection, plan: Pla
     _prepare_process(plan)
     producer = _Producer(ring, connection, plan)
     try:
-        for epoch in itertools.count():
-            producer.run_epoch(source, epoch)
+        try:
+            for epoch in itertools.count():
+                producer.run_epoch(source, epoch)
+        finally:
+            # Torch's handler raises when a worker dies, which could cut the report below short.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     except Exception:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # In case it raised just above.
         producer.send(Message(-1, failure=traceback.format_exc()))
     # Items sent before the failure can be read only while this process lives.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     producer.wait_until(lambda: False)
 
 

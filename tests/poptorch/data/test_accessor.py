@@ -97,8 +97,10 @@ def test_failing_to_fetch_the_first_item_fails_the_constructor(dataset, cause):
 @pytest.mark.parametrize("kill", [False, True])
 def test_a_worker_that_raises_or_dies_is_an_error_and_never_a_short_epoch(workers, kill):
     data = accessor(torch.utils.data.DataLoader(Numbers(20, 15, kill), num_workers=workers))
+    # A worker's death shows as whichever comes first: its status, or its broken connection.
+    death = r"code -9|Killed|exited|Connection\w+Error|EOFError"
     for _ in range(2):
-        with pytest.raises(poptorch.Error, match="code -9|Killed|exited" if kill else "sample 15"):
+        with pytest.raises(poptorch.Error, match=death if kill else "sample 15"):
             list(data)
 
 
