@@ -26,8 +26,8 @@ from abele.runtime.frame import Frame
 aten = torch.ops.aten
 logger = logging.getLogger("abele")
 
-WORTH_COMPILING = 0.3
-"""Seconds of replay after which compilation starts."""
+WORTH_COMPILING = 1.5
+"""Seconds of replay after which compilation starts. Any sooner would slow the first call."""
 WORTH_WAITING = 3.0
 """Estimated seconds of replay after which a reproducible run waits for native code."""
 
