@@ -40,6 +40,8 @@ class DeviceInfo:
         """The number that was asked for. The host has no tiles."""
         self.version = self.ipuVersion = version
         self.numWorkerContexts = 0
+        self.detachments = 0
+        """While this count stays the same, so do the `torch_devices` of an attached device."""
         self._attached = connectionType == DeviceConnectionType.Always
 
     @property
@@ -70,7 +72,9 @@ class DeviceInfo:
         return self.attach()
 
     def detach(self) -> None:
+        """Give the device up. A session that needs it takes it again."""
         self._attached = False
+        self.detachments += 1
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +134,7 @@ class _Leased(DeviceInfo):
         return self.isAttached
 
     def detach(self) -> None:
+        super().detach()
         if self._lease:
             self._lease.release()
         self._lease = None

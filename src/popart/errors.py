@@ -1,10 +1,14 @@
 """PopART's exception classes, and the translation of the engine's errors into them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from abele.errors import AbeleError, Fault
 from popart.enums import RecoveryAction
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class popart_exception(Exception):
@@ -61,15 +65,24 @@ class poplar_unknown_runtime_error(poplar_system_runtime_error):
     pass
 
 
-@contextmanager
-def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
-    """Turn the engine's errors into `kind`, and its faults into runtime errors."""
-    try:
-        yield
-    except Fault as fault:
-        raise poplar_application_runtime_error(str(fault)) from fault
-    except AbeleError as error:
-        raise kind(str(error)) from error
+def translated(
+    kind: type[popart_exception] = popart_exception,
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """A decorator that turns the engine's errors into `kind`, and its faults into runtime ones."""
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @wraps(function)
+        def translating(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                return function(*args, **kwargs)
+            except Fault as fault:
+                raise poplar_application_runtime_error(str(fault)) from fault
+            except AbeleError as error:
+                raise kind(str(error)) from error
+
+        return translating
+
+    return decorate
 
 
 def shape_text(shape: Iterable[object]) -> str:

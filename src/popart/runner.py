@@ -1,6 +1,6 @@
 """Runs the engine on NumPy arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from abele.step import names
 from popart.dataflow import AnchorReturnType
 from popart.enums import AnchorReturnTypeId
 from popart.network import Network
-from popart.stepio import Array, Stream, Traffic
+from popart.streams import Array, Stream, Traffic
 from popart.tensorinfo import numpy_type
 
 _ONCE = (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
@@ -30,7 +30,7 @@ class Runner:
         prefetch: bool,
     ) -> None:
         self.engine, self._anchors, self._scalars = engine, anchors, scalars
-        self._inputs, self._layout = network.inputs, engine.step.layout
+        self._layout = engine.step.layout
         self._computed = [id for id in anchors if id not in scalars]
         layout, interpreter = self._layout, network.interpreter
         inputs = [
@@ -46,19 +46,24 @@ class Runner:
         streams = [self._anchor(id, art) for id, art in anchors.items()]
         self.traffic = Traffic(layout.iterations, inputs, streams, offered, prefetch)
 
-    def compute(self, inputs: Mapping[str, Array], batches: int) -> dict[str, Array]:
-        """See `stepio.Compute`."""
-        tensors = [_shared(inputs[id], item.dtype) for id, item in self._inputs.items()]
-        outputs = self.engine.run(tensors, batches)
-        results = dict(zip(self._computed, map(_array, outputs), strict=True))
-        micro_batches = batches * self._layout.accumulation
-        for id in self._anchors.keys() & self._scalars.keys():
-            kind, value = self._anchors[id].id(), self._scalars[id]
-            shape = (1 if kind in _ONCE else micro_batches, self._layout.replicas, 1)
-            results[id] = np.full(shape, value) * (
-                micro_batches if kind == AnchorReturnTypeId.Sum else 1
-            )
+    def compute(
+        self, inputs: Sequence[Tensor], batches: int, into: Mapping[int, Tensor]
+    ) -> dict[str, Array]:
+        """See `streams.Compute`."""
+        outputs = self.engine.run(inputs, batches, into)
+        results = {}
+        for stream in self.traffic.anchors:
+            if stream.output is None:
+                results[stream.id] = self._scalar(stream.id, batches)
+            elif stream.output not in into:
+                results[stream.id] = stream.array(outputs[stream.output])
         return results
+
+    def _scalar(self, id: str, batches: int) -> Array:
+        kind, micro_batches = self._anchors[id].id(), batches * self._layout.accumulation
+        shape = (1 if kind in _ONCE else micro_batches, self._layout.replicas, 1)
+        values = np.full(shape, self._scalars[id])
+        return values * micro_batches if kind == AnchorReturnTypeId.Sum else values
 
     def _anchor(self, id: str, art: AnchorReturnType) -> Stream:
         layout, step = self._layout, self.engine.step
@@ -67,25 +72,10 @@ class Runner:
         leading = (*batches, layout.replicas)
         if id in self._scalars:
             return Stream(id, (), self._scalars[id].dtype, leading, art)
-        slot = step.program.slots[step.index[names.output_stream(self._computed.index(id))]]
-        return Stream(id, slot.shape, _numpy(slot.dtype), leading, art)
+        output = self._computed.index(id)
+        slot = step.program.slots[step.index[names.output_stream(output)]]
+        return Stream(id, slot.shape, _numpy(slot.dtype), leading, art, output)
 
 
 def _numpy(dtype: torch.dtype) -> np.dtype:
     return numpy_type(onnx_dtype(dtype))
-
-
-def _shared(flat: Array, dtype: torch.dtype) -> Tensor:
-    """A tensor on the memory of `flat`. Going through bytes lets it be bfloat16 or float8."""
-    if not flat.size:
-        return torch.empty(0, dtype=dtype)
-    return torch.from_numpy(np.require(flat, requirements=["C", "A", "W"]).view(np.uint8)).view(
-        dtype
-    )
-
-
-def _array(output: Tensor) -> Array:
-    shape, dtype = (*output.shape[:2], output.shape[2:].numel()), _numpy(output.dtype)
-    if not output.numel():
-        return np.empty(shape, dtype)
-    return output.view(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)

@@ -28,6 +28,7 @@ from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.plan import Plan
+from popart.runner import Runner
 from popart.stepio import IStepIO, PyWeightsIO
 from popart.tensorinfo import InputShapeInfo, TensorInfo, numpy_type
 
@@ -48,7 +49,10 @@ class Session:
     def __init__(self, plan: Plan, device: DeviceInfo, name: str) -> None:
         self._plan, self._device, self._name = plan, device, name
         self._options, self._engine, self._weights = plan.options, plan.engine, plan.weights
-        self._prepared = self._loaded = self._has_code = False
+        self._prepared = self._has_code = False
+        self._loaded_at: int | None = None
+        """The device's count of detachments when the engine was last put on it."""
+        self._is_synthetic = plan.options.syntheticDataMode != SyntheticDataMode.Off
         self._needs_weights = plan.is_training and bool(plan.variables)
         self._nanoseconds: int | None = None
         """How long the latest run took."""
@@ -112,9 +116,9 @@ class Session:
                 "DeviceManager().setOnDemandAttachTimeout makes a session wait for it."
             )
         self._engine.move_to(self._device.torch_devices[0])
-        if not self._loaded:
-            self._loaded = True
+        if self._loaded_at is None:
             _log.info("Engine loaded")
+        self._loaded_at = self._device.detachments
 
     @_method
     def run(
@@ -130,21 +134,19 @@ class Session:
         stepio = args[0] if args else stepio
         if not isinstance(stepio, IStepIO):
             raise TypeError(f"run() takes a PyStepIO or a PyStepIOCallback, not {stepio!r}.")
-        self._require_prepared("run")
-        self.loadEngineAndConnectStreams()
+        if self._loaded_at != self._device.detachments:
+            self._require_prepared("run")
+            self.loadEngineAndConnectStreams()
         if self._needs_weights:
             raise popart_runtime_error(
                 "Must call weightsFromHost before run as the model has initializers."
             )
-        offers = self._options.createImplicitPipeliningFwdOnlyProgram and self._plan.is_training
-        if programHandle is not None and not (offers and programHandle == FORWARD_ONLY):
-            raise popart_runtime_error(f"Program {programHandle} not found.")
-        runner = self._plan.main if programHandle is None else self._plan.forward_only()
+        runner = self._plan.main if programHandle is None else self._program(programHandle)
         start = time.perf_counter_ns()
-        if self._options.syntheticDataMode == SyntheticDataMode.Off:
-            stepio.drive(runner.traffic, runner.compute, first_run=self._nanoseconds is None)
-        else:
+        if self._is_synthetic:
             runner.engine.run([])
+        else:
+            stepio.drive(runner.traffic, runner.compute, first_run=self._nanoseconds is None)
         self._nanoseconds = time.perf_counter_ns() - start
         if runner is not self._plan.main:
             randomness.copy(runner.engine, self._engine)
@@ -297,6 +299,12 @@ class Session:
     def checkInplacingAmbiguity(self) -> None:
         """Has no effect, as no op works in place."""
 
+    def _program(self, handle: str) -> Runner:
+        offers = self._options.createImplicitPipeliningFwdOnlyProgram and self._plan.is_training
+        if not offers or handle != FORWARD_ONLY:
+            raise popart_runtime_error(f"Program {handle} not found.")
+        return self._plan.forward_only()
+
     def _snapshot(self) -> Mapping[str, torch.Tensor]:
         if self._prepared and not self._needs_weights:
             self._weights.from_device()
@@ -333,7 +341,7 @@ class Session:
         if not self._options.enableLoadAndOffloadRNGState:
             raise popart_runtime_error("Set enableLoadAndOffloadRNGState to use the random state.")
         self._require_prepared(method)
-        return self._options.syntheticDataMode == SyntheticDataMode.Off
+        return not self._is_synthetic
 
 
 class InferenceSession(Session):

@@ -2,61 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from popart.dataflow import AnchorReturnType
 from popart.enums import AnchorReturnTypeId
 from popart.errors import popart_exception, popart_runtime_error
 from popart.log import getLogger
-
-Array = np.ndarray[Any, Any]
-Compute = Callable[[Mapping[str, Array], int], dict[str, Array]]
-"""Runs a number of batches on flat inputs. Each anchor comes back as [micro-batches, replicas,
-elements], with every micro-batch for All and EveryN, and one entry for Final and Sum."""
+from popart.streams import Array, Compute, Stream, Traffic, is_shareable
 
 _log = getLogger("session")
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A tensor that moves to or from the host, one replica's micro-batch (a piece) at a time."""
-
-    id: str
-    shape: tuple[int, ...]
-    dtype: "np.dtype[Any]"
-    leading: tuple[int, ...]
-    """How the pieces of one run are arranged."""
-    art: AnchorReturnType | None = None
-
-    @property
-    def piece_size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def size(self) -> int:
-        return prod(self.leading) * self.piece_size
-
-    def returned(self, values: Array, first: int = 0) -> Array:
-        """Those of an anchor's micro-batches, numbered from `first`, that go to the host."""
-        if self.art is None or self.art.id() != AnchorReturnTypeId.EveryN:
-            return values
-        return values[-(first + 1) % self.art.rp() :: self.art.rp()]
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """Everything that one run moves."""
-
-    batches: int
-    inputs: list[Stream]
-    anchors: list[Stream]
-    model_inputs: frozenset[str]
-    """The ids that may be offered, whether or not they are needed."""
-    prefetch: bool
 
 
 class IStepIO:
@@ -65,6 +22,18 @@ class IStepIO:
     def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
         """Carry out one run."""
         raise NotImplementedError
+
+
+class _Connection(NamedTuple):
+    """A `PyStepIO`'s arrays, checked against one `traffic`, and flat."""
+
+    traffic: Traffic
+    inputs: list[Tensor | tuple[Stream, Array]]
+    """A tensor on the array's memory, if every run uses all of it as it is."""
+    into: dict[int, Tensor]
+    """The same for the anchors that the engine writes itself."""
+    copied: list[tuple[Stream, Array]]
+    """The other anchors."""
 
 
 class PyStepIO(IStepIO):
@@ -79,28 +48,56 @@ class PyStepIO(IStepIO):
         self._outputs = {id: writable(id, array) for id, array in outputs.items()}
         self._cursors: dict[tuple[str, str], int] = {}
         self._checks_sizes = True
+        self._connection: _Connection | None = None
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
         """Whether a session's first run insists on arrays of exactly its size."""
-        self._checks_sizes = enable
+        self._checks_sizes, self._connection = enable, None
 
     def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+        connection = self._connection
+        if connection is None or connection.traffic is not traffic:
+            connection = self._connection = self._connect(traffic, first_run and self._checks_sizes)
+        inputs = [
+            self._next(*each) if isinstance(each, tuple) else each for each in connection.inputs
+        ]
+        results = compute(inputs, traffic.batches, connection.into)
+        for stream, flat in connection.copied:
+            values = stream.returned(results[stream.id])
+            flat[self._advance("output", stream, flat)] = values.reshape(-1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # In a copy, the connection would no longer share the memory of the arrays.
+        return self.__dict__ | {"_connection": None}
+
+    def _connect(self, traffic: Traffic, exact: bool) -> _Connection:
         for id in self._inputs.keys() - traffic.model_inputs:
             raise popart_runtime_error(
                 f"The tensor '{id}'  has been provided as one of the inputs to the stepIO, "
                 "but it is not an input of the model."
             )
-        exact = first_run and self._checks_sizes
         sources = [self._array("input", self._inputs, each, exact) for each in traffic.inputs]
         targets = [self._array("output", self._outputs, each, exact) for each in traffic.anchors]
-        inputs = {
-            stream.id: _as_input(stream, flat[self._advance("input", stream, flat)])
-            for stream, flat in zip(traffic.inputs, sources, strict=True)
-        }
-        results = compute(inputs, traffic.batches)
+        connection = _Connection(traffic, [], {}, [])
+        for stream, flat in zip(traffic.inputs, sources, strict=True):
+            is_ready = self._fits("input", stream, flat)
+            connection.inputs.append(stream.tensor(flat) if is_ready else (stream, flat))
+        are_apart = not _any_shared(sources, targets)
         for stream, flat in zip(traffic.anchors, targets, strict=True):
-            values = stream.returned(results[stream.id])
-            flat[self._advance("output", stream, flat)] = values.reshape(-1)
+            is_ready = are_apart and stream.period == 1 and self._fits("output", stream, flat)
+            if is_ready and stream.output is not None:
+                connection.into[stream.output] = stream.tensor(flat)
+            else:
+                connection.copied.append((stream, flat))
+        return connection
+
+    def _fits(self, role: str, stream: Stream, flat: Array) -> bool:
+        """Whether `flat` is just what each run moves."""
+        is_like = flat.size == stream.size and flat.dtype == stream.dtype
+        return is_like and is_shareable(flat) and not self._cursors.get((role, stream.id))
+
+    def _next(self, stream: Stream, flat: Array) -> Tensor:
+        return stream.tensor(_as_input(stream, flat[self._advance("input", stream, flat)]))
 
     def _array(self, role: str, arrays: Mapping[str, Array], stream: Stream, exact: bool) -> Array:
         if stream.id not in arrays:
@@ -151,13 +148,13 @@ class PyStepIOCallback(IStepIO):
         with ThreadPoolExecutor(1, "popart-prefetch") as prefetcher:
             for batch in range(traffic.batches):
                 self._fetch(traffic, upcoming, prefetch=False)
-                inputs = {id: np.concatenate(pieces) for id, pieces in upcoming.items()}
+                inputs = [each.tensor(np.concatenate(upcoming[each.id])) for each in traffic.inputs]
                 upcoming = {id: [] for id in upcoming}
                 is_last = batch == traffic.batches - 1
                 prefetching = None
                 if traffic.prefetch and not is_last:
                     prefetching = prefetcher.submit(self._fetch, traffic, upcoming, prefetch=True)
-                results = compute(inputs, 1)
+                results = compute(inputs, 1, {})
                 for stream in traffic.anchors:
                     if (
                         due := _due(stream, results[stream.id], totals, batch, is_last)
@@ -224,6 +221,18 @@ def check_type(id: str, dtype: "np.dtype[Any]", array: Array) -> None:
             f"Type discrepancy for tensor {id}: the model has {dtype}, but the array has "
             f"{array.dtype}. Convert it with astype(np.{dtype})."
         )
+
+
+def _any_shared(sources: list[Array], targets: list[Array]) -> bool:
+    """Whether one of the flat `targets` shares memory with another, or with a source."""
+    arrays = [(each, False) for each in sources] + [(each, True) for each in targets]
+    spans = sorted((each.ctypes.data, each.nbytes, is_target) for each, is_target in arrays)
+    used = written = 0
+    for start, size, is_target in spans:
+        if start < (used if is_target else written):
+            return True
+        used, written = max(used, start + size), start + size if is_target else written
+    return False
 
 
 def _as_input(stream: Stream, flat: Array) -> Array:

@@ -12,7 +12,8 @@ from abele.runtime.session import Session
 from popart.errors import popart_runtime_error, shape_text
 from popart.groups import VariableSettings
 from popart.network import Network
-from popart.stepio import Array, check_type, writable
+from popart.stepio import check_type, writable
+from popart.streams import Array
 
 
 @dataclass

@@ -3,6 +3,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 
 import popart
 
@@ -52,6 +53,35 @@ def test_arrays_are_used_in_place_from_a_cursor_that_wraps(negation):
     x[0] = 9
     session.run(stepio)
     assert (-anchors["Neg:0"]).tolist() == [[4, 5], [9, 1]]
+
+
+@pytest.mark.parametrize("art", ["All", "Final", "Sum"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_stepio_that_is_used_again_sees_new_contents(start, backend, art, dtype):
+    builder = popart.Builder()
+    y = builder.aiOnnx.neg([builder.addInputTensor("INT32", [2], "x")])
+    sessions = [start(builder, {y: ART(art)}, batches=2).session for _ in range(2)]
+    x, anchors = np.zeros((2, 2), dtype), sessions[0].initAnchorArrays()
+    stepio = popart.PyStepIO({"x": x}, anchors)
+    with torch.inference_mode():
+        sessions[0].run(stepio)
+    for session in [sessions[0], *sessions]:
+        x += [[1, 2], [3, 4]]
+        session.run(stepio)
+        assert (-anchors[y] == {"All": x, "Final": x[1], "Sum": x.sum(0)}[art]).all()
+
+
+@pytest.mark.parametrize("offset", [0, 2, 4])
+def test_an_anchor_may_share_memory_with_an_input(start, backend, offset):
+    builder = popart.Builder()
+    y = builder.aiOnnx.neg([builder.addInputTensor("FLOAT", [2], "x")])
+    session, memory = (
+        start(builder, {y: ART("All"), "x": ART("Sum")}, batches=2).session,
+        np.arange(8, dtype=np.float32),
+    )
+    anchors = {y: memory[offset : offset + 4], "x": np.empty(2, np.float32)}
+    session.run(popart.PyStepIO({"x": memory[:4]}, anchors))
+    assert (anchors[y].tolist(), anchors["x"].tolist()) == ([0, -1, -2, -3], [2, 4])
 
 
 def test_a_read_only_input_is_accepted(negation):

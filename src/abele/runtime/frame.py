@@ -16,6 +16,8 @@ class Frame:
     """One stack of pieces for each slot, with its address in a table that native code reads."""
 
     device = torch.device("cpu")
+    is_host = True
+    """Whether a caller's own tensor can be put behind a slot."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots

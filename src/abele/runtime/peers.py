@@ -2,8 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -36,13 +35,14 @@ class Peers:
             return value.narrow(0, layout.first_replica, layout.replicas)
         return value
 
-    @contextmanager
-    def call(self, stack_of: Callable[[str], Tensor]) -> Iterator[None]:
-        """Afterwards, fetch the other groups' values, so that any one process can save them all."""
+    def before_call(self, stack_of: Callable[[str], Tensor]) -> None:
+        """The first time, warn if the processes' weights differ."""
         if not self._compared:
             self._compare_weights(stack_of)
             self._compared = True
-        yield
+
+    def after_call(self, stack_of: Callable[[str], Tensor]) -> None:
+        """Fetch the other groups' values, so that any one process can save them all."""
         for name in self._changing:
             self.everyones[name] = (
                 job_of(self._step.layout).gather(stack_of(name).cpu()).flatten(0, 1)

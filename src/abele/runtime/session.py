@@ -5,9 +5,9 @@ import secrets
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,19 @@ from abele.signals import signals_deferred
 from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
 
-_Geometry = tuple[list[int], list[tuple[int, ...]]]
-"""For a number of iterations, the elements of each input and the shape of each output."""
+
+class _Exit(NamedTuple):
+    """How an output leaves a call of a certain number of iterations."""
+
+    slot: int
+    shape: tuple[int, ...]
+    stream: Stream
+    is_whole: bool
+    """Whether the slot's stack is already the output, with nothing to repeat, add or leave out."""
+
+
+_Geometry = tuple[list[tuple[int, int]], list[_Exit]]
+"""For a number of iterations, the slot and the elements of each input, and each output's exit."""
 
 
 class Session:
@@ -49,6 +60,7 @@ class Session:
         self._running = False
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
+        self._streams = self._inputs + self._outputs
         self._geometries: dict[int, _Geometry] = {}
         self._hypers: Sequence[optim.Hyper] = ()
         rules = step.optimizer.rules if step.optimizer else {}
@@ -107,11 +119,18 @@ class Session:
         if self.profiler is not None:
             self.profiler.write()
 
-    def run(self, inputs: Sequence[Tensor], iterations: int | None = None) -> list[Tensor]:
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        iterations: int | None = None,
+        into: Mapping[int, Tensor] | None = None,
+    ) -> list[Tensor]:
         """Run one call's iterations, or just the first `iterations` of them.
 
         Each input is contiguous and holds its micro-batches in order, replica fastest. Each output
-        is a fresh tensor of the shape (micro-batches kept, replicas, *its own shape).
+        is a fresh tensor of the shape (micro-batches kept, replicas, *its own shape), unless
+        `into` has a tensor for its number. That must be contiguous, of the same size, and apart
+        from every other in memory. A call that fails may leave it partly written.
         """
         if os.getpid() != self._process:
             raise AbeleError(
@@ -126,26 +145,43 @@ class Session:
                     "The model is in the middle of a call, so a signal handler or a host function "
                     "cannot call it again. Set a flag there, and act on it when the call returns."
                 )
-            sizes, shapes = self._geometries.get(count) or self._geometry(count)
-            for index, size, tensor in zip(self._inputs, sizes, inputs, strict=True):
-                self._check_input(frame.slots[index], size, tensor)
+            entries, exits = self._geometries.get(count) or self._geometry(count)
+            for (index, size), tensor in zip(entries, inputs, strict=True):
+                self._check_stream(index, size, tensor)
                 frame.feed(index, tensor)
-            for index, shape, stream in zip(self._outputs, shapes, step.outputs, strict=True):
-                frame.open(index, shape, stream.summed)
+            outputs, unfinished = [_UNFINISHED] * len(exits), []
+            for number, (index, shape, stream, is_whole) in enumerate(exits):
+                if into and number in into and is_whole and frame.is_host:
+                    target = outputs[number] = into[number]
+                    self._check_stream(index, prod(shape), target)
+                    frame.bind(index, target.zero_() if stream.summed else target)
+                else:
+                    frame.open(index, shape, stream.summed)
+                    unfinished.append(number)
             recording = torch.is_grad_enabled()
             try:
                 self._running = True
-                with self._peers.call(self._stack) if self._peers else _ALONE:
-                    run_iterations(step.program, frame, self.chooser, count, self.profiler)
-                stacks = list(map(frame.take, self._outputs, shapes))
+                if self._peers:
+                    self._peers.before_call(self._stack)
+                run_iterations(step.program, frame, self.chooser, count, self.profiler)
+                if self._peers:
+                    self._peers.after_call(self._stack)
+                for number in unfinished:
+                    index, shape, stream, is_whole = exits[number]
+                    stack = frame.take(index, shape)
+                    if not is_whole:
+                        stack = self._gathered(stack, stream)
+                    if into and number in into:
+                        stack = into[number].copy_(stack.view_as(into[number]))
+                    outputs[number] = stack
             except BaseException:
                 torch.set_grad_enabled(recording)  # A signal can cut `no_grad`'s exit short.
                 self._roll_back()
                 raise
             finally:
                 self._running = False
-                frame.release(self._inputs + self._outputs)
-        return list(map(self._gathered, stacks, step.outputs))
+                frame.release(self._streams)
+        return outputs
 
     def holds(self, name: str) -> bool:
         return name in self.step.index
@@ -229,15 +265,23 @@ class Session:
         return 1 + sum(step * (count - 1) for step, count in zip(slot.steps, counts, strict=True))
 
     def _geometry(self, iterations: int) -> _Geometry:
-        slots = [self.frame.slots[index] for index in self._inputs]
-        sizes = [self._pieces(slot, iterations) * prod(slot.shape) for slot in slots]
-        shapes = [self._output_shape(number, iterations) for number in range(len(self._outputs))]
-        return self._geometries.setdefault(iterations, (sizes, shapes))
-
-    def _output_shape(self, number: int, iterations: int) -> tuple[int, ...]:
-        kept, micro_batches, replicas = self.step.outputs[number].pieces
-        shape = self.frame.slots[self._outputs[number]].shape
-        return (min(kept, iterations) * micro_batches, replicas, *shape)
+        slots, layout = self.frame.slots, self.step.layout
+        entries = [
+            (index, self._pieces(slots[index], iterations) * prod(slots[index].shape))
+            for index in self._inputs
+        ]
+        exits = []
+        for index, stream in zip(self._outputs, self.step.outputs, strict=True):
+            kept, micro_batches, replicas = stream.pieces
+            shape = (min(kept, iterations) * micro_batches, replicas, *slots[index].shape)
+            has_all = stream.keep is Keep.ALL and stream.period == 1
+            is_whole = replicas == layout.replicas and (
+                stream.keep is Keep.LAST
+                or stream.summed
+                or (has_all and micro_batches == layout.accumulation)
+            )
+            exits.append(_Exit(index, shape, stream, is_whole))
+        return self._geometries.setdefault(iterations, (entries, exits))
 
     def _stack(self, name: str) -> Tensor:
         index = self.step.index[name]
@@ -249,8 +293,9 @@ class Session:
         committed = names.committed(name)
         return self._stack(committed if self.holds(committed) else name)
 
-    def _check_input(self, slot: Slot, size: int, tensor: Tensor) -> None:
-        """Native code would read past the end of an input that is not as it was promised."""
+    def _check_stream(self, index: int, size: int, tensor: Tensor) -> None:
+        """Native code would run past the end of a caller's tensor that is not as promised."""
+        slot = self.frame.slots[index]
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
         if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
             raise AbeleError(
@@ -268,8 +313,6 @@ class Session:
     def _gathered(self, stack: Tensor, stream: Stream) -> Tensor:
         layout = self.step.layout
         if stream.keep is Keep.LAST or stream.summed:
-            if stream.pieces[2] == layout.replicas:
-                return stack
             return stack.repeat_interleave(layout.replicas, 1)
         pieces = (len(stack) // stream.pieces[1], *stream.pieces[1:])
         whole = (pieces[0], layout.accumulation, layout.replicas)
@@ -282,5 +325,5 @@ class Session:
         return stack
 
 
-_ALONE = nullcontext()
+_UNFINISHED = torch.empty(0)
 _RANDOM = (names.SEED, names.DRAWS, names.ROUNDINGS)

@@ -12,6 +12,8 @@ from abele.runtime.frame import Frame
 class GpuFrame(Frame):
     """Every slot, streams included, must be bound to a stack on `device` before it is used."""
 
+    is_host = False
+
     def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
         super().__init__(slots)
         self.device = device
