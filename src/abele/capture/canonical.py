@@ -120,8 +120,9 @@ def _batch_norm(
     mean, inverse_deviation = result[1:]
     count = x.numel() // x.shape[1]
     variance = ((inverse_deviation * inverse_deviation).reciprocal() - eps).clamp_min(0)
-    running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
-    running_var.copy_(running_var * (1 - momentum) + variance * (momentum * count / (count - 1)))
+    shares = mean * momentum, variance * (momentum * count / (count - 1))
+    for running, share in zip((running_mean, running_var), shares, strict=True):
+        running.copy_(running.to(share.dtype) * (1 - momentum) + share)
     return result
 
 

@@ -3,7 +3,7 @@
 CPUs multiply float16 matrices a hundred times more slowly than float32 ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -19,12 +19,23 @@ _WIDENED = """
     native_batch_norm_backward native_layer_norm_backward native_group_norm_backward
     _scaled_dot_product_flash_attention_for_cpu_backward embedding_dense_backward
     avg_pool3d avg_pool3d_backward _cdist_forward _cdist_backward
-    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    nll_loss_backward nll_loss2d_backward
 """
+# What these save for the backward pass stays in float32. A count of labels can overflow a half.
 _WIDENED_WITH_STATISTICS = """
-    native_batch_norm native_layer_norm native_group_norm
+    native_batch_norm native_layer_norm native_group_norm nll_loss_forward nll_loss2d_forward
     _scaled_dot_product_flash_attention_for_cpu
 """
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32 if it is in half precision, and otherwise as it is."""
+    return x.float() if x.dtype in HALVES else x
+
+
+def _updates_statistics(operator: Any, args: Sequence[Any]) -> bool:
+    is_norm = operator is torch.ops.aten.native_batch_norm.default
+    return is_norm and args[3] is not None and args[4] is not None and bool(args[5])
 
 
 def _in_float32(operator: Any, keeps_statistics: bool) -> Callable[..., Any]:
@@ -32,9 +43,9 @@ def _in_float32(operator: Any, keeps_statistics: bool) -> Callable[..., Any]:
         dtypes = [x.dtype for x in tensors_of((args, kwargs)) if x.is_floating_point()]
         if not any(dtype in HALVES for dtype in dtypes):
             return NotImplemented
-
-        def widen(x: Tensor) -> Tensor:
-            return x.float() if x.dtype in HALVES else x
+        if _updates_statistics(operator, args):
+            # A widened copy would take the update. Capture spells it out, and comes back without.
+            return NotImplemented
 
         def narrow(x: Tensor) -> Tensor:
             return x.to(dtype) if x.is_floating_point() else x
@@ -42,7 +53,7 @@ def _in_float32(operator: Any, keeps_statistics: bool) -> Callable[..., Any]:
         # A layer's result has its input's dtype. Other mixtures are promoted.
         layer = keeps_statistics or operator is torch.ops.aten.convolution.default
         dtype = dtypes[0] if layer else reduce(torch.promote_types, dtypes)
-        result = operator(*map_tensors(widen, args), **map_tensors(widen, kwargs))
+        result = operator(*map_tensors(widened, args), **map_tensors(widened, kwargs))
         return (narrow(result[0]), *result[1:]) if keeps_statistics else map_tensors(narrow, result)
 
     return rule

@@ -11,7 +11,7 @@ from abele.errors import CaptureError
 from abele.generator import round_stochastically
 from abele.graph import stand_in
 from abele.layout import Layout
-from abele.passes.half import HALVES
+from abele.passes.half import HALVES, widened
 from abele.step import names, scaling
 from abele.step.body import Body
 from abele.step.model import Variable
@@ -29,13 +29,9 @@ def differentiate(loss: Tensor, scale: Tensor, wanted: Sequence[Tensor]) -> list
         return [None] * len(wanted)
     with torch.enable_grad():
         checkpoint()
-        scaled = _widened(loss) * scale
+        scaled = widened(loss) * scale
     grads = iter(torch.autograd.grad(scaled, reachable, allow_unused=True))
     return [next(grads) if tensor.requires_grad else None for tensor in wanted]
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in HALVES else x
 
 
 def accumulate(
@@ -43,8 +39,8 @@ def accumulate(
 ) -> Tensor:
     """Add `grad` to the weight's accumulator, and return what that then holds."""
     dtype = optimizer.accumulator_dtype or grad.dtype
-    held = _widened(body.read(names.accumulator(name), grad.shape, dtype))
-    position, grad = body.read(names.POSITION, (), torch.float32), _widened(grad).to(held.dtype)
+    held = widened(body.read(names.accumulator(name), grad.shape, dtype))
+    position, grad = body.read(names.POSITION, (), torch.float32), widened(grad).to(held.dtype)
     with scope("accumulate"):
         total = held + ((grad - held) / position if layout.mean and layout.running_mean else grad)
         total = torch.where(position == 1, grad, total).to(dtype)
@@ -59,14 +55,14 @@ def reduce_over_replicas(
     reduced: dict[str, Tensor] = {}
     for groups in dict.fromkeys(variables[name].groups for name in grads):
         members = [name for name in grads if variables[name].groups == groups]
-        sums = collectives.reduce_each([_widened(grads[name]) for name in members], "sum", groups)
+        sums = collectives.reduce_each([widened(grads[name]) for name in members], "sum", groups)
         reduced |= zip(members, sums, strict=True)
     return {name: reduced[name] for name in grads}
 
 
 def reduce_over_processes(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Sum the gradients that each process has accumulated over its own replicas."""
-    sums = collectives.sum_accumulators([_widened(grad) for grad in grads.values()])
+    sums = collectives.sum_accumulators([widened(grad) for grad in grads.values()])
     return dict(zip(grads, sums, strict=True))
 
 
@@ -89,7 +85,7 @@ def update(
                 packed = body.read(names.hyper(group), (len(optim.Values._fields),), torch.float32)
                 hypers[group] = optim.Values(*packed)
             variable, hyper = variables[name], hypers[group]
-            weight = _widened(body.read(names.variable(name), variable.shape, variable.dtype))
+            weight = widened(body.read(names.variable(name), variable.shape, variable.dtype))
             moments = {
                 which: body.read(names.moment(name, which), like.shape, like.dtype).to(weight.dtype)
                 for which, like in _moments_like(body, optimizer.rules[name], variable).items()
@@ -103,7 +99,7 @@ def update(
             moments = _rescaled(body, optimizer.rules[name], moments, 1)
             new |= {names.moment(name, which): moment for which, moment in moments.items()}
         if usable is not None:
-            new = {slot: x.where(usable, _widened(body.reads[slot])) for slot, x in new.items()}
+            new = {slot: x.where(usable, widened(body.reads[slot])) for slot, x in new.items()}
         return {slot: _store(body, slot, x, optimizer) for slot, x in new.items()}
 
 
