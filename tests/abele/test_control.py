@@ -4,6 +4,7 @@ from stepping import assert_like_eager, compiled, eager, nodes_of, run, session_
 from torch.nn import functional
 
 from abele import collectives, host
+from abele.capture import checkpoint
 from abele.control import branch, loop
 from abele.errors import CaptureError, Fault
 from abele.printing import Style, printed
@@ -110,6 +111,18 @@ def changing_a_tensor_from_outside(x, w):
     return [*repeat(2, lambda y: repeat(2, inner, y), x), total, history]
 
 
+def sharing_an_operator_across_the_loop(x, w):
+    (y,) = repeat(2, lambda y: [y * w], x.sort().values)
+    return y + x.sort().indices
+
+
+def recomputed_around_the_loop(x, w):
+    normed = functional.layer_norm(x, (3,))
+    y = repeat(2, lambda y: [y.sin()], normed)[0] + normed * w
+    checkpoint()
+    return y * y
+
+
 def calling_the_host(x, w):
     return repeat(3, lambda y: host.call(lambda a: [(a[0] * a[1]).sin()], [y, w], "f"), x)
 
@@ -130,6 +143,8 @@ def calling_the_host(x, w):
         until_large,
         changed_after_the_loop,
         changing_a_tensor_from_outside,
+        sharing_an_operator_across_the_loop,
+        recomputed_around_the_loop,
     ],
 )
 @pytest.mark.parametrize("gradients", [False, True])

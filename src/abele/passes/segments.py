@@ -71,17 +71,20 @@ class Planner:
     def steps(self, graph: fx.Graph, reads: Sequence[int], writes: Sequence[int]) -> Steps:
         """Plan `graph` on these slots. Only its last segment writes to any of `writes`."""
         homes = dict(zip(inputs(graph), reads, strict=True))
-        nodes = calls(graph)
         runs: list[list[fx.Node]] = [[]]
+        run_of: dict[fx.Node, list[fx.Node]] = {}
         cuts: list[fx.Node] = []
-        for node in nodes:
+        for node in calls(graph):
             if isinstance(node.target, Constant):
                 homes[node] = self.constant(node.target.tensor)
             elif isinstance(node.target, CutTarget):
                 cuts.append(node)
                 runs.append([])
-            elif not (node.target is getitem and node.args[0] in cuts):
-                runs[-1].append(node)
+            elif node.target is not getitem:
+                run_of.setdefault(node, runs[-1]).append(node)
+            elif (whole := node.all_input_nodes[0]) in run_of:
+                # A slot holds one tensor, so several results are taken apart where they are made.
+                run_of.setdefault(node, run_of[whole]).append(node)
         planned = [self._plan_cut(cut, homes) for cut in cuts]
         stores = self._carried(runs, cuts, outputs(graph), homes)
         stores[-1] += zip(outputs(graph), writes, strict=True)
