@@ -211,3 +211,20 @@ def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
 def mark_as_stepped(optimizer: Any) -> None:
     """Stop schedulers from warning that they run before the optimizer's `step()` has."""
     optimizer._opt_called = True
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` or `register_post_accumulate_grad_hook` is in use on `tensor`."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def without_gradient_hooks(tensor: Tensor) -> Iterator[None]:
+    """Keep autograd from calling what `register_hook` has added to `tensor`."""
+    hooks: Any = tensor._backward_hooks or {}
+    saved = dict(hooks)
+    hooks.clear()
+    try:
+        yield
+    finally:
+        hooks.update(saved)

@@ -123,6 +123,13 @@ def recomputed_around_the_loop(x, w):
     return y * y
 
 
+def with_a_hook_outside(x, w):
+    scale = w * 1
+    if scale.requires_grad:
+        scale.register_hook(lambda grad: grad * 2)
+    return repeat(2, lambda y: [y * scale], x)
+
+
 def calling_the_host(x, w):
     return repeat(3, lambda y: host.call(lambda a: [(a[0] * a[1]).sin()], [y, w], "f"), x)
 
@@ -145,6 +152,7 @@ def calling_the_host(x, w):
         changing_a_tensor_from_outside,
         sharing_an_operator_across_the_loop,
         recomputed_around_the_loop,
+        with_a_hook_outside,
     ],
 )
 @pytest.mark.parametrize("gradients", [False, True])

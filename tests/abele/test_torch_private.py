@@ -106,3 +106,15 @@ def test_a_scheduler_accepts_a_marked_optimizer(recwarn):
     private.mark_as_stepped(optimizer)
     scheduler.step()
     assert not recwarn
+
+
+def test_gradient_hooks_can_be_seen_and_held_back():
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    assert not private.has_gradient_hooks(x)
+    x.register_hook(lambda grad: grad * 2)
+    y.register_post_accumulate_grad_hook(lambda _: None)
+    assert private.has_gradient_hooks(x)
+    assert private.has_gradient_hooks(y)
+    with private.without_gradient_hooks(x):
+        assert torch.autograd.grad(x * 1, x)[0] == 1
+    assert torch.autograd.grad(x * 1, x)[0] == 2

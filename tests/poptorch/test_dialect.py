@@ -136,6 +136,24 @@ def test_hooks_and_custom_gradients_are_part_of_the_graph():
     assert_trains_like_eager(Model(), torch.randn(2, 3))
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_buffer_that_a_hook_changes_reaches_the_module(accumulation):
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            y.register_hook(self.note)
+            return poptorch.identity_loss(y, "sum")
+
+        def note(self, grad):
+            self.total.add_(grad.sum())
+
+    model, options = Model(3, 3), poptorch.Options()
+    model.register_buffer("total", torch.zeros(()))
+    options.Training.gradientAccumulation(accumulation)
+    poptorch.trainingModel(model, options)(torch.randn(4, 3))
+    assert model.total == 4 * 3
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_torch_checkpoints_repeat_their_dropout_with_the_current_weights(reentrant):
     class Model(nn.Module):

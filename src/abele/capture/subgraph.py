@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from abele.capture.recorder import Recorder
 from abele.graph import add_input, ancestors, calls, has_effect, value
 from abele.passes.simplify import simplify
+from abele.torch_private import without_gradient_hooks
 
 
 class Closure(NamedTuple):
@@ -65,8 +66,10 @@ class Subgraph:
         seeds = [recorder.input_like(x) for x in results]
         self.seeds = [recorder.node(x) for x in seeds]
         with ExitStack() as hooks:
-            # One tensor from outside may be computed from another. That path is not the body's.
             for x in self.outside:
+                # Its hooks run later, on its whole gradient.
+                hooks.enter_context(without_gradient_hooks(x))
+                # It may be computed from another tensor from outside. That path is not the body's.
                 if x.grad_fn is not None:
                     hooks.enter_context(x.grad_fn.register_prehook(lambda gs: (None,) * len(gs)))
             grads = _gradients(results, seeds, [*arguments, *self.outside])

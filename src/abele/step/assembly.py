@@ -56,7 +56,7 @@ class Step:
     trained: tuple[str, ...]
     """The weights that the loss depends on and the optimizer has a rule for."""
     changed: frozenset[str]
-    """The variables that `forward` changes."""
+    """The variables that `forward`, or a hook in its backward pass, changes."""
     grouped: frozenset[str]
     """The slots of the variables that have groups, and of their moments."""
     captured: tuple[float, float] = (0.0, 0.0)
@@ -114,12 +114,11 @@ class _Assembly:
         with torch.set_grad_enabled(self.optimizer is not None):
             self.forward = self.model.forward(variables, inputs)
         enter_stage(None)
-        self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
         sources = [output.source for output in self.forward.outputs]
         self.private = self.layout.all_replicas > 1 and (
             any(variable.groups for variable in self.model.variables.values())
             or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
-            or not self.changed.isdisjoint(weights)
+            or any(weight.changed for weight in weights.values())
             or bool(self.layout.processes > 1 and self.optimizer and self.optimizer.auto_scale)
         )
         for number, source in enumerate(sources):
@@ -129,6 +128,7 @@ class _Assembly:
             self._backward(body, weights, self.optimizer)
         elif not all(isinstance(source, Tensor) for source in sources):
             raise CaptureError("Gradients and updated weights exist only in training.")
+        self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
 
     def _backward(
         self, body: Body, weights: Mapping[str, Tensor], optimizer: optim.Optimizer
