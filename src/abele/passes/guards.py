@@ -142,12 +142,21 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
+def _check_mask(mask: Tensor, x: Tensor, dim: int) -> None:
+    if mask.shape != x.shape[dim : dim + mask.dim()]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
+            f"tensor {list(x.shape)} from dimension {dim} on."
+        )
+
+
 def _checked_indices(x: Tensor, indices: Indices) -> list[Tensor | None]:
     result: list[Tensor | None] = []
     for index in indices:
         if index is None:
             result.append(None)
         elif _is_mask(index):
+            _check_mask(index, x, len(result))
             mask = current().data_of(index, "Indexing with a mask")
             with current().paused():
                 result += mask.nonzero(as_tuple=True)
@@ -166,6 +175,7 @@ def _index_put(x: Tensor, indices: Indices, new: Tensor, add: bool = False, *_: 
     mask = indices[-1]
     alone = all(index is None for index in indices[:-1])
     if mask is not None and _is_mask(mask) and alone:
+        _check_mask(mask, x, len(indices) - 1)
         after = x.dim() - (len(indices) - 1) - mask.dim()
         if new.shape[: max(new.dim() - after, 0)].numel() == 1:
             # One value for all that the mask picks, so their number does not matter.

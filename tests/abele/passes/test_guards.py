@@ -35,6 +35,16 @@ def test_negative_indices_and_ignored_labels_are_legal():
     assert_like_eager(USES["cross_entropy"], torch.randn(3, 3), torch.tensor([1, -100, 0]))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x[torch.tensor([True, False])], lambda x: x.index_put((x[:, :1] > 0,), x[0, 0])],
+)
+def test_a_mask_of_the_wrong_shape_is_refused(function):
+    for runner in (eager, compiled):
+        with pytest.raises(IndexError, match="shape of the mask"):
+            runner(function, torch.randn(3, 3))
+
+
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_integer_division_by_zero_is_a_fault(divide):
     assert_like_eager(divide, torch.tensor([7, -7]), torch.tensor([2, 3]), gradients=False)
