@@ -1,6 +1,8 @@
 """The `abele` command. A command imports what it needs when it runs, so that the rest stay fast."""
 
 import itertools
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import click
 import abele
 from abele import devices as pool
 from abele.errors import AbeleError
+from abele_tools.run import environment
+from abele_tools.run import flags as shared
 
 
 class _Commands(click.Group):
@@ -23,6 +27,24 @@ class _Commands(click.Group):
 @click.version_option(abele.__version__, prog_name="abele")
 def main() -> None:
     """Tools for PopTorch and PopART programs that run on Abele."""
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@shared.ops
+@shared.libraries
+@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as with `python -m`.")
+@click.argument("script")
+@click.argument("args", nargs=-1)
+def run(
+    ops: tuple[Path, ...],
+    libraries: tuple[str, ...],
+    module: bool,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run SCRIPT as Python does, with stand-ins for Horovod and for Poplar libraries."""
+    command = [sys.executable, "-m" if module else "--", script, *args]
+    os.execve(sys.executable, command, os.environ | environment(ops, libraries, os.environ))
 
 
 @main.command()

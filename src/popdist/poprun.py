@@ -12,6 +12,7 @@ import click
 
 from abele.distributed.launch import Console, launch
 from abele.errors import AbeleError
+from abele_tools.run import environment, flags
 
 _COUNT = click.IntRange(min=1)
 _WITHOUT_MEANING = """
@@ -48,6 +49,8 @@ def _ignoring_ipu_flags(command: Any) -> Any:
 @click.option("--host", "-H", help="Only this machine. Use torchrun for several.")
 @click.option("--offline-mode", type=bool, default=False, help="Not supported.")
 @click.option("-v", "--vv", "--verbose", "verbose", count=True, help="As --print-topology.")
+@flags.ops
+@flags.libraries
 @_ignoring_ipu_flags
 @click.argument("command", nargs=-1, required=True)
 def main(
@@ -61,6 +64,8 @@ def main(
     host: str | None,
     offline_mode: bool,
     verbose: int,
+    ops: Sequence[Path],
+    libraries: Sequence[str],
     command: Sequence[str],
 ) -> None:
     """Run COMMAND as the instances of one job. Flags that only configure IPUs are accepted."""
@@ -71,6 +76,7 @@ def main(
             f"--num-replicas {num_replicas} must be a multiple of --num-instances {num_instances}."
         )
     shared, tagged, folder = _read_mpi_arguments(mpi)
+    shared |= environment(ops, libraries, os.environ | shared)
     if executable_cache_path:
         shared |= dict.fromkeys(("POPTORCH_CACHE_DIR", "POPART_CACHE_DIR"), executable_cache_path)
     variables = [
