@@ -1,7 +1,7 @@
 """The arguments of a call: binding them to `forward`, and holding later calls to the first."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from poptorch._errors import Error
+from poptorch._holders import tensors_held_by
 from poptorch._logging import logger
 from poptorch._structures import parser_for, rebuild, tensors_in
 
@@ -160,8 +161,7 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _hides_tensors(leaf: Any) -> bool:
-    parts = leaf if isinstance(leaf, Mapping) else getattr(leaf, "__dict__", {})
-    return not callable(leaf) and any(isinstance(item, Tensor) for item in parts.values())
+    return not callable(leaf) and bool(tensors_held_by(leaf))
 
 
 def _hidden(leaf: Any) -> str:

@@ -211,22 +211,24 @@ def _wrapper_class(original: Any, wrapping: Wrapping) -> type:
         return original.named_parameters(self, *args, **kwargs)
 
     def unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: nn.Module, *args: Any) -> Any:
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             wrapping.refresh()
             with unwrapping(self):
-                return method(self, *args)
+                return method(self, *args, **kwargs)
 
         return call
 
     members = {
         "_abele_wrapping": wrapping,
         "__module__": original.__module__,
+        "__qualname__": original.__qualname__,  # Libraries look a model up by str(type(model)).
         "destroy": lambda self: wrapping.destroy(),
         "named_parameters": named_parameters,
         "__reduce_ex__": unwrapped(_reduced),
     }
-    if hasattr(original, "__deepcopy__"):
-        members["__deepcopy__"] = unwrapped(original.__deepcopy__)
+    for name in ("__deepcopy__", "save_pretrained"):  # Each puts the class into what it makes.
+        if hasattr(original, name):
+            members[name] = unwrapped(getattr(original, name))
     return type(original)(f"Poptorch{original.__name__}", (original,), members)
 
 

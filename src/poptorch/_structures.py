@@ -4,7 +4,7 @@ import copy
 import importlib
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,16 @@ class ICustomArgParser(ABC):
     @abstractmethod
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
         """Build an object like `original_structure` from the next tensors of the iterator."""
+
+
+class Holder(ABC):
+    """Stands in a structure for one object, and knows the tensors inside it."""
+
+    tensors: list[Tensor]
+
+    @abstractmethod
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        """An object like the original that holds `tensors`."""
 
 
 _parsers: dict[type, ICustomArgParser] = {}
@@ -68,7 +78,7 @@ def tensors_in(structure: Any) -> list[Tensor]:
         structure = list(structure.values())
     if isinstance(structure, list | tuple):
         return [tensor for item in structure for tensor in tensors_in(item)]
-    return []
+    return list(structure.tensors) if isinstance(structure, Holder) else []
 
 
 def rebuild(structure: Any, tensor_iterator: Iterator[Any]) -> Any:
@@ -84,6 +94,8 @@ def rebuild(structure: Any, tensor_iterator: Iterator[Any]) -> Any:
         return dict_like(structure, {k: rebuild(v, tensor_iterator) for k, v in structure.items()})
     if isinstance(structure, list | tuple):
         return sequence_like(structure, [rebuild(item, tensor_iterator) for item in structure])
+    if isinstance(structure, Holder):
+        return structure.filled([next(tensor_iterator) for _ in structure.tensors])
     return structure
 
 

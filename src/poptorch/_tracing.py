@@ -17,6 +17,7 @@ from poptorch._arguments import Template
 from poptorch._batching import as_result, joined, keep_of, layout_of
 from poptorch._dialect import Dialect, held, returned
 from poptorch._errors import Error
+from poptorch._holders import opened
 from poptorch._placement import Placement
 from poptorch._structures import rebuild, tensors_in
 from poptorch._variables import Home, substituted
@@ -90,6 +91,7 @@ class Tracer:
             dialect.speaking(),
         ):
             result = self._module(*args, **kwargs)
+        result = opened(result)
         self.devices = placement.check(tensors_in(result))
         dialect.check_overlapped("input", inputs)
         dialect.check_overlapped("output", tensors_in(result))
