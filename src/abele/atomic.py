@@ -49,6 +49,18 @@ def replacing_together() -> Iterator[Callable[[Path], BinaryIO]]:
         with signals_deferred():
             for _, partial, path in begun:
                 partial.replace(path)
+        for folder in {path.parent for _, _, path in begun}:
+            _sync_names(folder)
+
+
+def _sync_names(folder: Path) -> None:
+    """Make renames outlast a power cut, as the caller may now delete an older checkpoint."""
+    with suppress(OSError):  # Not every file system can, and the files are in place.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF
 
-from abele.onnx import TensorType, onnx_dtype, to_numpy, write_tensor
+from abele.onnx import TensorType, is_borrowed, onnx_dtype, read_tensor, to_numpy, write_tensor
 from popart import files
 from popart.draft import ONNX
 from popart.errors import popart_runtime_error
@@ -29,11 +30,15 @@ def save(
 ) -> None:
     """Write the model with the `held` values. With `outputs`, write only what those need.
 
-    In a whole model of PopART's opsets, external tensors are rewritten in their own files.
-    Otherwise those files are left alone, and the data goes beside the new model.
+    In a whole model of PopART's opsets, external tensors are rewritten in their own files, unless
+    one is a link into a store. Otherwise the data goes beside the new model.
     """
     files.check_folder(filename)
+    locations = set(map(files.location, files.external_tensors(network.model)))
     in_place = network.interpreter.legacy and outputs is None
+    in_place = in_place and not any(map(is_borrowed, locations))
+    if not in_place:
+        _rescue_constants(network.model, files.data_file(filename))
     model = network.model if in_place else files.copy_of(network.model)
     state = {id: each for id, each in held.items() if each.slot is not None}
     _declare(model, state)
@@ -75,6 +80,16 @@ def move_external_data(model: ModelProto, old: files.FileName, new: files.FileNa
         shutil.copyfileobj(original, copy)
     for tensor in tensors:
         files.relocate(tensor, new)
+
+
+def _rescue_constants(model: ModelProto, doomed: Path) -> None:
+    """Embed the tensors of attributes and subgraphs that lie in a file about to be replaced.
+
+    The session holds no copy of them, and the next save would read them from their old offsets.
+    """
+    for tensor in islice(files.tensors(model), len(model.graph.initializer), None):
+        if files.is_external(tensor) and Path(files.location(tensor)).resolve() == doomed.resolve():
+            tensor.CopyFrom(numpy_helper.from_array(to_numpy(read_tensor(tensor)), tensor.name))
 
 
 def _declare(model: ModelProto, state: Mapping[str, Held]) -> None:

@@ -1,6 +1,7 @@
 """A session's native code in a file: exported on request, or kept in the engine cache."""
 
 import hashlib
+import reprlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -74,7 +75,15 @@ def load(plan: Plan, filename: FileName) -> bool:
             "Make the session as it was when the file was saved, or export it again."
         )
     if _WEIGHTS in saved.sections:
-        plan.weights.restore(safetensors.torch.load(saved.sections[_WEIGHTS]), ignore_unknown=True)
+        weights = safetensors.torch.load(saved.sections[_WEIGHTS])
+        missing = sorted(set(plan.engine.step.trained) - weights.keys())
+        if missing or weights.keys().isdisjoint(plan.weights.held):
+            raise popart_runtime_error(
+                f"'{filename}' holds the variables of another model: it has "
+                f"{reprlib.repr(sorted(weights))}, and lacks "
+                f"{reprlib.repr(missing or sorted(plan.weights.held))}. Load this model's own file."
+            )
+        plan.weights.restore(weights, ignore_unknown=True)
         plan.weights.to_device()
     return _adopt(plan.engine, saved, filename)
 

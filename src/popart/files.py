@@ -11,7 +11,14 @@ from typing import BinaryIO
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, checker, helper
 
 from abele import atomic
-from abele.onnx import external_path, load_model, model_folder, read_tensor, to_numpy
+from abele.onnx import (
+    external_path,
+    external_path_of,
+    load_model,
+    model_folder,
+    read_tensor,
+    to_numpy,
+)
 from popart.errors import popart_exception, translated
 from popart.tensorinfo import numpy_type
 
@@ -28,7 +35,7 @@ def read_model(source: Source) -> ModelProto:
     model, folder = load_model(source), model_folder(source)
     if folder is not None:
         for tensor in external_tensors(model):
-            relocate(tensor, external_path(location(tensor), folder))
+            relocate(tensor, external_path_of(location(tensor), source))
     return model
 
 
@@ -220,12 +227,17 @@ def save_model(
         moves = bool(data) and not in_place
         sources = [] if moves else [external_path(location(each), None) for each in externals]
         if moves or not all(source.is_relative_to(folder) for source in sources):
-            name = f"{path.name}.data"
+            name = data_file(path).name
             _gather(externals, new_file(folder / name), name, data)
         else:
             for tensor, source in zip(externals, sources, strict=True):
                 relocate(tensor, source.relative_to(folder).as_posix())
         new_file(path).write(model.SerializeToString())
+
+
+def data_file(filename: FileName) -> Path:
+    """Where `save_model` gathers a model's external data."""
+    return Path(f"{os.fspath(filename)}.data")
 
 
 def _gather(

@@ -1,6 +1,7 @@
 """Everything that making a session works out: the engine's program, its streams and its weights."""
 
 import copy
+import reprlib
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
@@ -26,6 +27,7 @@ from popart.runner import Runner
 from popart.tensorinfo import InputShapeInfo
 from popart.weights import HostWeights
 
+_MOMENT_PREFIXES = ("Accl___", "Accl1___", "Accl2___", "Accl3___", "Step___")
 _SCALING_STATE = {
     "lossScaleExponent": names.SCALE_EXPONENT,
     "lossScaleUpdateCount": names.SCALE_AGE,
@@ -189,15 +191,32 @@ class Plan:
         engine.reset_moments()
         if self.options.disableOptimizerStateTensorStreams:
             return weights
-        for id in engine.step.trained:
-            for moment, slot in engine.moments(id).items():
-                weights.add_state(
-                    rules.state_id(engine.step.optimizer.rules[id], moment, id), slot, id
-                )
+        moments = {
+            rules.state_id(engine.step.optimizer.rules[id], moment, id): (slot, id)
+            for id in engine.step.trained
+            for moment, slot in engine.moments(id).items()
+        }
+        _check_saved_moments(weights.held, moments, engine.step.trained)
+        for id, (slot, owner) in moments.items():
+            weights.add_state(id, slot, owner)
         for id, slot in _SCALING_STATE.items():
             if engine.holds(slot):
                 weights.add_state(id, slot, None)
         return weights
+
+
+def _check_saved_moments(
+    initializers: Collection[str], kept: Collection[str], trained: Collection[str]
+) -> None:
+    """Warn of a checkpoint from which this optimizer cannot simply carry on."""
+    possible = {prefix + id for prefix in _MOMENT_PREFIXES for id in trained}
+    saved = possible.intersection(initializers)
+    if saved and saved != set(kept):
+        getLogger("session").warn(
+            "The model holds the state of another optimizer, or of other weights. These start "
+            f"afresh: {reprlib.repr(sorted(set(kept) - saved))}. These are not used: "
+            f"{reprlib.repr(sorted(saved - set(kept)))}. The rest are loaded by name."
+        )
 
 
 def _layout(options: SessionOptions, dataflow: DataFlow) -> step.Layout:

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from tallies import ArtTally, TorchTally
 
 import popart
 
@@ -26,6 +27,12 @@ class Checkpointing:
         anchors, x = self.session.initAnchorArrays(), np.linspace(-1, 1, 36, dtype=np.float32)
         self.session.run(popart.PyStepIO({"x": x}, anchors))
         return anchors["loss"].ravel().tolist()
+
+
+@pytest.fixture(params=[TorchTally, ArtTally], ids=["poptorch", "popart"])
+def tally(request):
+    """Run a test once through each front end."""
+    return request.param
 
 
 @pytest.fixture

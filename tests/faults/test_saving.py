@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from reference import PlainLoop, options_for
 from regressor import Regressor, assert_equal, batch
+from tallies import ArtTally
 from torch import nn
 
 import popart
@@ -107,6 +108,75 @@ def split(model, folder):
     return folder / "start.onnx"
 
 
+def test_popart_refuses_the_variables_of_another_model(training, model_for, tmp_path):
+    ArtTally(1, 1, 1).session.saveVariables(tmp_path / "saved")
+    with pytest.raises(popart.popart_exception, match=r"another model.*lacks \['b'\]"):
+        training(model_for()).session.loadExecutable(tmp_path / "saved")
+
+
+def test_popart_names_the_moments_that_a_checkpoint_lacks(training, model_for, tmp_path, capsys):
+    training(model_for()).session.modelToHost(path := tmp_path / "saved.onnx")
+    training(path)
+    assert not capsys.readouterr().err
+    model = onnx.load(path)
+    next(each for each in model.graph.initializer if each.name == "Accl2___w").name = "Accl___w"
+    training(model)
+    assert "afresh: ['Accl2___w']. These are not used: ['Accl___w']" in capsys.readouterr().err
+
+
+def test_saving_over_the_source_keeps_its_external_constants(training, model_for, tmp_path):
+    model, path = model_for(13), tmp_path / "model.onnx"
+    bias = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(model.graph.initializer.pop()))
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["b"], value=bias))
+    weight = onnx.numpy_helper.to_array(model.graph.initializer.pop())
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    everything = {"size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, path, save_as_external_data=True, location="model.onnx.data", **everything)
+    running = training(path)
+    for _ in range(2):
+        running.run()
+        running.session.modelToHost(path)
+    saved = onnx.load(path).graph.node[0].attribute[0].t
+    assert onnx.numpy_helper.to_array(saved).tolist() == [0.5, -0.5]
+
+
+@pytest.fixture
+def snapshot(model_for, tmp_path):
+    """Makes a model whose files are links into a store, as in Hugging Face's cache."""
+
+    def make(opset=11):
+        for name in ("snapshot", "blobs"):
+            (tmp_path / name).mkdir()
+        path = split(model_for(opset), tmp_path / "snapshot")
+        for number, link in enumerate(sorted(path.parent.iterdir())):
+            link.rename(tmp_path / "blobs" / str(number))
+            link.symlink_to(f"../blobs/{number}")
+        return path
+
+    return make
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_model_in_a_store_trains_and_leaves_the_store_alone(opset, snapshot, training, tmp_path):
+    path = snapshot(opset)
+    before, first = contents(tmp_path / "blobs"), training(popart.Builder(path).getModelProto())
+    first.run()
+    first.session.modelToHost(saved := path.with_name("trained.onnx"))
+    assert contents(tmp_path / "blobs") == before
+    second = training(saved)
+    second.session.setRandomSeed(first.session.getRandomSeed())
+    assert second.run() == first.run()
+
+
+@pytest.mark.parametrize("moved", ["0", "1"], ids=["model", "data"])
+def test_a_link_reaches_no_further_than_the_models_own_store(moved, snapshot, tmp_path):
+    path, blob = snapshot(), tmp_path / "blobs" / moved
+    (tmp_path / "elsewhere").mkdir()
+    blob.symlink_to(blob.rename(tmp_path / "elsewhere" / moved))
+    with pytest.raises(popart.popart_exception, match="outside the model's folder"):
+        popart.Builder(path)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -183,6 +253,14 @@ def test_tidying_spares_a_save_that_is_going_on(tmp_path):
         with atomic.replacing(path) as quick:
             quick.write(b"quick")
     assert contents(tmp_path) == {"saved": b"slow"}
+
+
+def test_the_contents_and_then_the_name_reach_the_disk(tmp_path, monkeypatch):
+    path, synced = tmp_path / "saved", []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    with atomic.replacing(path) as file:
+        file.write(b"new")
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 
 def test_saving_to_a_pipe_does_not_replace_it(training, model_for, tmp_path):

@@ -3,7 +3,7 @@
 from abele.onnx import ops
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Mode
-from abele.onnx.files import external_path, load_model, model_folder
+from abele.onnx.files import external_path, external_path_of, is_borrowed, load_model, model_folder
 from abele.onnx.inference import Inference
 from abele.onnx.interpreter import Interpreter
 from abele.onnx.registry import Op
@@ -26,7 +26,9 @@ __all__ = [
     "Op",
     "TensorType",
     "external_path",
+    "external_path_of",
     "from_numpy",
+    "is_borrowed",
     "load_model",
     "model_folder",
     "onnx_dtype",

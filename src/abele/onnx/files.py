@@ -61,6 +61,32 @@ def external_path(location: str, folder: Path | None) -> Path:
     )
 
 
+def external_path_of(location: str, model_file: Source) -> Path:
+    """As `external_path`, for a model file that may be a link, as in Hugging Face's cache.
+
+    Its data may then be a link too, into the folder that really holds the model: opening the model
+    there would reach the same files. The link is returned, for `is_borrowed` to recognise.
+    """
+    model, folder = _path(model_file), model_folder(model_file)
+    if model is not None and folder is not None:
+        link = folder / location
+        if (
+            os.path.isfile(link)
+            and is_borrowed(link)
+            and link.parent.resolve().is_relative_to(folder.resolve())
+            and link.resolve().is_relative_to(model.resolve().parent)
+            and not link.resolve().is_relative_to(folder.resolve())
+        ):
+            return link
+    return external_path(location, folder)
+
+
+def is_borrowed(location: str | Path) -> bool:
+    """Whether external data is a link into another folder, whose files must not be rewritten."""
+    link = Path(location)
+    return link.is_symlink() and not link.resolve().is_relative_to(link.parent.resolve())
+
+
 def read_external(proto: TensorProto, size: int, folder: Path | None) -> bytes:
     """The `size` bytes of a tensor that is stored outside the model."""
     entries = {entry.key: entry.value for entry in proto.external_data}
