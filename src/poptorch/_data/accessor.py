@@ -84,8 +84,7 @@ class AsynchronousDataAccessor:
             if message.parcel is None:
                 self._finished = message.epoch == self._epoch
                 continue
-            item = self._worker.unpack(message.parcel)
-            self._worker.announce(self._epoch)
+            item = self._worker.unpack(message.parcel, self._epoch)
             if message.epoch == self._epoch:
                 return list(item) if type(item) is tuple else item
         raise StopIteration

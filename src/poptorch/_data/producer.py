@@ -24,6 +24,7 @@ import torch
 from poptorch._data.ring import Parcel, Ring
 
 GRACE_SECONDS = 3.0
+_WORKER_DIED = "A DataLoader worker exited unexpectedly. It was killed or out of memory."
 
 
 class Message(NamedTuple):
@@ -55,11 +56,24 @@ def produce(source: Iterable[Any], ring: Ring, connection: Connection, plan: Pla
         finally:
             # Torch's handler raises when a worker dies, which could cut the report below short.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    except Exception:
+    except Exception as error:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # In case it raised just above.
-        producer.send(Message(-1, failure=traceback.format_exc()))
+        cause = _WORKER_DIED if _lost_a_worker(error) else ""
+        producer.send(Message(-1, failure=traceback.format_exc() + cause))
     # Items sent before the failure can be read only while this process lives.
     producer.wait_until(lambda: False)
+
+
+def _lost_a_worker(error: Exception) -> bool:
+    """Whether `error` came of fetching a tensor's memory from a worker that has gone.
+
+    Torch reports the death itself only if the system has already noted it.
+    """
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    broken = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return broken and "multiprocessing.resource_sharer" in modules
 
 
 class _Producer:

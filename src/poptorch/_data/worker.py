@@ -50,6 +50,8 @@ class Worker:
         self._data_buffers = Ring(context.RawArray(ctypes.c_bool, slots))
         self._connection, far_end = context.Pipe()
         self._failure: str | None = None
+        self._reading = False
+        """Whether a message is on its way in. An exception from a signal handler leaves it set."""
         with far_end, _sharing(strategy) as sharing:
             # The process shuffles as this one would have. The draw makes the next loader differ.
             state = torch.get_rng_state().numpy().tobytes()
@@ -70,6 +72,8 @@ class Worker:
 
     def receive(self) -> Message:
         """The next item or end of an epoch. Once the process has failed, this always raises."""
+        if self._reading:
+            self.stop("The loader was interrupted in the middle of an item. Make a new one.")
         self.raise_if_failed()
         message = self._next_message()
         if message.failure:
@@ -77,13 +81,16 @@ class Worker:
             self.raise_if_failed()
         return message
 
-    def unpack(self, parcel: Parcel) -> Any:
-        """The item in `parcel`. The process learns of the free slot at the next `announce`."""
+    def unpack(self, parcel: Parcel, epoch: int) -> Any:
+        """The item in `parcel`. The process learns of the free slot, and of the `epoch`."""
         try:
-            return self._data_buffers.take(parcel)
+            item = self._data_buffers.take(parcel)
         except BaseException as error:
             self.stop(f"An item from the loading process could not be read: {error!r}")
             raise
+        self.announce(epoch)
+        self._reading = False
+        return item
 
     def raise_if_failed(self) -> None:
         """Raise `Error` if the process has been stopped, for whatever reason."""
@@ -108,11 +115,9 @@ class Worker:
         return Message(-1, failure=f"The data loading process ended with exit code {code}. {cause}")
 
     def _read(self) -> Message:
-        try:
-            message: Message = self._connection.recv()
-        except KeyboardInterrupt:
-            self.stop("The loader was interrupted in the middle of an item. Make a new one.")
-            raise
+        self._reading = True
+        message: Message = self._connection.recv()
+        self._reading = message.parcel is not None
         if message.failure:
             return message._replace(failure=f"The data loading process failed:\n{message.failure}")
         return message

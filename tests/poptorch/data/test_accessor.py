@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -97,11 +98,41 @@ def test_failing_to_fetch_the_first_item_fails_the_constructor(dataset, cause):
 @pytest.mark.parametrize("kill", [False, True])
 def test_a_worker_that_raises_or_dies_is_an_error_and_never_a_short_epoch(workers, kill):
     data = accessor(torch.utils.data.DataLoader(Numbers(20, 15, kill), num_workers=workers))
-    # A worker's death shows as whichever comes first: its status, or its broken connection.
-    death = r"code -9|Killed|exited|Connection\w+Error|EOFError"
+    death = r"DataLoader worker.* (is killed|exited unexpectedly)" if workers else "code -9"
     for _ in range(2):
         with pytest.raises(poptorch.Error, match=death if kill else "sample 15"):
             list(data)
+
+
+def sent_by_a_dead_worker():
+    """Reads a batch as torch's loader does just before it learns that the sender has died."""
+    yield 0
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.Process(target=lambda: theirs.send(torch.ones(1)) or theirs.recv())
+    worker.start()
+    ours.poll(None)
+    worker.kill()
+    worker.join()
+    yield ours.recv()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shares tensors by descriptor.")
+def test_a_workers_broken_connection_is_reported_as_its_death():
+    with pytest.raises(poptorch.Error, match="DataLoader worker exited unexpectedly"):
+        list(accessor(sent_by_a_dead_worker()))
+
+
+def test_an_item_lost_to_a_signal_is_an_error_and_never_a_hang(monkeypatch):
+    def interrupted(*_):
+        raise TimeoutError
+
+    items = iter(data := accessor(Stream(9)))
+    next(items)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(data._worker, "unpack", interrupted)
+        next(items)
+    with pytest.raises(poptorch.Error, match="interrupted in the middle of an item"):
+        list(data)
 
 
 def test_an_asynchronous_loader_is_not_wrapped_again():
