@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from abele.errors import CompilerError
 
@@ -23,6 +23,13 @@ TIME_LIMIT = 600.0
 
 _CURE = "Install g++ or clang++, or name one in CXX, or set ABELE_BACKEND=replay to run without."
 _POLL = 0.01
+
+# A loader's worker that was forked while a process starts would hold the pipe on which `Popen`
+# waits for the start to be over, and so stall the build for as long as it lived.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 @cache
@@ -103,14 +110,12 @@ def _process_group(folder: Path) -> Iterator[Callable[[Sequence[str | Path]], _J
     with ExitStack() as stack:
         # The leader kills the group when its input closes, as it does however Python ends.
         watch = ["/bin/sh", "-c", "read _; kill -KILL 0"]
-        leader = stack.enter_context(
-            subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0)
-        )
+        leader = stack.enter_context(_spawn(watch, stdin=subprocess.PIPE, process_group=0))
 
         def start(command: Sequence[str | Path]) -> _Job:
             log = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             try:
-                process = subprocess.Popen(
+                process = _spawn(
                     command,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -127,6 +132,11 @@ def _process_group(folder: Path) -> Iterator[Callable[[Sequence[str | Path]], _J
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(leader.pid, signal.SIGKILL)
+
+
+def _spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen:
+    with _starting:
+        return subprocess.Popen(command, **options)
 
 
 def _error(name: str, what: str, output: str = "") -> CompilerError:
