@@ -16,6 +16,8 @@ from workloads import WORKLOADS, Encoder, Workload
 
 import poptorch
 
+SHORT, SHORT_RUNS = 10.0, 5
+
 
 def in_new_process(function: Callable[..., Any], backend: str, cache: str, *args: Any) -> Any:
     os.environ.update(ABELE_BACKEND=backend, ABELE_CACHE_DIR=cache)
@@ -89,19 +91,37 @@ def report_warm_start(name: str) -> None:
     print(f"\n{name} is on native code after {first:.1f} s, or {second:.1f} s with a warm cache.")
 
 
-def report_auto(name: str, lengths: list[float]) -> None:
-    """One run of each setting serves every length, since a shorter run is the start of a longer."""
-    others = [
-        cold(call_ends, backend, name, 10**9, max(lengths)) for backend in ("replay", "native")
-    ]
+def auto_races(name: str, lengths: list[float]) -> list[tuple[float, float]]:
+    """For each length, the seconds of the better of replay and native, and those of auto.
+
+    One run of each setting serves every length, since a shorter run is the start of a longer.
+    Replay runs only until native has overtaken it.
+    """
+    native = cold(call_ends, "native", name, 10**9, max(lengths))
+    others = native, cold(call_ends, "replay", name, 10**9, min(max(lengths), 3 * native[0]))
     counts = [
         max(1, *(sum(end <= length for end in ends) for ends in others)) for length in lengths
     ]
     auto = cold(call_ends, "auto", name, max(counts), 10 * max(lengths))
-    rows = [["Calls", "The better of replay and native", "auto", "Ratio"]]
-    for count in counts:
-        best, ours = min(ends[count - 1] for ends in others if len(ends) >= count), auto[count - 1]
-        rows.append([str(count), f"{best:.1f}", f"{ours:.1f}", f"{ours / best:.2f}"])
+    return [
+        (min(ends[count - 1] for ends in others if len(ends) >= count), auto[count - 1])
+        for count in counts
+    ]
+
+
+def report_auto(name: str, lengths: list[float]) -> None:
+    """Short runs are noisy, so each is the median of several."""
+    races = {
+        length: [race] for length, race in zip(lengths, auto_races(name, lengths), strict=True)
+    }
+    short = [length for length in lengths if length <= SHORT]
+    for _ in range(SHORT_RUNS - 1 if short else 0):
+        for length, race in zip(short, auto_races(name, short), strict=True):
+            races[length].append(race)
+    rows = [["The better of replay and native", "auto", "Ratio"]]
+    for pairs in races.values():
+        best, ours = sorted(pairs, key=lambda pair: pair[1] / pair[0])[len(pairs) // 2]
+        rows.append([f"{best:.1f}", f"{ours:.1f}", f"{ours / best:.2f}"])
     print_table(f"Seconds to train {name} with an empty cache", rows)
 
 

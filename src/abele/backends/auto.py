@@ -26,10 +26,14 @@ from abele.runtime.frame import Frame
 aten = torch.ops.aten
 logger = logging.getLogger("abele")
 
-WORTH_COMPILING = 1.5
-"""Seconds of replay after which compilation starts. Any sooner would slow the first call."""
+WORTH_COMPILING = 1.0
+"""Seconds of replay after which compilation starts. Any sooner would slow short runs."""
 WORTH_WAITING = 3.0
 """Estimated seconds of replay after which a reproducible run waits for native code."""
+_FEW_CORES = 4
+"""On so few, replay's spinning threads starve the compiler, so the two take turns instead."""
+_BUILD_TURN, _LONGEST_TURN = 4.0, 2.0
+"""The build's turn, as a multiple of the iteration before it, and in seconds at most."""
 
 _builds: weakref.WeakSet[Build] = weakref.WeakSet()
 _warned: set[str] = set()
@@ -98,7 +102,8 @@ class Chooser:
         self._replay: Replay | None = None
         self._code: tuple[native.Source, Path] | None = None
         self._cost = _estimated_seconds(program) if self.mode == "auto" else 0.0
-        self._estimated = self._measured = 0.0
+        self._estimated = self._measured = self._latest = 0.0
+        self._familiar = self.mode == "auto" and native.probably_cached(program)
 
     @property
     def backend(self) -> str:
@@ -155,7 +160,9 @@ class Chooser:
     def replayed(self, seconds: float) -> None:
         """Note that one more iteration has been replayed."""
         self._estimated += self._cost
-        self._measured += seconds
+        if self._latest:  # The first is slow for reasons that compiling would not cure.
+            self._measured += seconds
+        self._latest = seconds
 
     def close(self) -> None:
         if self.build is not None:
@@ -170,9 +177,13 @@ class Chooser:
     def _consider_switching(self) -> None:
         counted = self.reproducible or torch.are_deterministic_algorithms_enabled()
         if self._code is None:
-            if (self._estimated if counted else self._measured) < WORTH_COMPILING:
+            spent = self._estimated if counted else self._measured
+            if spent < WORTH_COMPILING and (counted or not self._familiar):
                 return
-            if self._started().is_alive() and not counted:
+            build = self._started()
+            if build.is_alive() and native.cores() <= _FEW_CORES:
+                build.join(min(_BUILD_TURN * self._latest, _LONGEST_TURN))
+            if build.is_alive() and not counted:
                 return
         if counted and self._estimated < WORTH_WAITING:
             return

@@ -69,6 +69,17 @@ def test_a_long_run_moves_to_native_code_and_is_not_recompiled_for_a_new_rate(im
     assert torch.equal(trainer.model.layers[0].weight, before)
 
 
+def test_a_program_that_was_built_before_is_looked_up_at_once(monkeypatch):
+    native.build(native.generate(trainer_for()[1].step.program))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(auto, "WORTH_COMPILING", 1e9)
+    trainer, session, batch = trainer_for()
+    trainer(batch)
+    session.chooser.build.join()
+    trainer(batch)
+    assert session.backend == "native"
+
+
 def test_a_seeded_run_switches_at_one_update_whatever_the_cache_holds(impatient, monkeypatch):
     def history():
         trainer, session, batch = trainer_for(seeded=True)

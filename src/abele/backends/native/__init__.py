@@ -4,10 +4,10 @@ source = generate(program)
 executable = NativeExecutable(source, cached(source) or build(source), frame)
 """
 
-from abele.backends.native.compilation import build, cached, program_key
+from abele.backends.native.compilation import build, cached, probably_cached, program_key
 from abele.backends.native.executable import NativeExecutable, Timing
 from abele.backends.native.source import Source, generate
-from abele.backends.native.toolchain import host_fingerprint
+from abele.backends.native.toolchain import cores, host_fingerprint
 
 __all__ = [
     "NativeExecutable",
@@ -15,7 +15,9 @@ __all__ = [
     "Timing",
     "build",
     "cached",
+    "cores",
     "generate",
     "host_fingerprint",
+    "probably_cached",
     "program_key",
 ]

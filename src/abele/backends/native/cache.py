@@ -21,7 +21,7 @@ from abele.errors import AbeleError
 SIZE_LIMIT = 512 << 20
 """The bytes beyond which the entries that were used longest ago are removed."""
 
-_ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|o)|partial-\w+")
+_ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(so|o|seen)|partial-\w+")
 _IN_USE = 60
 """The seconds for which an entry that was just used is safe from removal."""
 

@@ -10,6 +10,7 @@ from abele.backends.native import cache, toolchain
 from abele.backends.native.kernels import library
 from abele.backends.native.source import Source
 from abele.errors import CompilerError
+from abele.program import Program
 
 _INCLUDE = Path(__file__).parent / "include"
 
@@ -20,11 +21,17 @@ _PROGRAM_FLAGS = (
     "-ffp-contract=off",
 )
 _COMMON_FLAGS = ("-pipe", "-fvisibility=hidden", "-fno-stack-protector")
+_MOST_FILES = 8
 
 
 def cached(source: Source) -> Path | None:
     """The library for `source`, if it has been built. This needs no compiler."""
     return cache.find(program_key(source))
+
+
+def probably_cached(program: Program) -> bool:
+    """Whether a program with the same outline has been built. This generates no code."""
+    return cache.find(_outline_key(program)) is not None
 
 
 def build(source: Source, cancel: threading.Event | None = None) -> Path:
@@ -33,7 +40,10 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
         return path
     try:
         with tempfile.TemporaryDirectory(prefix="abele-") as name:
-            return cache.keep(program_key(source), _compile(source, Path(name), cancel))
+            path = cache.keep(program_key(source), _compile(source, Path(name), cancel))
+            (mark := Path(name, "outline.seen")).touch()
+            cache.keep(_outline_key(source.program), mark)
+            return path
     except OSError as error:
         raise CompilerError(
             f"The compiled program could not be written: {error}. "
@@ -42,10 +52,12 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
 
 
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
-    program, result = folder / "program.cpp", folder / "program.so"
-    program.write_text(source.code)
-    objects = [program.with_suffix(".o")]
-    jobs = [_compiling(program, objects[0], _PROGRAM_FLAGS)]
+    result, objects, jobs = folder / "program.so", [], []
+    for number, text in enumerate(source.files(min(toolchain.cores(), _MOST_FILES))):
+        file = folder / f"program{number}.cpp"
+        file.write_text(text)
+        objects.append(file.with_suffix(".o"))
+        jobs.append(_compiling(file, objects[-1], _PROGRAM_FLAGS))
     missing: dict[int, tuple[str, Path]] = {}
     for part in _parts(source):
         key, target = _key(_read(part), *toolchain.compiler()), folder / f"{part.stem}.o"
@@ -80,6 +92,10 @@ def _parts(source: Source) -> list[Path]:
 def program_key(source: Source) -> str:
     """Equal wherever `source` would be built into an equivalent library."""
     return _key(source.code, *map(_read, _parts(source)))
+
+
+def _outline_key(program: Program) -> str:
+    return _key(repr(program.slots), *(str(len(each.graph.nodes)) for each in program.segments))
 
 
 def _key(*texts: str) -> str:

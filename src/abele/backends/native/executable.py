@@ -14,7 +14,7 @@ from abele.backends import Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.kernels.library import THREAD_SCRATCH
 from abele.backends.native.lanes import Lanes
-from abele.backends.native.loading import Library, openmp, pages
+from abele.backends.native.loading import Library, openmp, pages, return_freed_memory
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import ARENA, Flag, Source, Step
 from abele.backends.native.tasks import Check, Fallback
@@ -211,6 +211,8 @@ class NativeExecutable:
         return threads
 
     def _run_prologues(self) -> None:
+        if self._version is None:
+            return_freed_memory()
         version = self._frame.version
         for begin, span in zip(self._begins, self._source.spans, strict=True):
             if span.begin < begin:

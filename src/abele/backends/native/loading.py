@@ -56,6 +56,12 @@ def openmp() -> tuple[int, ...]:
     return ()
 
 
+def return_freed_memory() -> None:
+    """Give the system what capture and replay freed. Glibc keeps it, and no arena can reuse it."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def pages(size: int) -> Tensor:
     """`size` bytes that take no memory until they are touched, in huge pages if they fill one."""
     huge = size >= _HUGE_PAGE // 2

@@ -23,6 +23,11 @@ from abele.program import Phase, Program, Role
 ARENA = -1
 """In place of a slot's number."""
 
+_OPENING = '#include "elements.h"\n#include "kernels.h"\n#include "runtime.h"\n\nnamespace abele {'
+_SIGNATURE = "(const Team& team, char* const* a)"
+_LEAST_FILE = 10_000
+"""The characters of code that repay starting another compiler."""
+
 
 class Flag(IntFlag):
     """How a step is run. runtime.cpp has the same values."""
@@ -79,20 +84,22 @@ class Source:
 
     @cached_property
     def code(self) -> str:
-        signature = "(const Team& team, char* const* a)"
-        functions = [f"void k{n}{signature} {{\n{body}\n}}" for body, n in self.functions.items()]
-        names = "".join(f"k{number}, " for number in self.functions.values())
-        return "\n\n".join(
-            [
-                '#include "elements.h"\n#include "kernels.h"\n#include "runtime.h"',
-                "namespace abele {\nnamespace {",
-                *functions,
-                "}  // namespace",
-                f"const Function kFunctions[] = {{{names}nullptr}};",
-                f'const char kDigest[] = "{self.digest}";',
-                "}  // namespace abele\n",
-            ]
-        )
+        return self.files(1)[0]
+
+    def files(self, most: int) -> list[str]:
+        """The code as up to `most` files of about one length, which can be compiled at once."""
+        count = max(1, min(most, sum(map(len, self.functions)) // _LEAST_FILE))
+        files: list[list[str]] = [[] for _ in range(count)]
+        for body, number in self.functions.items():
+            shortest = min(files, key=lambda parts: sum(map(len, parts)))
+            shortest.append(f"void k{number}{_SIGNATURE} {{\n{body}\n}}")
+        names = [f"k{number}" for number in self.functions.values()]
+        files[0] += [
+            "\n".join(f"void {name}{_SIGNATURE};" for name in names),
+            f"const Function kFunctions[] = {{{', '.join([*names, 'nullptr'])}}};",
+            f'const char kDigest[] = "{self.digest}";',
+        ]
+        return ["\n\n".join([_OPENING, *parts, "}  // namespace abele\n"]) for parts in files]
 
 
 def generate(program: Program) -> Source:
@@ -202,5 +209,5 @@ def _add_steps(source: Source, plan: _Plan) -> None:
         number = source.functions.setdefault(function.body, len(source.functions))
         source.steps.append(Step(number, flags, arguments, name, scope, None, kernel.load, stage))
         if isinstance(head, Call):
-            source.library_calls.add(head.function)
+            source.library_calls.update((head.function, *head.extras))
     source.spans.append(Span(begin, begin + plan.main, len(source.steps)))

@@ -45,6 +45,8 @@ class Call:
     work: int
     """Roughly how many multiply-adds it takes as long as."""
     matrix: Matrix | None = None
+    extras: Sequence[str] = ()
+    """Other parts of the library that it needs for these arguments."""
     origin: Origin = NO_ORIGIN
 
     @cached_property

@@ -43,6 +43,13 @@ def host_fingerprint() -> str:
     return f"{platform.system()}-{platform.machine()}-{digest[:16]}".lower()
 
 
+def cores() -> int:
+    """How many cores this process, and so the compiler, may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def target_flags() -> tuple[str, ...]:
     return ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
 

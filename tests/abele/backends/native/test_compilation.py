@@ -77,6 +77,14 @@ def test_a_warm_cache_needs_no_compiler_and_a_damaged_entry_is_rebuilt(source, m
     assert native.build(source).read_bytes() == whole
 
 
+def test_code_in_several_files_has_each_function_once(source, monkeypatch):
+    monkeypatch.setattr("abele.backends.native.source._LEAST_FILE", 1)
+    files = source.files(3)
+    assert len(files) == 3
+    assert all(sum(f"{{\n{body}\n}}" in file for file in files) == 1 for body in source.functions)
+    assert native.build(source).exists()
+
+
 def test_the_cache_is_private(folder, built):
     assert cache.keep(KEY, built).stat().st_mode & 0o077 == folder.stat().st_mode & 0o077 == 0
     folder.chmod(0o777)

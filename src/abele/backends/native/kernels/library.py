@@ -15,17 +15,20 @@ THREAD_SCRATCH = 1 << 19
 MAX_TAPS = 1024
 """The most positions that a convolution's kernel may have."""
 
+DEPTHWISE = "depthwise"
+"""Counts as a kernel that a program calls, if a convolution has a group for each channel."""
+
 _GEMM = ("tile", "pack", "gemm")
-_CONV = (*_GEMM, "tile_lanewise")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
     "round_in_pairs": (*_GEMM, "bfloat16"),
     "gemm_of_pairs": (*_GEMM, "bfloat16"),
-    "conv_forward": (*_CONV, "conv"),
-    "conv_pack": (*_CONV, "conv"),
-    "conv_input_grad": (*_CONV, "conv"),
-    "conv_weight_grad": (*_CONV, "conv_weight_grad"),
+    "conv_forward": (*_GEMM, "conv"),
+    "conv_pack": (*_GEMM, "conv"),
+    "conv_input_grad": (*_GEMM, "conv"),
+    "conv_weight_grad": (*_GEMM, "conv_weight_grad"),
+    DEPTHWISE: ("tile_lanewise",),
     "winograd": (*_GEMM, "winograd"),
     "winograd_pack": (*_GEMM, "winograd"),
     "winograd_weight_grad": (*_GEMM, "winograd"),

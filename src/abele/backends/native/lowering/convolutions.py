@@ -40,6 +40,7 @@ class _Convolution:
         self.shape = [x[0], x[1], y[1], groups, *[[1, 1, 1, 1, 0, 1], *spatial][-2:]]
         self.order = [0, *range(2, len(x)), 1]
         self.work = prod(y) * max(prod(weight.shape[1:]), 32)
+        self.extras = [library.DEPTHWISE] * (groups == x[1] == y[1])
         stride, padding, dilation = sliding
         self.suits_winograd = (
             weight.shape[2:] == (3, 3) and {groups, *stride, *dilation} == {1} and max(padding) <= 2
@@ -81,7 +82,7 @@ class _Convolution:
         target = writing(result)
         arguments = [shape, *images, target, scratch(builder, shared)]
         matrix = Matrix(target.buffer, size[0], prod(size[1:]), True)
-        builder.add(Call(function, arguments, self.work, matrix))
+        builder.add(Call(function, arguments, self.work, matrix, self.extras))
         return result
 
     def _tile(self, result: Sequence[int], packed_once: bool) -> int:
@@ -110,7 +111,7 @@ class _Convolution:
             target,
         ]
         matrix = Matrix(target.buffer, result.size // size[1], size[1], False)
-        builder.add(Call(function, arguments, self.work, matrix))
+        builder.add(Call(function, arguments, self.work, matrix, self.extras))
         return result
 
 

@@ -40,7 +40,8 @@ class Kernels:
             return target
 
         harness = Path(__file__).with_name("harness.cpp")
-        sources = [harness, *library.sources(re.findall(r"\nKERNEL\((\w+)", harness.read_text()))]
+        names = re.findall(r"\nKERNEL\((\w+)", harness.read_text())
+        sources = [harness, *library.sources([*names, library.DEPTHWISE])]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(build, sources))
         subprocess.run([*command, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
