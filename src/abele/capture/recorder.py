@@ -1,6 +1,5 @@
 """Runs torch code on tensors that hold no data, and writes down the operators that it calls."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -15,6 +14,7 @@ from abele.capture import mutation, shapes
 from abele.capture.canonical import CANONICAL
 from abele.capture.origin import Origins
 from abele.capture.tape import Level, Tape
+from abele.capture.traced import Traced, made_active, outlived
 from abele.capture.views import View
 from abele.errors import CaptureError
 from abele.graph import Rules, add_input, declare_effect, map_tensors, stand_in, tensors_of, value
@@ -24,83 +24,6 @@ aten = torch.ops.aten
 
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_thread = threading.local()
-
-
-class Traced(Tensor):
-    """A tensor during capture: it has a shape, strides and a dtype, but no values."""
-
-    view_record: View
-    tape: Tape
-    level: Level
-    __torch_function__ = torch_private.disabled_torch_function
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return func(*map_tensors(_outlived, args), **map_tensors(_outlived, kwargs or {}))
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"tensor(<unavailable>, size={tuple(self.shape)}, dtype={self.dtype})"
-
-    def __format__(self, format_spec: str) -> str:
-        return repr(self)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone() if active() else self
-
-    def __reduce_ex__(self, proto: Any) -> Any:
-        # One that forward left in an attribute must not stop the module from being saved.
-        return stand_in(tuple(self.view_record.layout.shape), self.dtype).__reduce_ex__(proto)
-
-    @property
-    def changed(self) -> bool:
-        """Whether this tensor, or one that shares its memory, has been changed in place."""
-        return self.view_record.root.changes > 0
-
-    def tolist(self) -> Any:
-        return self._data(".tolist()").tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._data(".numpy()").numpy()
-
-    def _data(self, reader: str) -> Tensor:
-        recorder = active()
-        return _outlived(self) if recorder is None else recorder.data_of(self, reader)
-
-
-Traced.__name__ = "Tensor"  # So that torch's messages about arguments read as in eager mode.
-
-
-def active() -> "Recorder | None":
-    """The recorder of the capture that this thread is in, if any."""
-    return getattr(_thread, "recorder", None)
-
-
-def current() -> "Recorder":
-    recorder = active()
-    if recorder is None:
-        raise _left_over()
-    return recorder
-
-
-def _outlived(tensor: Tensor) -> Tensor:
-    """The values of a tensor that a cache has kept from an earlier capture, if it is a constant."""
-    if not isinstance(tensor, Traced):
-        return tensor
-    tape = tensor.tape
-    if tensor.level in tape.levels and tape.is_static(node := tensor.view_record.read(tape)):
-        values: Tensor = tape.evaluate(node)
-        return values
-    raise _left_over()
-
-
-def _left_over() -> CaptureError:
-    return CaptureError(
-        "This tensor was made while a model was being compiled, and holds no values. "
-        "Return it from forward, or copy it into a buffer, to see what it holds at run time."
-    )
 
 
 class Recorder(torch_private.DispatchMode):
@@ -116,12 +39,13 @@ class Recorder(torch_private.DispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator["Recorder"]:
-        outer, _thread.recorder = active(), self
-        try:
-            with torch.inference_mode(False), torch_private.replaying_views(True), self:
-                yield self
-        finally:
-            _thread.recorder = outer
+        with (
+            made_active(self),
+            torch.inference_mode(False),
+            torch_private.replaying_views(True),
+            self,
+        ):
+            yield self
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -132,12 +56,8 @@ class Recorder(torch_private.DispatchMode):
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Run the user's code as if no capture were going on."""
-        _thread.recorder = None
-        try:
-            with torch_private.without_dispatch_modes():
-                yield
-        finally:
-            _thread.recorder = self
+        with made_active(None), torch_private.without_dispatch_modes():
+            yield
 
     @contextmanager
     def applying(self, rules: Rules) -> Iterator[None]:
@@ -365,7 +285,7 @@ class Recorder(torch_private.DispatchMode):
         if isinstance(tensor, Traced) and tensor.tape is self.tape:
             return tensor
         if id(tensor) not in self._lifted:
-            values = _outlived(tensor)
+            values = outlived(tensor)
             layout = torch.empty_like(values, device="meta", requires_grad=False)
             with self.tape.writing(self.tape.levels[:1]):
                 self.substitute(tensor, self._wrap(View(layout, self.tape.constant(values))))

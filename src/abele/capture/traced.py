@@ -1,0 +1,104 @@
+"""The tensors that a capture hands to the model, and the recorder that each thread is in."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from abele import torch_private
+from abele.capture.tape import Level, Tape
+from abele.capture.views import View
+from abele.errors import CaptureError
+from abele.graph import map_tensors, stand_in
+
+if TYPE_CHECKING:
+    from abele.capture.recorder import Recorder
+
+_thread = threading.local()
+
+
+class Traced(Tensor):
+    """A tensor during capture: it has a shape, strides and a dtype, but no values."""
+
+    view_record: View
+    tape: Tape
+    level: Level
+    __torch_function__ = torch_private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return func(*map_tensors(outlived, args), **map_tensors(outlived, kwargs or {}))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"tensor(<unavailable>, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone() if active() else self
+
+    def __reduce_ex__(self, proto: Any) -> Any:
+        # One that forward left in an attribute must not stop the module from being saved.
+        return stand_in(tuple(self.view_record.layout.shape), self.dtype).__reduce_ex__(proto)
+
+    @property
+    def changed(self) -> bool:
+        """Whether this tensor, or one that shares its memory, has been changed in place."""
+        return self.view_record.root.changes > 0
+
+    def tolist(self) -> Any:
+        return self._data(".tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._data(".numpy()").numpy()
+
+    def _data(self, reader: str) -> Tensor:
+        recorder = active()
+        return outlived(self) if recorder is None else recorder.data_of(self, reader)
+
+
+Traced.__name__ = "Tensor"  # So that torch's messages about arguments read as in eager mode.
+
+
+def active() -> "Recorder | None":
+    """The recorder of the capture that this thread is in, if any."""
+    return getattr(_thread, "recorder", None)
+
+
+def current() -> "Recorder":
+    recorder = active()
+    if recorder is None:
+        raise _left_over()
+    return recorder
+
+
+@contextmanager
+def made_active(recorder: "Recorder | None") -> Iterator[None]:
+    outer, _thread.recorder = active(), recorder
+    try:
+        yield
+    finally:
+        _thread.recorder = outer
+
+
+def outlived(tensor: Tensor) -> Tensor:
+    """The values of a tensor that a cache has kept from an earlier capture, if it is a constant."""
+    if not isinstance(tensor, Traced):
+        return tensor
+    tape = tensor.tape
+    if tensor.level in tape.levels and tape.is_static(node := tensor.view_record.read(tape)):
+        values: Tensor = tape.evaluate(node)
+        return values
+    raise _left_over()
+
+
+def _left_over() -> CaptureError:
+    return CaptureError(
+        "This tensor was made while a model was being compiled, and holds no values. "
+        "Return it from forward, or copy it into a buffer, to see what it holds at run time."
+    )
