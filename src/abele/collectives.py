@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from abele.capture import current
 from abele.context import step_context
 from abele.errors import CaptureError
+from abele.gradients import with_gradient
 from abele.layout import Layout
 from abele.passes.exchanges import Collective, Combine, GradientSum, JobSum
 
@@ -26,25 +27,6 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "and": torch.logical_and,
     "or": torch.logical_or,
 }
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Any, backward: Any) -> Any:
-        ctx.gradient = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return ctx.gradient(grads[0]), None, None
-
-
-def with_gradient(
-    x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`forward(x)`, whose gradient with respect to `x` is `backward` of its own."""
-    result: Tensor = _WithGradient.apply(x, forward, backward)
-    return result
 
 
 def _layout() -> Layout:

@@ -66,6 +66,16 @@ def has_effect(node: fx.Node) -> bool:
     return target.effect if isinstance(target, Opaque) else target in _WITH_EFFECTS
 
 
+def is_pure(node: fx.Node, namespaces: Sequence[str] = ("aten", "abele")) -> bool:
+    """Whether `node` is an operator that may run at any time, and any number of times.
+
+    A user's operator is not, since it may not give the same result again.
+    """
+    target = node.target
+    known = isinstance(target, torch_private.Operator) and target.namespace in namespaces
+    return known and not has_effect(node)
+
+
 def value(node: fx.Node) -> Any:
     """A stand-in for the node's result (a tensor, or a sequence of them): shape and dtype only."""
     return node.meta["val"]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abele.collectives import with_gradient
+from abele.gradients import with_gradient
 from abele.graph import declare_effect
 from abele.ops import define
 

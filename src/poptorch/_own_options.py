@@ -3,7 +3,7 @@
 import torch
 
 from poptorch._errors import Error
-from poptorch._strategies import PipelinedExecution, ShardedExecution
+from poptorch._strategies import is_pipelined
 from poptorch.enums import MeanReductionStrategy, OutputMode
 from poptorch.options import Options
 
@@ -15,14 +15,10 @@ def own_options(options: Options | None, training: bool) -> Options:
     if not isinstance(options, Options):
         raise TypeError(f"options must be a poptorch.Options, but it is {options!r}.")
     if not training and options.Training.gradient_accumulation != 1:
-        strategy = options._execution_strategy
-        pipelined = isinstance(strategy, PipelinedExecution) and not isinstance(
-            strategy, ShardedExecution
-        )
         raise Error(
             "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its "
             "default value (1) when running a poptorch.inferenceModel()."
-            + pipelined
+            + is_pipelined(options._execution_strategy)
             * " Use poptorch.Options().deviceIterations to process a sufficient number of batches "
             "each run for pipelined execution instead."
         )

@@ -17,7 +17,7 @@ from abele.graph import ancestors
 from poptorch._attachment import uses_ipu_model
 from poptorch._errors import Error
 from poptorch._logging import logger
-from poptorch._strategies import PipelinedExecution, ShardedExecution
+from poptorch._strategies import is_pipelined
 from poptorch.enums import AutoStage, ConnectionType
 from poptorch.options import Options
 
@@ -38,9 +38,7 @@ class Placement:
         self._options = options
         self._strategy = options._execution_strategy
         self._training = training
-        self._pipelined = isinstance(self._strategy, PipelinedExecution) and not isinstance(
-            self._strategy, ShardedExecution
-        )
+        self._pipelined = is_pipelined(self._strategy)
         self._auto_ids = itertools.count()
         self._automatic_stages: dict[str, int] = {}
         self._ipus = [0]  # Each IPU in turn that the model moves to.
@@ -126,7 +124,7 @@ class Placement:
         needed = ancestors([recorder.node(tensor) for tensor in results])
         for node, block_id in self._outside.items():
             if node in needed and not recorder.tape.is_static(node):
-                origin = Origin(node.meta["scope"], node.meta["source"])
+                origin = Origin.of(node)
                 raise Error(
                     f"No active Block: an op{origin} comes after the end of block {block_id!r}. "
                     "Move it into a block, or open the block with Block.start()."

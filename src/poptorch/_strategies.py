@@ -193,6 +193,11 @@ class ParallelPhasedExecution(_PhasedExecution):
         return ipu
 
 
+def is_pipelined(strategy: ExecutionStrategy) -> bool:
+    """Whether its stages work on different micro-batches at once."""
+    return isinstance(strategy, PipelinedExecution) and not isinstance(strategy, ShardedExecution)
+
+
 def _spread(item: Any) -> Sequence[Any]:
     return item if isinstance(item, list | tuple) else [item]
 

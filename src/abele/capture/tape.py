@@ -15,12 +15,11 @@ from abele.graph import (
     add_input,
     add_node,
     compute,
-    has_effect,
+    is_pure,
     map_tensors,
     stand_in,
     value,
 )
-from abele.torch_private import Operator
 
 aten = torch.ops.aten
 
@@ -83,7 +82,7 @@ class Tape:
         val = map_tensors(lambda tensor: stand_in(tuple(tensor.shape), tensor.dtype), like)
         node = add_node(self.graph, target, args, options, val=val, **self.origin._asdict())
         node.meta["stretch"] = self.stretch
-        foldable = isinstance(target, Constant) or target is getitem or _is_pure_aten(node)
+        foldable = isinstance(target, Constant) or target is getitem or is_pure(node)
         if foldable and all(source in self._static for source in node.all_input_nodes):
             self._static.add(node)
         return node
@@ -113,9 +112,3 @@ class Tape:
                 self._values[last] = compute(last, self._values.__getitem__)
             pending.pop()
         return self._values[node]
-
-
-def _is_pure_aten(node: fx.Node) -> bool:
-    target = node.target
-    ours = isinstance(target, Operator) and target.namespace in ("aten", "abele")
-    return ours and not has_effect(node)

@@ -10,6 +10,7 @@ from torch import Tensor
 from abele import collectives
 from abele.custom_ops.op import Attributes, CustomOp, Examples, FunctionOp
 from abele.errors import CaptureError
+from abele.gradients import with_gradient
 
 _GRAPHCORE = "ai.graphcore"
 
@@ -52,8 +53,8 @@ def _all_gather(x: Tensor) -> Tensor:
 def _all_reduce_one_way(x: Tensor, backwards: int = 0) -> Tensor:
     """Sums over replicas in the forward pass, or with `backwards` in the backward pass."""
     if backwards:
-        return collectives.with_gradient(x, torch.clone, collectives.all_reduce)
-    return collectives.with_gradient(x, collectives.all_reduce, torch.clone)
+        return with_gradient(x, torch.clone, collectives.all_reduce)
+    return with_gradient(x, collectives.all_reduce, torch.clone)
 
 
 def _all_to_all(x: Tensor) -> Tensor:

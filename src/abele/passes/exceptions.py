@@ -1,7 +1,7 @@
 """Floating-point exceptions: a fault at the first operator that makes an infinity or a NaN."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abele import ops
 from abele.capture import current
+from abele.gradients import with_gradient
 from abele.graph import Rules, map_tensors, tensors_of
 from abele.torch_private import Operator, operator_name, schema
 
@@ -41,6 +42,19 @@ def trapping(weights: Mapping[str, Tensor]) -> Iterator[None]:
         yield
 
 
+def checked_finite(x: Tensor, sources: Sequence[Tensor], message: str) -> Tensor:
+    """`x`, after a fault if computing it from `sources`, in any way, overflowed or was invalid."""
+    check = partial(_checked, args=sources, pointwise=False, invalid=message, overflow=message)
+    return with_gradient(x, check, lambda grad: grad)
+
+
+def _checked(x: Tensor, args: Any, pointwise: bool, invalid: str, overflow: str) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    x = ops.guard(x, _anywhere(torch.isnan, args, pointwise) | ~x.isnan(), invalid)
+    return ops.guard(x, _anywhere(torch.isinf, args, pointwise) | ~x.isinf(), overflow)
+
+
 def _checked_gradient(name: str, grad: Tensor) -> Tensor:
     message = f"Floating-point exception: the gradient of {name} is not finite."
     return ops.guard(grad, grad.isfinite(), message)
@@ -57,13 +71,13 @@ def _rules() -> Rules:
     }
 
 
-def _anywhere(test: Callable[[Tensor], Tensor], operator: Operator, args: Any) -> Tensor:
+def _anywhere(test: Callable[[Tensor], Tensor], args: Any, pointwise: bool) -> Tensor:
     """For each element of the result, whether `test` holds of an argument that it depends on."""
     special = [torch.tensor(x) for x in args if isinstance(x, float) and not math.isfinite(x)]
     found = torch.tensor(False)
     for x in (*tensors_of(args), *special):
         if x.is_floating_point():
-            found = found | (test(x) if torch.Tag.pointwise in operator.tags else test(x).any())
+            found = found | (test(x) if pointwise else test(x).any())
     return found
 
 
@@ -74,23 +88,18 @@ def _message(operator: Operator, event: str) -> str:
 
 def _checked_arithmetic(operator: Operator) -> Rule:
     def rule(*args: Any, **kwargs: Any) -> Any:
-        def checked(x: Tensor) -> Tensor:
-            if not x.is_floating_point():
-                return x
-            given_nan = _anywhere(torch.isnan, operator, args)
-            given_infinity = _anywhere(torch.isinf, operator, args)
-            x = ops.guard(x, given_nan | ~x.isnan(), _message(operator, "has no real result"))
-            overflow = _message(operator, "overflowed or divided by zero")
-            return ops.guard(x, given_infinity | ~x.isinf(), overflow)
-
-        return map_tensors(checked, operator(*args, **kwargs))
+        pointwise = torch.Tag.pointwise in operator.tags
+        invalid = _message(operator, "has no real result")
+        overflow = _message(operator, "overflowed or divided by zero")
+        result = operator(*args, **kwargs)
+        return map_tensors(lambda x: _checked(x, args, pointwise, invalid, overflow), result)
 
     return rule
 
 
 def _checked_comparison(operator: Operator) -> Rule:
     def rule(*args: Any) -> Tensor:
-        ordered = ~_anywhere(torch.isnan, operator, args)
+        ordered = ~_anywhere(torch.isnan, args, torch.Tag.pointwise in operator.tags)
         return ops.guard(operator(*args), ordered, _message(operator, "compared a NaN"))
 
     return rule

@@ -10,9 +10,8 @@ from operator import getitem
 from torch import fx
 
 from abele import ops
-from abele.graph import calls, has_effect
+from abele.graph import calls, is_pure
 from abele.passes.simplify import simplify
-from abele.torch_private import Operator
 
 
 def recompute(graph: fx.Graph) -> fx.Graph:
@@ -53,13 +52,8 @@ def _stretch(node: fx.Node) -> int:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    """Whether `node` may run twice. A user's operator may not give the same result again.
-
-    Nor is a guard repeated: no weight can be updated until the last guard has passed.
-    """
-    target = node.target
-    known = isinstance(target, Operator) and target.namespace in ("aten", "abele")
-    return known and target is not ops.guard and not has_effect(node)
+    # No weight can be updated until the last guard has passed, so a guard is not put off.
+    return is_pure(node) and node.target is not ops.guard
 
 
 def _take_sources(node: fx.Node, dropped: set[fx.Node]) -> list[fx.Node]:

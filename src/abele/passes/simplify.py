@@ -15,10 +15,10 @@ from abele.graph import (
     compute,
     frozen,
     has_effect,
+    is_pure,
     tensors_of,
     value,
 )
-from abele.torch_private import Operator
 
 aten = torch.ops.aten
 
@@ -75,8 +75,7 @@ def _can_fold(node: fx.Node) -> bool:
     target = node.target
     if isinstance(target, Constant):
         return True
-    pure = isinstance(target, Operator) and target.namespace == "aten" and not has_effect(node)
-    if not (pure or target is getitem or target is ops.guard):
+    if not (is_pure(node, ("aten",)) or target is getitem or target is ops.guard):
         return False
     return sum(tensor.numel() for tensor in tensors_of(value(node))) <= _LARGEST_FOLDED
 

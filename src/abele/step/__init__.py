@@ -1,6 +1,7 @@
 """Makes a model's step (forward, gradients, accumulation, update) into a program."""
 
 from abele.layout import Layout
+from abele.passes.exceptions import checked_finite
 from abele.step.assembly import Step, capture_step
 from abele.step.model import (
     Accumulated,
@@ -15,7 +16,7 @@ from abele.step.model import (
     Updated,
     Variable,
 )
-from abele.step.probes import Distribution, checked_finite, synthetic
+from abele.step.synthesis import Distribution, synthetic
 
 __all__ = [
     "Accumulated",
