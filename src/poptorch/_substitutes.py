@@ -3,7 +3,6 @@
 Each table maps a function to what is called in its place. NotImplemented passes the call on.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,13 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from abele import geometry, scattering, torch_private
+from abele import geometry, layers, scattering, torch_private
 from abele.capture import Traced, current
-from abele.collectives import with_gradient
 from abele.graph import Rules, map_tensors, rule_table
-from abele.ops import guard
 from abele.packing import PACKED
-from abele.passes.guards import checked
 from abele.recurrent import RECURRENT
 from abele.slicing import SCALAR_INDEXING
 from poptorch.options import Options
@@ -33,7 +29,7 @@ def substitutes(options: Options, training: bool) -> list[Rules]:
     """The tables to try in turn."""
     chosen: Rules = {}
     if options._Popart.options.get("groupNormStridedChannelGrouping"):
-        chosen[functional.group_norm] = _strided_group_norm
+        chosen[functional.group_norm] = layers.strided_group_norm
     if not training:
         chosen[functional.batch_norm] = _batch_norm_without_update
     return [chosen, _TORCH, RECURRENT, PACKED, SCALAR_INDEXING, _extensions()]
@@ -53,6 +49,8 @@ _TORCH[Tensor.ipu] = lambda x, *args, **kwargs: x  # type: ignore[attr-defined]
 _TORCH[torch_private.mask_is_left_aligned] = lambda *_: False
 _TORCH[Tensor.int] = Tensor.long
 _TORCH[Tensor.double] = Tensor.float
+_TORCH[functional.one_hot] = layers.one_hot
+_TORCH[functional.gaussian_nll_loss] = layers.gaussian_nll_loss
 for _name in ("tolist", "numpy", "__repr__", "__format__"):
     _TORCH[getattr(Tensor, _name)] = getattr(Traced, _name)
 
@@ -72,14 +70,6 @@ def _view_bits(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return x.int().view(dtype)
 
 
-@_substitute(functional.one_hot)
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
-    if num_classes < 0:
-        labels = current().data_of(tensor, "one_hot without num_classes")
-        num_classes = max(labels.flatten().tolist()) + 1
-    return (checked(tensor, num_classes).unsqueeze(-1) == torch.arange(num_classes)).long()
-
-
 @_substitute(torch.tensor_split, Tensor.tensor_split)
 def _tensor_split(input: Tensor, places: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(places, Tensor):
@@ -97,20 +87,6 @@ for _solver in (torch.lu_unpack, torch.lu_solve, torch.linalg.lu_solve, torch.li
     _TORCH[_solver] = partial(_with_pivots, _solver)
 
 
-@_substitute(functional.gaussian_nll_loss)
-def _gaussian_nll_loss(
-    input: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float, reduction: str
-) -> Any:
-    """Torch reads the variances to check them. A guard does that here."""
-    if not isinstance(var, Tensor):
-        return NotImplemented
-    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
-    message = f"A variance{current().origins.here()} is negative."
-    var = with_gradient(var, lambda x: guard(x, x >= 0, message).clamp(min=eps), lambda grad: grad)
-    loss = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
-    return {"none": loss, "mean": loss.mean(), "sum": loss.sum()}[reduction]
-
-
 @_substitute(functional.ctc_loss)
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
     # Torch writes a list of lengths straight into a tensor's memory.
@@ -121,19 +97,6 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any)
 def _batch_norm_without_update(input: Tensor, *statistics: Any, **options: Any) -> Tensor:
     mean, variance = map_tensors(torch.clone, statistics)
     return functional.batch_norm(input, mean, variance, **options)
-
-
-def _strided_group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Channel c is in group c mod `num_groups`."""
-    order = torch.arange(input.shape[1]).view(-1, num_groups).t().flatten()
-    weight, bias = map_tensors(lambda x: x[order], (weight, bias))
-    return functional.group_norm(input[:, order], num_groups, weight, bias, eps)[:, order.argsort()]
 
 
 def _scatter(
