@@ -58,7 +58,7 @@ for _name in ("tolist", "numpy", "__repr__", "__format__"):
 @_substitute(vars(Tensor.__base__)["data"].__set__)
 def _set_data(x: Tensor, new: Tensor) -> None:
     with torch.no_grad():
-        x.copy_(new)
+        current().rebind(x, new)
 
 
 @_substitute(Tensor.view)
@@ -75,6 +75,14 @@ def _tensor_split(input: Tensor, places: Any = None, *args: Any, **kwargs: Any) 
     if not isinstance(places, Tensor):
         return NotImplemented
     return input.tensor_split(current().data_of(places, "tensor_split").tolist(), *args, **kwargs)
+
+
+def _with_dense_gradient(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    return function(*args, **options | {"sparse": False})
+
+
+for _lookup in (functional.embedding, functional.embedding_bag):
+    _TORCH[_lookup] = partial(_with_dense_gradient, _lookup)
 
 
 def _with_pivots(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -154,6 +154,37 @@ def test_a_buffer_that_a_hook_changes_reaches_the_module(accumulation):
     assert model.total == 4 * 3
 
 
+class Quantized(nn.Linear):
+    """Uses rounded weights and activations, and trains the unrounded weights."""
+
+    def forward(self, x):
+        exact = self.weight.data
+        self.weight.data = (exact * 4).round() / 4
+        y = super().forward(x).exp()
+        y.data = y.data.round()
+        whole = torch.cat([y, y], 1)
+        part = whole[:, 1::2]
+        part.data = -part.data
+        self.weight.data = exact
+        return y * y, part * part, whole
+
+
+class Clipped(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.2, 0.2)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Quantized, Clipped])
+def test_assigning_to_data_leaves_earlier_aliases_alone(kind):
+    assert_trains_like_eager(kind(3, 3), torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_may_ask_for_sparse_gradients(kind):
+    assert_trains_like_eager(kind(5, 3, sparse=True), torch.tensor([[1, 2], [4, 1]]))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_torch_checkpoints_repeat_their_dropout_with_the_current_weights(reentrant):
     class Model(nn.Module):

@@ -117,6 +117,16 @@ class Recorder(torch_private.DispatchMode):
         """Record `twin` wherever an operator is given `real`."""
         self._lifted[id(real)] = real, twin
 
+    def rebind(self, tensor: Tensor, new: Tensor) -> None:
+        """Make `tensor` hold `new`, as assigning to its `.data` does: its aliases do not follow."""
+        traced = self.traced(tensor)
+        if traced.level is not self.tape.levels[-1]:
+            traced.copy_(new)  # A loop or branch hands back only what it changes in place.
+            return
+        fresh: Any = torch.empty_like(traced).copy_(new)
+        with self.paused():
+            self._become(traced, fresh)
+
     def call(self, target: Any, args: Sequence[Any], like: Any) -> Any:
         """Record `target(*args)` as one node, whose results are shaped like `like`."""
         with self.paused():
@@ -261,7 +271,8 @@ class Recorder(torch_private.DispatchMode):
     def _become(self, tensor: Tensor, other: Traced) -> None:
         traced = self._lift(tensor)
         traced.view_record = other.view_record
-        torch_private.reshape_hollow(traced, other.view_record.layout)
+        if _placing(traced) != _placing(other):
+            torch_private.reshape_hollow(traced, other.view_record.layout)
 
     def _assign(self, target: Traced, new: Tensor) -> None:
         if not torch.can_cast(new.dtype, target.dtype):
@@ -308,6 +319,10 @@ class Recorder(torch_private.DispatchMode):
         tensor = torch_private.hollow_tensor(Traced, view.layout)
         tensor.view_record, tensor.tape, tensor.level = view, self.tape, self.tape.levels[-1]
         return tensor
+
+
+def _placing(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _depends_on_data(operator: Operator, kwargs: dict[str, Any]) -> bool:
