@@ -2,6 +2,7 @@
 
 import abele
 from poptorch import _impl as _impl
+from poptorch import _torch_ops
 from poptorch import enums as enums
 from poptorch import ops as ops
 from poptorch import optim as optim
@@ -44,3 +45,4 @@ from poptorch.options import *  # noqa: F403
 __version__ = f"3.4.0+abele-{abele.__version__}"
 
 registerGeometricCustomArgParsers()
+_torch_ops.install()

@@ -38,7 +38,8 @@ class Origins:
         self.layers: dict[int, str] = {}
         """The path of each module, by its `id`."""
         self.stage: int | None = None
-        self._scopes: list[str] = []
+        self.scopes: list[str] = []
+        """The labels in force, outermost first."""
         self._by_autograd_number: dict[int, Origin] = {}
         self._fixed: Origin | None = None
         self._outside: set[int] = set()
@@ -50,11 +51,11 @@ class Origins:
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        self._scopes.append(name)
+        self.scopes.append(name)
         try:
             yield
         finally:
-            self._scopes.pop()
+            self.scopes.pop()
 
     @contextmanager
     def fixed(self, origin: Origin) -> Iterator[None]:
@@ -83,7 +84,7 @@ class Origins:
             if not layer and frame.f_code.co_name == "forward":
                 layer = self.layers.get(id(frame.f_locals.get("self")), "")
             frame = frame.f_back
-        return Origin("/".join(filter(None, [*self._scopes, layer])), source, stage=self.stage)
+        return Origin("/".join(filter(None, [*self.scopes, layer])), source, stage=self.stage)
 
 
 def _is_users(frame: FrameType) -> bool:
