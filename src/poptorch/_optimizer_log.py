@@ -23,6 +23,8 @@ _LOGGED = {
     "alpha": ["alpha"],
     "max_weight_norm": ["maxWeightNorm"],
 }
+_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+"""What torch's schedulers keep in an optimizer's groups. They also wrap its `step`."""
 
 
 class Remarks:
@@ -48,11 +50,14 @@ class Remarks:
         own = {name for name in vars(optimizer) if not name.startswith("_")}
         if isinstance(optimizer, optim.Optimizer):
             own -= {"variable_attrs", *optimizer._extras}
+        known = self._group_keys
+        if "step" in own and all("initial_lr" in group for group in optimizer.param_groups):
+            own, known = own - {"step"}, known | _SCHEDULER_KEYS
         self._unexpected("optimizer attribute", kind, own - self._attributes)
         keys = optimizer.defaults.keys() - self._group_keys
         self._unexpected("default group variable", kind, keys)
         for number, group in enumerate(optimizer.param_groups):
-            self._unexpected(f"group {number} attribute", kind, group.keys() - self._group_keys)
+            self._unexpected(f"group {number} attribute", kind, group.keys() - known)
 
     def say(self, message: str, level: int = logging.WARNING) -> None:
         if message not in self._said:
