@@ -53,12 +53,14 @@ class HostWeights:
             self._send(held)
 
     def to_device(self) -> None:
-        for held in self.held.values():
-            self._send(held)
+        with self._engine.held():
+            for held in self.held.values():
+                self._send(held)
 
     def from_device(self) -> None:
-        for held in self.held.values():
-            self._fetch(held)
+        with self._engine.held():
+            for held in self.held.values():
+                self._fetch(held)
 
     def broadcast(self, root: int) -> None:
         """Take process `root`'s values, on the host and on the device. Every process must call."""

@@ -2,8 +2,11 @@
 
 Training changes only the executor's copy of the weights. While the module's tensors are out of
 date, each has a class that fetches the new values when they are first read, and then steps aside.
+Some readers, such as `torch.tensor(p)` and TorchScript, never ask a tensor's class. For their sake
+the tensor also stands on the executor's memory meanwhile, and gets its own back with the values.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from abele import torch_private
+from abele.capture import Traced
 from abele.graph import tensors_of
 from abele.runtime.session import Session
 from abele.signals import signals_deferred
 from abele.step import names
-from poptorch._errors import Error
+from poptorch._errors import Error, translated_errors
 from poptorch._logging import backend_logger, logger
 from poptorch._variables import Home
 
@@ -27,6 +31,7 @@ _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__hash__")),
 }
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 @contextmanager
@@ -43,9 +48,16 @@ class Mirror:
         self._homes, self._session = homes, session
         step = session.step
         self._changing = [name for name in homes if name in step.trained or name in step.changed]
-        self._shapes = {name: home.tensor.shape for name, home in homes.items()}
-        self._watched: list[Tensor] = []
+        self._steady = homes.keys() - self._changing
+        self._tensors = {name: home.tensor for name, home in homes.items()}
+        """Where a pull goes. It follows the module, but only while the host is up to date."""
+        self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self._set_aside: dict[str, Tensor] = {}
+        """The own memory of each host tensor that stands on the session's for now."""
+        self._missed: set[str] = set()
         self.stale = False
+        self._touched = False
+        """Whether a tensor that training does not change has been used since it became stale."""
         self._marks = 0
         self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
         """Gives the function that should make an implicit pull, if it still exists."""
@@ -53,35 +65,35 @@ class Mirror:
         """Called whenever the host and the session have been made equal."""
 
     def push(self, chosen: Iterable[str] | None = None) -> None:
-        """Copy the host's tensors, as they are, to the session."""
+        """Copy the host's tensors to the session."""
+        wanted = list(self._homes if chosen is None else chosen)
+        for name in wanted:
+            if self._present(name) is None:
+                raise Error(f"{self._misfit(name)}. Call destroy() and compile it again.")
         if chosen is None:
+            self._settle_before_push()
             backend_logger.info("Writing weights from host to IPU memory")
-            self._unwatch()
-        tensors = {
-            name: self._homes[name].tensor for name in (self._homes if chosen is None else chosen)
-        }
-        for name, tensor in tensors.items():
-            if tensor.shape != self._shapes[name]:
-                raise Error(
-                    f"{name} now has the shape {list(tensor.shape)}, but the model was compiled "
-                    f"for {list(self._shapes[name])}. Call destroy() and compile it again."
-                )
         with signals_deferred():
-            for name, tensor in tensors.items():
-                stack = self._homes[name].for_replicas(tensor.detach())
-                self._session.write(names.variable(name), stack)
+            for name in wanted:
+                home = self._homes[name]
+                self._session.write(names.variable(name), home.for_replicas(home.tensor.detach()))
             self.on_copy()
 
     def pull(self) -> None:
         """Copy into the host's tensors whatever the step changes."""
         backend_logger.info("Writing weights from IPU to host")
-        with signals_deferred(), plain_torch(), torch.no_grad():
+        with self._session.held(), plain_torch(), torch.no_grad():
+            if not self.stale:
+                self._follow_module()
+            self._give_back_memory()
             for name in self._changing:
-                home, slot = self._homes[name], names.variable(name)
+                home, slot, tensor = self._homes[name], names.variable(name), self._tensors[name]
+                if tensor.shape != self._shapes[name]:
+                    continue
                 if home.grouping is None:
-                    self._session.read_into(slot, home.tensor)
+                    self._session.read_into(slot, tensor)
                 else:
-                    home.tensor.copy_(home.for_host(self._session.read(slot)))
+                    tensor.copy_(home.for_host(self._session.read(slot)))
             self._unwatch()
             self.on_copy()
 
@@ -89,10 +101,12 @@ class Mirror:
         """Pull if the host is out of date, and say whether it was."""
         if not self.stale:
             return False
+        with translated_errors():
+            self._session.check_readable()
         logger.debug("Implicit copyWeightsToHost()")
         marks = self._marks
         (self.on_read() or self.pull)()
-        if self._marks == marks:  # Otherwise another thread may have trained since the pull.
+        if self.stale and self._marks == marks:  # With more marks, another thread has trained.
             self._unwatch()
         return True
 
@@ -101,28 +115,86 @@ class Mirror:
         if not self.stale:
             self._watch()
 
+    def _settle_before_push(self) -> None:
+        """Keep the training if the user has changed something. Otherwise a push is to undo it."""
+        if not self.stale:
+            return
+        replaced = any(home.tensor is not self._tensors[name] for name, home in self._homes.items())
+        if self._touched or replaced:
+            self.refresh()
+        else:
+            logger.warning(
+                "copyWeightsToDevice() undoes the training since the module's weights were last "
+                "read. To keep it, call copyWeightsToHost() first."
+            )
+            self._unwatch()
+
+    def _present(self, name: str) -> Tensor | None:
+        """The tensor that the module has under a name, if it still fits the session."""
+        found = self._homes[name].find()
+        return found if found is not None and found.shape == self._shapes[name] else None
+
+    def _misfit(self, name: str) -> str:
+        found = self._homes[name].find()
+        now = "has been removed" if found is None else f"now has the shape {list(found.shape)}"
+        return f"{name} {now}, but the model was compiled for {list(self._shapes[name])}"
+
+    def _follow_module(self) -> None:
+        for name in self._homes:
+            if (found := self._present(name)) is not None:
+                if not isinstance(found, Traced):  # Another thread is compiling the module.
+                    self._tensors[name] = found
+            elif name not in self._missed:
+                self._missed.add(name)
+                logger.warning(
+                    "%s. It runs as it was compiled, until destroy().", self._misfit(name)
+                )
+
     @signals_deferred()
     def _watch(self) -> None:
-        for name in self._changing:
-            tensor = self._homes[name].tensor
-            if isinstance(tensor, _Stale):  # Another executor trains it too.
-                vars(tensor)["_mirror"].refresh()
-            vars(tensor)["_mirror"] = self
-            tensor.__class__ = _stale_class(type(tensor))
-            self._watched.append(tensor)
-        self.stale = True
+        with plain_torch():
+            self._follow_module()
+            self.stale, self._touched = True, False
+            for name in self._changing:
+                tensor = _used(self._tensors[name])  # Another executor may be watching it.
+                self._lend_memory(name, tensor)
+                _watch(tensor, self._on_use)
+            for tensor in map(self._tensors.__getitem__, self._steady):
+                if type(tensor) in _ORDINARY:
+                    _watch(tensor, self._on_touch)
+                else:
+                    self._touched = True
 
     @signals_deferred()
     def _unwatch(self) -> None:
-        while self._watched:
-            tensor = self._watched.pop()
-            tensor.__class__ = type(tensor).__bases__[1]
-            del vars(tensor)["_mirror"]
+        self._give_back_memory()
+        for name, tensor in self._tensors.items():
+            _release(tensor, self._on_touch if name in self._steady else self._on_use)
         self.stale = False
+
+    def _on_use(self, tensor: Tensor) -> None:
+        self.refresh()
+
+    def _on_touch(self, tensor: Tensor) -> None:
+        self._touched = True
+        _release(tensor, self._on_touch)
+
+    def _lend_memory(self, name: str, tensor: Tensor) -> None:
+        if type(tensor) not in _ORDINARY or self._homes[name].grouping or tensor.is_inference():
+            return
+        live = self._session.live(names.variable(name))
+        if (live.device, live.dtype, live.shape) == (tensor.device, tensor.dtype, tensor.shape):
+            self._set_aside[name], tensor.data = tensor.data, live
+
+    def _give_back_memory(self) -> None:
+        with plain_torch():
+            for name in list(self._set_aside):
+                if (own := self._set_aside.pop(name, None)) is not None:
+                    self._tensors[name].data = own
 
 
 class _Stale:
-    """Mixed into the class of a host tensor whose newest value is in a session."""
+    """Mixed into the class of a host tensor whose next use a `Mirror` must hear of."""
 
     __slots__ = ()
 
@@ -132,22 +204,42 @@ class _Stale:
             with torch_private.without_function_modes():
                 return func(*args, **(kwargs or {}))
         for tensor in tensors_of((args, kwargs)):
-            _refreshed(tensor)
+            _used(tensor)
         return func(*args, **(kwargs or {}))
 
+    def detach(self) -> Any:
+        tensor = _used(self)
+        # `Parameter(p)` has seen a subclass by now, and so insists on a result of p's own class.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and type(self) is nn.Parameter:
+            return nn.Parameter(tensor, requires_grad=False)
+        return tensor.detach()
+
     def __repr__(self) -> str:
-        return repr(_refreshed(self))
+        return repr(_used(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _refreshed(self).__reduce_ex__(protocol)
+        return _used(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _refreshed(self).__deepcopy__(memo)
+        return _used(self).__deepcopy__(memo)
 
 
-def _refreshed(tensor: Any) -> Any:
-    if isinstance(tensor, _Stale):
-        vars(tensor)["_mirror"].refresh()
+def _watch(tensor: Tensor, on_use: Callable[[Tensor], None]) -> None:
+    vars(tensor)["_on_use"] = on_use
+    tensor.__class__ = _stale_class(type(tensor))
+
+
+def _release(tensor: Tensor, on_use: Callable[[Tensor], None]) -> None:
+    """Undo `_watch`, unless that has been done and someone else may be watching."""
+    if vars(tensor).get("_on_use") == on_use:
+        if issubclass(kind := type(tensor), _Stale):
+            tensor.__class__ = kind.__bases__[1]
+        vars(tensor).pop("_on_use", None)
+
+
+def _used(tensor: Any) -> Any:
+    if isinstance(tensor, _Stale) and (on_use := vars(tensor).get("_on_use")):
+        on_use(tensor)
     return tensor
 
 

@@ -169,16 +169,18 @@ class PoplarExecutor:
                 "Trying to run a model on an offline device: the connection type is Never."
             )
         arguments = self._signature.bind(args, kwargs)
-        with self._lock:
-            try:
+        try:
+            if executable := self._executable:  # In a forked child, the lock may never be free.
+                executable.session.check_process()
+            with self._lock:
                 executable = self._executable or self._compile(arguments)
                 if not self._attachment.attached:
                     self.attachToDevice()
                 elif not self._training and self._wrapping is not None:
                     self._follow_trainer()
                 return executable.run(arguments)
-            except AbeleError as error:
-                raise translated(error) from None
+        except AbeleError as error:
+            raise translated(error) from None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for arguments like these, without running or changing anything."""

@@ -30,6 +30,11 @@ class Home:
         tensor: Tensor = table[key]
         return tensor
 
+    def find(self) -> Tensor | None:
+        """The tensor, unless it has been removed from the module."""
+        table, key = self.places[0]
+        return table.get(key)
+
     def describe(self) -> Variable:
         shape, dtype = tuple(self.tensor.shape), held_dtype(self.tensor.dtype)
         if self.grouping is None:

@@ -4,7 +4,8 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -57,7 +58,8 @@ class Session:
         self._peers = Peers(step) if step.layout.processes > 1 else None
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._running = False
+        self._running = 0
+        """The thread that is in the middle of a call, if one is."""
         self._inputs = [step.index[names.input_stream(i)] for i in range(step.inputs)]
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
         self._streams = self._inputs + self._outputs
@@ -132,11 +134,7 @@ class Session:
         `into` has a tensor for its number. That must be contiguous, of the same size, and apart
         from every other in memory. A call that fails may leave it partly written.
         """
-        if os.getpid() != self._process:
-            raise AbeleError(
-                "A compiled model cannot run in a forked child of the process that compiled it. "
-                "Wrap the model in the child, or start the child with the 'spawn' method."
-            )
+        self.check_process()
         frame, step = self.frame, self.step
         count = min(iterations or step.layout.iterations, step.layout.iterations)
         with self._lock:
@@ -160,7 +158,7 @@ class Session:
                     unfinished.append(number)
             recording = torch.is_grad_enabled()
             try:
-                self._running = True
+                self._running = threading.get_ident()
                 if self._peers:
                     self._peers.before_call(self._stack)
                 run_iterations(step.program, frame, self.chooser, count, self.profiler)
@@ -179,9 +177,36 @@ class Session:
                 self._roll_back()
                 raise
             finally:
-                self._running = False
+                self._running = 0
                 frame.release(self._streams)
         return outputs
+
+    def check_process(self) -> None:
+        """Refuse to run in a forked child, which has none of its parent's threads or devices."""
+        if os.getpid() != self._process:
+            raise AbeleError(
+                "A compiled model cannot run in a forked child of the process that compiled it. "
+                "Wrap the model in the child, or start the child with the 'spawn' method."
+            )
+
+    def check_readable(self) -> None:
+        """Refuse to wait in a forked child for a call that only its parent can finish."""
+        if os.getpid() != self._process and self._running not in (0, threading.get_ident()):
+            raise AbeleError(
+                "This forked child began while another thread was training the model, so its "
+                "weights may be half updated. Read them in the parent, or fork between calls."
+            )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other threads and signal handlers out, so that several slots move as one."""
+        self.check_readable()
+        with self._lock, signals_deferred():
+            yield
+
+    def live(self, name: str) -> Tensor:
+        """The memory of the first replica's piece of a slot. Updates show in it until `move_to`."""
+        return self._settled(name)[0]
 
     def holds(self, name: str) -> bool:
         return name in self.step.index
@@ -211,7 +236,7 @@ class Session:
         """Give each group of weights its hyper-parameters."""
         values = {names.hyper(group): hyper.pack() for group, hyper in enumerate(hypers)}
         values[names.LOSS_SCALE] = torch.tensor(float(loss_scale))
-        with self._lock:
+        with self.held():
             self._hypers = hypers
             self._rescale_moments(loss_scale)
             for name in filter(self.holds, values):
