@@ -65,11 +65,14 @@ class TorchTally:
     def fetch(self):
         self.model.state_dict()
 
+    def steps(self):
+        return agreed(*self.optimizer.state_dict()["ipu_state"]["Step___weight"].flatten().tolist())
+
     def updates(self):
         return agreed(
             *(-self.weight).unique().tolist(),
             self.model.seen.item() / self.accumulation,
-            *self.optimizer.state_dict()["ipu_state"]["Step___weight"].flatten().tolist(),
+            self.steps(),
             [*self.trainer.rng_state, 0][1] / self.accumulation,
         )
 

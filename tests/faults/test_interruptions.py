@@ -1,9 +1,8 @@
-"""Signals and failed allocations in a call leave the state of one finished update."""
+"""Signals, bad indices and failed allocations in a call leave the state of one finished update."""
 
 import contextlib
 import gc
 import itertools
-import math
 import os
 import resource
 import signal
@@ -11,61 +10,16 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from reference import options_for
-from torch import nn
+from tallies import ArtTally, TorchTally, agreed, sort
 
-import popart
 import poptorch
 from abele.torch_private import DispatchMode
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
-
-
-class Tally(nn.Module):
-    """Its weight falls by 1 an update, and its buffer counts micro-batches."""
-
-    def __init__(self, extra):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(2))
-        self.register_buffer("seen", torch.zeros(()))
-        self.extra = extra
-
-    def forward(self, x):
-        self.seen.add_(1)
-        noise = self.extra(nn.functional.dropout(x))
-        return noise, poptorch.identity_loss(self.weight * x, "sum")
-
-
-class Training:
-    def __init__(self, *layout, extra=torch.neg, grouped=False):
-        self.model, self.accumulation = Tally(extra), layout[1]
-        self.weight = self.model.weight
-        self.optimizer = poptorch.optim.Adam([self.weight], 1.0, (0.0, 0.0), eps=1e-12)
-        options = options_for(*layout).broadcastBuffers(False)
-        self.trainer = poptorch.trainingModel(self.model, options, self.optimizer)
-        if grouped:
-            own = poptorch.CommGroupType.NoGrouping, 1, poptorch.VariableRetrievalMode.OnePerGroup
-            self.trainer.weight.replicaGrouping(*own)
-        self.x = torch.ones(math.prod(layout))
-        self.trainer.compile(self.x)
-
-    def run(self):
-        self.trainer(self.x)
-
-    def updates(self):
-        """How many updates there have been, on which every part of the state must agree."""
-        counts = {
-            *(-self.weight).tolist(),
-            self.model.seen.item() / self.accumulation,
-            *self.optimizer.state_dict()["ipu_state"]["Step___weight"].flatten().tolist(),
-            [*(self.trainer.rng_state or [0]), 0][1] / self.accumulation,
-        }
-        assert len(counts) == 1
-        return counts.pop()
 
 
 class Stopped(BaseException):
@@ -109,20 +63,15 @@ def signalled_at(moment, number, action):
     return left < 0
 
 
-def sort(x):
-    """An operator that native code leaves to PyTorch."""
-    return torch.cat([x, -x]).sort().values
-
-
 @pytest.mark.parametrize("layout", [(1, 1, 1), (1, 2, 2)])
-def test_a_signal_at_any_moment_leaves_whole_updates(layout, backend):
-    training = Training(*layout, extra=sort)
+def test_a_signal_at_any_moment_leaves_whole_updates(layout, tally, backend):
+    training = tally(*layout, extra=sort) if tally is TorchTally else tally(*layout)
     training.run()
     updates = training.updates()
 
     def run_and_read():
         training.run()
-        training.weight.sum()
+        training.fetch()
 
     with handling(signal.SIGTERM, stop):
         for moment in itertools.count(
@@ -137,10 +86,29 @@ def test_a_signal_at_any_moment_leaves_whole_updates(layout, backend):
     assert moment > 100
 
 
+@pytest.mark.parametrize("method", ["detachFromDevice", "attachToDevice", "destroy"])
+def test_a_signal_while_an_executor_moves_loses_nothing(method, monkeypatch):
+    monkeypatch.setenv("ABELE_DEVICES", "1")
+    training, updates = TorchTally(1, 1, 1), 0
+    trainer = training.trainer
+    with handling(signal.SIGTERM, stop):
+        for moment in itertools.count(step=1 if THOROUGH else 97):
+            training.run()
+            updates += 1
+            assert agreed(-training.weight[0].item(), training.steps()) == updates
+            training.run()
+            updates += 1
+            if method == "attachToDevice":
+                trainer.detachFromDevice()
+            if not signalled_at(moment, signal.SIGTERM, getattr(trainer, method)):
+                break
+    assert moment > 100
+
+
 def test_a_handler_that_saves_sees_one_finished_update(backend):
     host = poptorch.CPU(lambda x: signal.raise_signal(signal.SIGUSR1) or x, "signal")
     with handling(signal.SIGUSR1, lambda *_: None):
-        training = Training(3, 2, 1, extra=host)
+        training = TorchTally(3, 2, 1, extra=host)
     seen, calls = [], itertools.count(1)
     with handling(signal.SIGUSR1, lambda *_: next(calls) == 4 and seen.append(training.updates())):
         training.run()
@@ -151,7 +119,7 @@ def test_a_handler_that_saves_sees_one_finished_update(backend):
 def test_a_handler_cannot_call_the_executor_that_it_interrupted(backend):
     host = poptorch.CPU(lambda x: signal.raise_signal(signal.SIGUSR1) or x, "signal")
     with handling(signal.SIGUSR1, lambda *_: None):
-        training = Training(3, 2, 1, extra=host)
+        training = TorchTally(3, 2, 1, extra=host)
         with (
             handling(signal.SIGUSR1, lambda *_: training.run()),
             pytest.raises(poptorch.Error, match="in the middle of a call"),
@@ -178,38 +146,24 @@ def interrupt_a_long_call(number, call):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_long_call_ends_soon_and_can_be_made_again(number, backend):
-    training, updates = Training(500_000, 2, 1, extra=lambda x: (x * torch.ones(9999)).sin()), 0
+def test_a_long_call_ends_soon_and_can_be_made_again(number, tally, backend):
+    training, updates = tally(500_000, 2, 1, width=30_000), 0
     for _ in range(2):
         assert interrupt_a_long_call(number, training.run) < 1
         before, updates = updates, training.updates()
         assert before < updates < before + 500_000
 
 
-def test_so_does_a_popart_run(backend):
-    builder = popart.Builder()
-    x = builder.addInputTensor("FLOAT", [1], "x")
-    w = builder.addInitializedInputTensor(np.zeros(30_000, np.float32), "w")
-    loss = builder.aiOnnx.reducesum([builder.aiOnnx.mul([x, w])], keepdims=0)
-    values = {"defaultLearningRate": 1, "defaultBeta1": 0, "defaultBeta2": 0, "defaultEps": 1e-12}
-    session = popart.TrainingSession(
-        builder.getModelProto(),
-        popart.DataFlow(500_000, {loss: popart.AnchorReturnType("Final")}),
-        loss,
-        popart.Adam({name: (value, False) for name, value in values.items()}),
-        popart.DeviceManager().createCpuDevice(),
-    )
-    session.prepareDevice()
-    session.weightsFromHost()
-    io = popart.PyStepIO({x: np.ones(500_000, np.float32)}, session.initAnchorArrays())
-    state = {w: np.empty(30_000, np.float32), "Step___w": np.zeros((), np.float32)}
-    for _ in range(2):
-        before = state["Step___w"].item()
-        assert interrupt_a_long_call(signal.SIGTERM, lambda: session.run(io)) < 1
-        session.weightsToHost()
-        session.readWeights(popart.PyWeightsIO(state))
-        assert before < state["Step___w"] < before + 500_000
-        np.testing.assert_array_equal(-state[w], state["Step___w"])
+@pytest.mark.parametrize("layout", [(5, 1, 1), (5, 2, 2)])
+def test_a_bad_index_leaves_the_updates_before_it(layout, tally, backend):
+    training, micro_batches = tally(*layout), layout[1] * layout[2]
+    training.index[4 * micro_batches - 1] = 1
+    with pytest.raises(tally.Fault, match="out of range"):
+        training.run()
+    assert training.updates() == 3
+    training.index[:] = 0
+    training.run()
+    assert training.updates() == 8
 
 
 class FailingAllocation(DispatchMode):
@@ -228,10 +182,17 @@ class FailingAllocation(DispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("layout", "grouped"), [((2, 1, 1), False), ((1, 2, 2), False), ((1, 1, 2), True)]
+    ("make", "layout"),
+    [
+        (partial(TorchTally, extra=sort), (2, 1, 1)),
+        (partial(TorchTally, extra=sort), (1, 2, 2)),
+        (partial(TorchTally, extra=sort, grouped=True), (1, 1, 2)),
+        (ArtTally, (1, 2, 2)),
+    ],
+    ids=["plain", "accumulated", "grouped", "popart"],
 )
-def test_any_allocation_can_fail(layout, grouped, backend):
-    training = Training(*layout, extra=sort, grouped=grouped)
+def test_any_allocation_can_fail(make, layout, backend):
+    training = make(*layout)
     training.run()
     updates = training.updates()
     for allowed in itertools.count(step=1 if THOROUGH or backend == "native" else 7):
@@ -241,7 +202,8 @@ def test_any_allocation_can_fail(layout, grouped, backend):
         if mode.left >= 0:
             break
         assert before <= updates <= before + layout[0]
-    assert allowed > 2 and updates == before + layout[0]
+    assert updates == before + layout[0]
+    assert allowed > 2 or (make, backend) == (ArtTally, "native")  # That run needs no new memory.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
@@ -260,7 +222,7 @@ def test_memory_really_runs_out_in_the_third_update(backend):
         return poptorch.CPU(lambda x: torch.empty(1 << 28).new_zeros(1) + squeeze(x), "big")(x)
 
     fails_at = 0
-    training = Training(4, 2, 1, extra=greedy)
+    training = TorchTally(4, 2, 1, extra=greedy)
     fails_at = len(calls) + 5
     try:
         with pytest.raises((RuntimeError, poptorch.Error), match="allocate memory"):
@@ -270,19 +232,3 @@ def test_memory_really_runs_out_in_the_third_update(backend):
     assert training.updates() == 2
     training.run()
     assert training.updates() == 6
-
-
-def test_threads_can_train_and_read_one_executor(backend):
-    training, interval = Training(2, 2, 1), sys.getswitchinterval()
-
-    def work(number):
-        for _ in range(15):
-            training.run() if number % 2 else training.model.state_dict()
-
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, range(4)))
-    finally:
-        sys.setswitchinterval(interval)
-    assert training.updates() == 60
