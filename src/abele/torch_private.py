@@ -21,6 +21,8 @@ _CPU = torch.device("cpu")
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 without_function_modes: Any = torch._C.DisableTorchFunction
 without_dispatch_modes: Any = _python_dispatch._disable_current_modes
+without_autocast: Any = torch._C._DisableAutocast
+is_autocasting: Any = torch._C._is_any_autocast_enabled
 replaying_views: Any = torch.autograd._force_original_view_tracking
 """Makes autograd differentiate a change to a view by replaying the view, not by `as_strided`."""
 copy_each: Any = torch._foreach_copy_
@@ -228,3 +230,7 @@ def without_gradient_hooks(tensor: Tensor) -> Iterator[None]:
         yield
     finally:
         hooks.update(saved)
+
+
+is_transformed: Any = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor is the wrapper that `vmap` or `torch.func.grad` puts around another."""

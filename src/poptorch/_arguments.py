@@ -179,6 +179,11 @@ def _warn_of_hidden(item: Any) -> None:
             _warn_of_hidden(part)
     elif _hides_tensors(item):
         logger.warning("An argument will not be read again: %s", _hidden(item))
+    elif isinstance(item, np.ndarray):
+        logger.warning(
+            "An argument will not be read again: a NumPy array is compiled in as a constant. To "
+            "make it an input, pass torch.from_numpy(array)."
+        )
 
 
 def _equal(old: Any, new: Any) -> bool:

@@ -119,6 +119,8 @@ class Dialect(TorchFunctionMode):
         recorder = current()
         if isinstance(tensor, Traced):
             return tensor if tensor.tape is recorder.tape else recorder.traced(tensor)
+        if torch_private.is_transformed(tensor):
+            return tensor
         if id(tensor) not in self._known:
             with recorder.paused():
                 converted = held(tensor)

@@ -19,6 +19,7 @@ from poptorch._errors import Error
 from poptorch._grouping import Grouping
 from poptorch._hooks import compile_hooks
 from poptorch._host import Mirror
+from poptorch._omissions import warn_of_omissions
 from poptorch._optimizer_link import OptimizerLink
 from poptorch._optimizer_state import OptimizerState
 from poptorch._random_state import RandomState
@@ -47,13 +48,15 @@ class Executable:
         """The fields of a `_timing.Clock` for the latest call."""
         self._named_buffers = self._updatable_buffers()
         self._batching = Batching(options)
-        optimizer = link.reading_to_compile().for_engine(self.homes, options) if link else None
+        reading = link.reading_to_compile() if link else None
+        optimizer = reading.for_engine(self.homes, options) if reading else None
         self.anchors = Anchors(options, optimizer)
         variables = {name: home.describe() for name, home in self.homes.items()}
         tracer = Tracer(module, self.homes, template, options, self.anchors, link is not None)
         with compile_hooks():
             model = Model(tracer, variables, self._inputs())
             step = capture_step(model, layout_of(options), optimizer)
+        warn_of_omissions(self.homes, step, reading)
         self.devices = tracer.devices
         self._results = tracer.results
         self.session = Session(step, options.show_compilation_progress_bar)

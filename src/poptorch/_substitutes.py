@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from abele import geometry, layers, scattering, torch_private
 from abele.capture import Traced, current
-from abele.graph import Rules, map_tensors, rule_table
+from abele.graph import Rules, map_tensors, rule_table, tensors_of
 from abele.packing import PACKED
 from abele.recurrent import RECURRENT
 from abele.slicing import SCALAR_INDEXING
@@ -83,6 +83,20 @@ def _with_dense_gradient(function: Callable[..., Tensor], *args: Any, **options:
 
 for _lookup in (functional.embedding, functional.embedding_bag):
     _TORCH[_lookup] = partial(_with_dense_gradient, _lookup)
+
+
+@_substitute(torch.tensor, torch.as_tensor)
+def _tensor_of_tensors(data: Any, dtype: torch.dtype | None = None, *_: Any, **options: Any) -> Any:
+    """Torch would read the tensors in a list straight from memory."""
+    if isinstance(data, Tensor) or next(tensors_of(data), None) is None:
+        return NotImplemented
+
+    def stacked(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack(list(map(stacked, item)))
+        return torch.as_tensor(item, dtype=dtype).detach().reshape(())
+
+    return stacked(data).requires_grad_(options.get("requires_grad", False))
 
 
 def _with_pivots(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

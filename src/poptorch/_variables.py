@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from abele import torch_private
 from abele.capture import Traced, current
+from abele.graph import ancestors
 from abele.step import Variable
 from poptorch._dialect import held_dtype
 from poptorch._errors import Error
 from poptorch._grouping import Grouping
+from poptorch._logging import logger
 
 
 @dataclass
@@ -114,6 +116,8 @@ def substituted(
         yield
         for name, home in homes.items():
             _check_still_there(name, home, twins[name])
+        for layer, before in zip(layers, saved_attributes, strict=True):
+            _warn_of_lost_state(layer, before)
     finally:
         for table, saved in zip(tables, saved_tables, strict=True):
             table.clear()
@@ -135,6 +139,26 @@ def _check_still_there(name: str, home: Home, twin: Tensor) -> None:
                 f"{kind} {name} is reassigned within the model when calling the forward method. "
                 f"This is not supported. Consider using self.{name}.copy_(src) to copy data from a "
                 "source tensor, where src is the name of the source tensor."
+            )
+
+
+def _warn_of_lost_state(layer: nn.Module, before: Mapping[str, Any]) -> None:
+    """Point out each plain attribute that `forward` updates from its old value and from data."""
+    recorder = current()
+    for key, real in before.items():
+        old = recorder.substitute_for(real) if isinstance(real, Tensor) else None
+        new = vars(layer).get(key)
+        new = old if new is real else new
+        if old is None or not isinstance(new, Traced) or new.level not in recorder.tape.levels:
+            continue
+        node = recorder.node(new)
+        carries = old.changed or (new is not old and recorder.node(old) in ancestors([node]))
+        if carries and not recorder.tape.is_static(node):
+            logger.warning(
+                "forward changes %s.%s, but every micro-batch starts from the value that it has "
+                "now. To keep the change, make it a buffer and change it in place.",
+                type(layer).__name__,
+                key,
             )
 
 

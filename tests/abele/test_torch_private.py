@@ -118,3 +118,18 @@ def test_gradient_hooks_can_be_seen_and_held_back():
     with private.without_gradient_hooks(x):
         assert torch.autograd.grad(x * 1, x)[0] == 1
     assert torch.autograd.grad(x * 1, x)[0] == 2
+
+
+def test_autocast_can_be_seen_and_left():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with private.without_autocast():
+            assert (private.is_autocasting(), (x @ x).dtype) == (False, torch.float32)
+        assert (private.is_autocasting(), (x @ x).dtype) == (True, torch.bfloat16)
+
+
+def test_a_tensor_inside_vmap_is_a_wrapper():
+    seen = []
+    torch.vmap(lambda row: seen.append(private.is_transformed(row)) or row)(torch.ones(2))
+    assert seen == [True]
+    assert not private.is_transformed(torch.ones(2))

@@ -50,7 +50,11 @@ class Recorder(torch_private.DispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Let torch work on real tensors."""
-        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+        with (
+            torch_private.without_function_modes(),
+            torch_private.without_dispatch_modes(),
+            torch_private.without_autocast(),
+        ):
             yield
 
     @contextmanager
@@ -116,6 +120,10 @@ class Recorder(torch_private.DispatchMode):
     def substitute(self, real: Tensor, twin: Traced) -> None:
         """Record `twin` wherever an operator is given `real`."""
         self._lifted[id(real)] = real, twin
+
+    def substitute_for(self, real: Tensor) -> Traced | None:
+        """What is recorded for `real`, if it has been used."""
+        return self._lifted[id(real)][1] if id(real) in self._lifted else None
 
     def rebind(self, tensor: Tensor, new: Tensor) -> None:
         """Make `tensor` hold `new`, as assigning to its `.data` does: its aliases do not follow."""
