@@ -57,6 +57,11 @@ class Batching:
     def __init__(self, options: Options):
         self._layout = layout = layout_of(options)
         size = options.input_group_size
+        if layout.replicas % size:
+            raise Error(
+                f"The input group size ({size}) must divide the replication factor "
+                f"({layout.replicas}). Call inputReplicaGrouping() again after replicationFactor()."
+            )
         self._groups = layout.replicas // size
         replicas = torch.arange(layout.replicas)
         orthogonal = options.input_cgt == CommGroupType.Orthogonal
@@ -98,6 +103,8 @@ class Batching:
             )
         if tensor.dtype == torch.float64:
             tensor = tensor.float()
+        elif tensor.is_conj():  # Native code would not see the flag.
+            tensor = tensor.resolve_conj()
         if 1 < self._groups < self._layout.replicas:
             blocks = tensor.view(
                 self._layout.iterations * self._layout.accumulation, self._groups, -1

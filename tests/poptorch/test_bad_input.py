@@ -138,3 +138,26 @@ def test_an_integer_result_is_never_wrapped(backend):
     assert executor(torch.ones(4), torch.tensor([40_000])).item() == 1_600_000_000
     with pytest.raises(poptorch.Error, match="does not fit in 32 bits"):
         executor(torch.ones(4), torch.tensor([50_000]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "overflows"),
+    [
+        (torch.bool, [1, 0], [1, 1]),
+        (torch.uint8, [200, 55], [200, 56]),
+        (torch.int32, [-5, 2], [2**30] * 2),
+    ],
+)
+def test_a_summed_integer_is_never_wrapped(dtype, fits, overflows):
+    options = options_for(2).outputMode(poptorch.OutputMode.Sum)
+    executor = poptorch.inferenceModel(nn.Identity(), options)
+    with pytest.raises(poptorch.Error, match=f"sum of output 0 .* does not fit in {dtype}"):
+        executor(torch.tensor(overflows, dtype=dtype))
+    assert executor(torch.tensor(fits, dtype=dtype)).item() == sum(fits)
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_input_groups_that_no_longer_divide_the_replicas(replicas):
+    options = options_for(replicas=4).inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive)
+    with pytest.raises(poptorch.Error, match=rf"\(2\) must divide .* \({replicas}\)"):
+        poptorch.inferenceModel(nn.Identity(), options.replicationFactor(replicas))(torch.ones(6))

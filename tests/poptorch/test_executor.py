@@ -187,3 +187,16 @@ def test_a_hardware_fault_can_be_rehearsed():
     with pytest.raises(poptorch.RecoverableError) as caught:
         poptorch_core._throwTestError(poptorch_core.TestErrorType.PoplarRecoverableFullReset)
     assert caught.value.recovery_action == "FULL_RESET"
+
+
+def test_autocast_around_a_call_does_not_change_a_compiled_model():
+    executor, x = poptorch.inferenceModel(nn.Linear(8, 2)), torch.randn(2, 8)
+    expected = executor(x)
+    with torch.autocast("cpu"):
+        assert_equal(executor(x), expected)
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_an_input_that_is_conjugated_lazily(backend):
+    z = torch.tensor([1 + 2j, 3 - 4j]).conj()
+    assert poptorch.inferenceModel(Lambda(lambda z: z.imag * 2))(z).tolist() == [-4, 8]

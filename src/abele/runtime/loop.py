@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from abele import torch_private
 from abele.backends import Executable
 from abele.backends.auto import Chooser
 from abele.backends.native.executable import SLICE
@@ -18,6 +19,10 @@ def run_iterations(
     program: Program, frame: Frame, chooser: Chooser, count: int, profiler: Profiler | None = None
 ) -> None:
     """Run `count` iterations."""
+    if torch_private.is_autocasting():  # The program's dtypes were fixed when it was captured.
+        with torch_private.without_autocast():
+            run_iterations(program, frame, chooser, count, profiler)
+        return
     frame.finished[0] = 0
     if profiler is None:
         while frame.finished.item() < count:

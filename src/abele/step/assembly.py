@@ -20,6 +20,7 @@ from abele import optim, settings
 from abele.capture import enter_stage
 from abele.errors import CaptureError
 from abele.layout import Layout
+from abele.ops import guard
 from abele.passes.segments import PER_REPLICA, Planner
 from abele.program import Phase, Program, Role, Slot
 from abele.step import names, scaling, training
@@ -218,10 +219,7 @@ class _Assembly:
         )
         self.streams[number] = Stream(pieces, keep, period, summed)
         if summed:
-            # Torch cannot add the wider unsigned types.
-            wide = torch.int64 if tensor.dtype in (torch.uint16, torch.uint32) else tensor.dtype
-            total = body.read(name, tensor.shape, tensor.dtype).to(wide) + tensor.to(wide)
-            tensor = total.to(tensor.dtype)
+            tensor = _added(body.read(name, tensor.shape, tensor.dtype), tensor, number)
         body.write(name, tensor)
 
     def _plan(self, bodies: list[tuple[Body, int, int]], provisional: list[str]) -> Step:
@@ -291,6 +289,19 @@ _PRIVATE = (
     names.SCALE_COUNTS,
     *names.SCALE_STATE,
 )
+
+
+def _added(held: Tensor, term: Tensor, number: int) -> Tensor:
+    """The next sum of an output. A narrow integer is a fault rather than wrapped."""
+    dtype = held.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype.itemsize == 8:
+        return held + term
+    total = held.long() + term.long()
+    message = (
+        f"The sum of output {number} over the micro-batches does not fit in {dtype}. "
+        "Convert it to a wider type in the model."
+    )
+    return guard(total.to(dtype), total.to(dtype).long() == total, message)
 
 
 def _steps(pieces: tuple[int, int, int]) -> tuple[int, int, int]:
