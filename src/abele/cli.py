@@ -48,6 +48,34 @@ def run(
 
 
 @main.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@shared.ops
+@click.option("-q", "--quiet", is_flag=True, help="List only what needs a port, or may.")
+def check(paths: tuple[Path, ...], ops: tuple[Path, ...], quiet: bool) -> None:
+    """Read a program without running it, and say what needs a port."""
+    from abele_tools import check as checker
+
+    findings, files = checker.check(paths, ops)
+    if not files:
+        raise click.UsageError("There is no Python file, notebook or C++ file to check there.")
+    for line in checker.report(findings, files, quiet):
+        click.echo(line)
+    sys.exit(int(any(finding.verdict is checker.Verdict.PORT for finding in findings)))
+
+
+@main.command()
+def doctor() -> None:
+    """Try the compiler, processor, devices and cache, and say what to mend."""
+    from abele_tools.doctor import examine
+
+    healthy = True
+    for subject, (state, text) in examine():
+        click.echo(f"{subject:<10} {state:<8} {text}")
+        healthy &= state != "problem"
+    sys.exit(0 if healthy else 1)
+
+
+@main.command()
 def devices() -> None:
     """Show the device pool, and who holds what."""
     states = list(zip(pool.device_names(), pool.holders(), strict=True))

@@ -42,6 +42,11 @@ def is_cause_of(error: OSError) -> bool:
     return _LOAD_FAILURE.search(str(error)) is not None
 
 
+def is_linked(library: Path) -> bool:
+    """Whether a shared library names one of Poplar's as a dependency."""
+    return _LOAD_FAILURE.search(read(library)) is not None
+
+
 def library_stem(library: Path) -> str:
     return library.name.partition(".")[0]
 

@@ -11,6 +11,7 @@ import importlib.util
 import os
 import re
 import site
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
@@ -19,6 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from abele_tools import poplar
+from abele_tools.run import make
 from abele_tools.run.imports import after_import
 
 
@@ -36,6 +38,7 @@ class Replacer:
         for name in ("exists", "is_file"):
             setattr(Path, name, self._finding(getattr(Path, name)))
         self._wrap_loading(ctypes.CDLL)
+        self._wrap_make(subprocess.Popen)
         after_import(["poptorch", "popart"], lambda module: self._load_ops())
         after_import(["cppimport.importer"], self._wrap_building)
         after_import(["examples_utils.load_lib_utils.load_lib_utils"], self._wrap_load_lib)
@@ -118,6 +121,18 @@ class Replacer:
             return look_up(library, symbol)
 
         library_class.__init__, library_class.__getitem__ = load_or_replace, look_up_or_refuse
+
+    def _wrap_make(self, process_class: Any) -> None:
+        start = process_class.__init__
+
+        @functools.wraps(start)
+        def start_unless_for_poplar(process: Any, args: Any, *rest: Any, **options: Any) -> None:
+            if make.builds_only_poplar(args, options):
+                self._announce(options.get("cwd") or ".", "has only Poplar code for make to build")
+                args = ["true"]
+            start(process, args, *rest, **options)
+
+        process_class.__init__ = start_unless_for_poplar
 
     def _wrap_building(self, importer: ModuleType) -> None:
         """Have cppimport take a Poplar source as built. Loading the result then replaces it."""

@@ -1,0 +1,170 @@
+"""Tries each thing that Abele needs of a machine, and says what to do about any that is missing."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import abele
+from abele import devices, op_builder, settings
+from abele.errors import AbeleError
+
+_OP = """#include <abele/op.h>
+static abele::Tensor twice(abele::Tensor x) { return abele::map([](auto v) { return v + v; }, x); }
+ABELE_OP("abele.doctor", "Twice(Tensor x) -> Tensor", twice);
+"""
+_SPEED_FEATURES = ("avx2", "fma3", "avx512_f", "avx512_bf16", "neon")
+
+
+class Outcome(NamedTuple):
+    state: Literal["ok", "note", "problem"]
+    text: str
+
+
+def examine() -> Iterator[tuple[str, Outcome]]:
+    """Each subject and its outcome, as soon as it is known."""
+    subjects: dict[str, Callable[[], Outcome]] = {
+        "Abele": _installation,
+        "PyTorch": _torch,
+        "Settings": _settings,
+        "Processor": _processor,
+        "Devices": _devices,
+        "Cache": _cache,
+        "Compiler": _compiler,
+        "C++ ops": _op_builder,
+    }
+    for subject, probe in subjects.items():
+        try:
+            yield subject, probe()
+        except (AbeleError, OSError) as error:
+            yield subject, Outcome("problem", str(error))
+        except ImportError as error:
+            yield subject, Outcome("problem", f"{error}. Install Abele again with pip.")
+
+
+def _installation() -> Outcome:
+    home = Path(abele.__file__).parents[1]
+    for package in ("poptorch", "popart", "popdist"):
+        spec = importlib.util.find_spec(package)
+        if spec is None or Path(spec.origin or "").parent != home / package:
+            return Outcome(
+                "problem",
+                f"`import {package}` finds {spec.origin if spec else 'nothing'}, not Abele's. "
+                "Take Graphcore's SDK off PYTHONPATH, or install Abele in a fresh environment.",
+            )
+    return Outcome("ok", f"{abele.__version__} in {home}, on Python {platform.python_version()}")
+
+
+def _torch() -> Outcome:
+    import torch
+
+    wanted = next((r for r in importlib.metadata.requires("abele") or () if r[:5] == "torch"), "")
+    bounds = dict(re.findall(r"(>=|<)([\d.]+)", wanted))
+    version = torch.__version__  # It compares as a version, not as text.
+    if bounds and not bounds[">="] <= version < bounds["<"]:
+        return Outcome("problem", f"{version} is not supported. Run: pip install '{wanted}'")
+    return Outcome("ok", str(version))
+
+
+def _settings() -> Outcome:
+    settings.debugging(settings.TIMINGS)
+    text = f"backend {settings.backend()}, products in {settings.products()}"
+    if settings.backend() == "replay":
+        return Outcome("note", f"{text}. Unset ABELE_BACKEND to run on native code.")
+    return Outcome("ok", text)
+
+
+def _processor() -> Outcome:
+    import torch
+
+    known = torch.cpu.get_capabilities()
+    features = [name for name in _SPEED_FEATURES if known.get(name)]
+    threads = torch.get_num_threads()
+    text = (
+        f"{known.get('cpu_name') or platform.machine()}, {threads} thread{'s' * (threads != 1)}, "
+        f"with {', '.join(features) or 'no wide vectors'}"
+    )
+    if not features:
+        return Outcome("note", f"{text}. Native code is slow without AVX2 or NEON.")
+    if settings.products() == "bfloat16" and "avx512_bf16" not in features:
+        return Outcome("note", f"{text}. ABELE_PRODUCTS has no effect without avx512_bf16.")
+    return Outcome("ok", text)
+
+
+def _devices() -> Outcome:
+    import torch
+
+    names, gpus = devices.device_names(), torch.cuda.device_count()
+    if not names:
+        return Outcome("note", "The pool is empty. Unset ABELE_DEVICES to have devices.")
+    for name in names:
+        if name != "cpu" and torch.device(name).index >= gpus:
+            return Outcome(
+                "problem",
+                f"ABELE_DEVICES lists {name}, but PyTorch sees {gpus} GPU(s). Correct the "
+                "variable, or install a build of PyTorch for CUDA.",
+            )
+    free = devices.holders().count(None)
+    text = f"{free} of {len(names)} free, on {', '.join(dict.fromkeys(names))}"
+    if not free:
+        return Outcome("note", f"{text}. `abele devices` shows who holds them.")
+    if gpus and set(names) == {"cpu"}:
+        return Outcome("note", f"{text}. Set ABELE_DEVICES=cuda:0 to use a GPU.")
+    return Outcome("ok", text)
+
+
+def _cache() -> Outcome:
+    from abele.backends.native import cache
+
+    folder, files, size = cache.usage()
+    with tempfile.NamedTemporaryFile(suffix=".o") as sample:
+        kept = cache.keep(cache.checksum(os.urandom(16)), Path(sample.name))
+    kept.unlink()
+    if kept.parent != cache.folder():
+        return Outcome(
+            "problem",
+            f"{cache.folder()} cannot be written, or others can write to it, so every run compiles "
+            "again. Set ABELE_CACHE_DIR to a folder that only you can write to.",
+        )
+    return Outcome("ok", f"{folder}: {files} file{'s' * (files != 1)}, {size / 1e6:.1f} MB")
+
+
+def _compiler() -> Outcome:
+    from abele.backends.native import toolchain
+
+    name = shlex.join(toolchain.compiler())
+    with tempfile.TemporaryDirectory(prefix="abele-") as folder:
+        steering = ("ABELE_", "POPTORCH_", "OMPI_")
+        variables = {key: text for key, text in os.environ.items() if not key.startswith(steering)}
+        variables |= {"ABELE_BACKEND": "native", "ABELE_CACHE_DIR": folder}
+        command = [sys.executable, "-P", "-m", "abele_tools.trial"]
+        done = subprocess.run(
+            command, env=variables, capture_output=True, text=True, errors="replace"
+        )
+    if done.returncode:
+        crash = f"It ended with status {done.returncode}. Name another compiler in CXX."
+        return Outcome("problem", f"A trial with {name} failed. {done.stderr.strip() or crash}")
+    return Outcome("ok", f"{name} built a training step, whose result matches PyTorch's")
+
+
+def _op_builder() -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="abele-") as folder:
+        source = Path(folder, "op.cpp")
+        source.write_text(_OP)
+        try:
+            op_builder.build([source], source.with_suffix(".so"))
+        except (AbeleError, FileNotFoundError):
+            return Outcome(
+                "note",
+                "`abele build-op` could not build an op. If you have ops in C++, name a compiler "
+                "that knows C++20 in CXX.",
+            )
+    return Outcome("ok", "`abele build-op` built an op")
