@@ -85,11 +85,7 @@ _guard_argument(
     lambda x, dim, index, *_: checked(index, _extent(x, dim), wraps=True),
 )
 _guard_argument("take put", 1, lambda x, index, *_: checked(index, x.numel(), wraps=True))
-_guard_argument(
-    "embedding _embedding_bag _embedding_bag_forward_only",
-    1,
-    lambda table, index, *_: checked(index, table.shape[0]),
-)
+_guard_argument("embedding", 1, lambda table, index, *_: checked(index, table.shape[0]))
 _guard_argument("embedding_dense_backward", 1, lambda _, index, rows, *__: checked(index, rows))
 _guard_argument(
     "nll_loss_forward nll_loss2d_forward",

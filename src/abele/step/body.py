@@ -12,6 +12,7 @@ from abele.context import Context, within
 from abele.generator import Generator
 from abele.graph import inputs, value
 from abele.layout import Layout
+from abele.passes.bags import BAGS
 from abele.passes.bfloat16 import BFLOAT16
 from abele.passes.guards import GUARDS
 from abele.passes.half import HALF
@@ -25,7 +26,7 @@ class Body:
     """Code run under `recording` reads slots as tensors; those that it changes are written back."""
 
     def __init__(self, layout: Layout) -> None:
-        self.recorder = Recorder(RANDOM, GUARDS, BFLOAT16, HALF)
+        self.recorder = Recorder(RANDOM, BAGS, GUARDS, BFLOAT16, HALF)
         self.layout = layout
         self.reads: dict[str, Traced] = {}
         self.writes: dict[str, fx.Node] = {}

@@ -183,6 +183,33 @@ CASES = {
         real(2, 3, 6, 8),
     ),
     "upsampling": (lambda x: F.interpolate(x, scale_factor=2), real(2, 3, 4, 5)),
+    "linear resizing": (
+        lambda x: [
+            F.interpolate(x, scale_factor=2, mode="bilinear"),
+            F.interpolate(x, (3, 11), mode="bilinear"),
+            F.interpolate(x, (1, 8), mode="bilinear", align_corners=True),
+            F.interpolate(x[0], 7, mode="linear", align_corners=True),
+            F.interpolate(x[None], (5, 4, 2), mode="trilinear"),
+        ],
+        real(2, 3, 4, 5),
+    ),
+    "maxima of tiles": (
+        lambda x: [
+            *F.adaptive_max_pool2d(x.round(), (2, 1), return_indices=True),
+            *F.max_pool1d(x.flatten(2), 72, return_indices=True),
+            F.adaptive_max_pool3d(x, (3, 2, 3)),
+        ],
+        real(2, 3, 8, 9),
+    ),
+    "convolutions of volumes": (
+        lambda x, w, b: [
+            F.conv3d(x, w, b, (2, 1, 2), (2, 1, 0), (2, 1, 1), groups=2),
+            F.conv3d(x[:, :2], w),
+            F.conv3d(x[:, :2], w[:, :1], groups=2),
+            F.conv_transpose3d(x, w, b[:2], (2, 1, 1), (1, 0, 1), (1, 0, 0)),
+        ],
+        *(real(2, 4, 5, 4, 6), real(4, 2, 3, 2, 3), real(4)),
+    ),
     "products": (
         lambda x, w, b: [F.linear(x, w, b).relu(), x[0] @ w.t(), x @ x.mT, w @ x[0, 0]],
         *(real(2, 7, 19), real(21, 19), real(21)),

@@ -208,7 +208,9 @@ void plan_fetches(const Product& p, const Pass& pass, Range strip, const Pass& n
     const long top = p.batch * g.m + pass.area.row;
     ahead.add(p.epilogue, {top + strip.begin, top + strip.end}, pass.columns(), g.n);
   }
-  if (next.area.rows) ahead.add(part_of_b(p, next).portion(strip, pass.area.rows));
+  // Few rows use b as fast as it could be fetched, so the processor's own guesses are enough.
+  const bool streams = pass.area.rows <= 32 && !copies_b(g, pass.area.rows);
+  if (next.area.rows && !streams) ahead.add(part_of_b(p, next).portion(strip, pass.area.rows));
 }
 
 // Runs `panel`, which describes a strip's rows of a, across the columns of `to`.

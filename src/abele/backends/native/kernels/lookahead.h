@@ -23,7 +23,8 @@ struct Region {
 
 class Lookahead {
  public:
-  static constexpr long kInterval = 16;  // The terms of a tile's sum between two steps.
+  // The terms of a tile's sum between two steps.
+  static constexpr long kInterval = 512 / simd::kRegisters;
 
   Lookahead() {}  // Leaves the queue uninitialised, which saves small products the time.
 
@@ -52,10 +53,12 @@ class Lookahead {
   bool is_done() const { return next_ == size_; }
 
   ABELE_INLINE void step() {
-    for (long left = lines_; left && !is_done(); --left) {
+    for (long left = lines_ * kLine; left > 0 && !is_done();) {
       Region& region = queue_[next_];
-      simd::prefetch(region.start + done_, 1);
-      if ((done_ += kLine) < region.length) continue;
+      const long count = simd::min(left, region.length - done_);
+      simd::prefetch(region.start + done_, count);
+      left -= simd::round_up(count, kLine);
+      if ((done_ += count) < region.length) return;
       done_ = 0, region.start += region.stride;
       if (!--region.count) ++next_;
     }

@@ -24,6 +24,7 @@ from abele.backends.native.lowering import (
     products,
     recurrent,
     reductions,
+    resizing,
     shapes,
 )
 from abele.backends.native.lowering.table import lowering_of
@@ -45,6 +46,7 @@ FAMILIES = (
     products,
     recurrent,
     reductions,
+    resizing,
     shapes,
 )
 """Importing these fills the table."""

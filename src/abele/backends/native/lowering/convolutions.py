@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from abele.backends.native.builder import Builder
+from abele.backends.native.indexing import Position
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import dense, packed, reading, scratch, single, writing
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.table import lowers, per_axis, require
 from abele.backends.native.tasks import Call, Matrix, Pointer
-from abele.backends.native.values import Strided, Value
+from abele.backends.native.values import Strided, Value, replaced
 
 _Kernel = tuple[str, list, Pointer]
 """A function, with its shape and its weight."""
@@ -115,6 +116,78 @@ class _Convolution:
         return result
 
 
+class _Volume:
+    """A convolution in three dimensions, as one in two.
+
+    Each plane of `y` is an image of the batch, and the planes of `x` that it covers are channels.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        x: Sequence[int],
+        y: Sequence[int],
+        weight: Value,
+        settings: Sequence[Any],
+        groups: int,
+    ) -> None:
+        sliding = [per_axis(setting, 3) for setting in settings]
+        self.stride, self.padding, self.dilation = (setting[0] for setting in sliding)
+        outputs, self.inputs, taps, *kernel = weight.shape
+        self.builder, self.x, self.y, self.order = builder, x, y, [0, 2, 3, 4, 1]
+        self.covered = [x[0], y[2], groups, taps, self.inputs, *x[3:]]
+        self.tapped = [outputs, taps, self.inputs, *kernel]
+        images = x[0] * y[2]
+        self.flat = _Convolution(
+            builder,
+            [images, taps * x[1], *x[3:]],
+            [images, outputs, *y[3:]],
+            weight.transpose(1, 2).reshape([outputs, taps * self.inputs, *kernel]),
+            [setting[1:] for setting in sliding],
+            groups,
+        )
+
+    def forward(self, x: Value, bias: Value | None) -> Value:
+        planes = self.flat.forward(self._unfolded(x), bias)
+        batch, channels, depth, *size = self.y
+        return planes.reshape([batch, depth, channels, *size]).transpose(1, 2)
+
+    def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
+        padded, dx = self._padded()
+        parts = self.flat.input_grad(self._planes(dy)).reshape(self.covered)
+        self.builder.scatter(padded, parts, self._source, [1, 3], add=True)
+        if bias is None:
+            return dx
+        return self.builder.map(lambda x, b: x + b, dx, bias.reshape([bias.size, 1, 1, 1]))
+
+    def weight_grad(self, x: Value, dy: Value) -> Value:
+        dw = self.flat.weight_grad(self._unfolded(x), self._planes(dy))
+        return dw.reshape(self.tapped).transpose(1, 2)
+
+    def _planes(self, y: Value) -> Value:
+        return y.transpose(1, 2).reshape(self.flat.y)
+
+    def _padded(self) -> tuple[Value, Value]:
+        """Zeros like `x` with its padding in depth, and the part of them that is not padding."""
+        shape = replaced(self.x, 2, self.x[2] + 2 * self.padding)
+        padded = self.builder.copy(self.builder.full(shape, 0, torch.float32), self.order)
+        return padded, padded.narrow(2, self.padding, self.x[2])
+
+    def _source(self, at: Position) -> Position:
+        image, plane, group, tap, channel, *pixel = at
+        depth = plane * self.stride + tap * self.dilation
+        return image, group * self.inputs + channel, depth, *pixel
+
+    def _unfolded(self, x: Value) -> Value:
+        padded, inside = self._padded()
+        self.builder.write(inside, single(self.builder, x))
+        return padded.view(self.covered, self._source).reshape(self.flat.x)
+
+
+def _plain(builder: Builder, x: Sequence[int], *others: Any) -> _Convolution | _Volume:
+    return (_Volume if len(x) == 5 else _Convolution)(builder, x, *others)
+
+
 def _pixels(image: Sequence[int]) -> list[int]:
     return [image[0], *image[2:]]
 
@@ -138,11 +211,11 @@ def _convolution(
 ) -> Value:
     *sliding, transposed, _, groups = settings
     if transposed:
-        plain = _Convolution(builder, builder.result.shape, x.shape, weight, sliding, groups)
+        plain = _plain(builder, builder.result.shape, x.shape, weight, sliding, groups)
         return finish(builder, plain.input_grad(x, bias))
     copies = _multiplier(weight, groups)
     x = _repeated(x, copies)
-    plain = _Convolution(builder, x.shape, builder.result.shape, weight, sliding, groups * copies)
+    plain = _plain(builder, x.shape, builder.result.shape, weight, sliding, groups * copies)
     return finish(builder, plain.forward(x, bias))
 
 
@@ -153,7 +226,7 @@ def _convolution_backward(
     *sliding, transposed, _, groups, wanted = settings
     copies = 1 if transposed else _multiplier(weight, groups)
     source, result = (grad, x) if transposed else (_repeated(x, copies), grad)
-    plain = _Convolution(builder, source.shape, result.shape, weight, sliding, groups * copies)
+    plain = _plain(builder, source.shape, result.shape, weight, sliding, groups * copies)
     dx = dw = db = None
     if wanted[0]:
         dx = plain.forward(grad, None) if transposed else plain.input_grad(grad)

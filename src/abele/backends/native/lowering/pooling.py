@@ -117,6 +117,9 @@ def _max_pool(
     windows = _windows(axes, x.shape, shape, kernel, stride, padding, dilation)
     require(x.dtype.is_floating_point and x.size < 1 << 31)
     require(all(w.dilation == 1 or not w.padding for w in windows))
+    taps = math.prod(w.kernel for w in windows)
+    if taps > _MOST_TAPS and _is_tiling(windows, None):
+        return _tile_maxima(builder, axes, x)
 
     def search(at: Position) -> tuple[Expr, Expr]:
         # A first tap in the padding is clamped to the window's first element.
@@ -131,7 +134,6 @@ def _max_pool(
             )
         return best, place
 
-    taps = math.prod(w.kernel for w in windows)
     maxima = _lazy(builder, shape, x.dtype, lambda at: search(at)[0], taps, x)
     places = _lazy(builder, shape, torch.int32, lambda at: search(at)[1], taps, x)
     builder.store(maxima), builder.store(places)
@@ -176,9 +178,32 @@ def _tiles(x: Sequence[int], y: Sequence[int]) -> tuple[list[int], range]:
 
 def _is_tiling(windows: Sequence[_Window], given: Any) -> bool:
     return not given and all(
-        not w.padding and w.input == w.output * w.kernel and (w.stride == w.kernel or w.output == 1)
+        (w.padding, w.dilation, w.input) == (0, 1, w.output * w.kernel)
+        and (w.stride == w.kernel or w.output == 1)
         for w in windows
     )
+
+
+def _tile_maxima(builder: Builder, axes: int, x: Value, *_: Any) -> tuple[Value, Value]:
+    require(x.dtype.is_floating_point and x.size < 1 << 31)
+    shape, dims = _tiles(x.shape, builder.result[0].shape)
+    area, strides = math.prod(x.shape[-axes:]), dense_strides(x.shape[-axes:])
+    flat = Value(x.shape, torch.int32, lambda at: number_of(dot(at[-axes:], strides)))
+    tiles = builder.share(x).reshape(shape)
+    maxima = builder.reduce("maximum", tiles, dims)
+    candidates = builder.map(
+        lambda y, best, place: where(y.eq(best) | y.ne(y), place, area - 1),
+        *(tiles, maxima, flat.reshape(shape)),
+    )
+    places = builder.reduce("minimum", candidates, dims)
+    return finish(builder, maxima, 0), finish(builder, places, 1)
+
+
+def _tile_maxima_backward(
+    builder: Builder, axes: int, grad: Value, x: Value, places: Value
+) -> Value:
+    kernel = _tiles(x.shape, grad.shape)[0][1::2][-axes:]
+    return _max_pool_backward(builder, axes, grad, x, kernel, kernel, 0, 1, False, places)
 
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
@@ -245,5 +270,7 @@ def _enter(name: str, rule: Any, axes: int) -> None:
 for _axes in (2, 3):
     _enter(f"max_pool{_axes}d_with_indices", _max_pool, _axes)
     _enter(f"max_pool{_axes}d_with_indices_backward", _max_pool_backward, _axes)
+    _enter(f"adaptive_max_pool{_axes}d", _tile_maxima, _axes)
+    _enter(f"adaptive_max_pool{_axes}d_backward", _tile_maxima_backward, _axes)
     _enter(f"avg_pool{_axes}d", _avg_pool, _axes)
     _enter(f"avg_pool{_axes}d_backward", _avg_pool_backward, _axes)

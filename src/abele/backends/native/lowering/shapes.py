@@ -266,26 +266,3 @@ def _triangle(name: str, side: int) -> None:
 
 _triangle("triu", 1)
 _triangle("tril", -1)
-
-
-def _whole_factors(small: Sequence[int], large: Sequence[int], scales: Sequence[Any]) -> list[int]:
-    factors = [big // little for little, big in zip(small, large, strict=True)]
-    require(all(n * factor == big for n, factor, big in zip(small, factors, large, strict=True)))
-    require(all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False)))
-    return factors
-
-
-@lowers("upsample_nearest1d.default", "upsample_nearest2d.default", "upsample_nearest3d.default")
-def _upsample(builder: Builder, x: Value, size: Sequence[int], *scales: float | None) -> Value:
-    factors = [1, 1, *_whole_factors(x.shape[2:], size, scales)]
-    return x.view(
-        builder.result.shape, lambda at: [i // n for i, n in zip(at, factors, strict=True)]
-    )
-
-
-@lowers(*(f"upsample_nearest{n}d_backward.default" for n in (1, 2, 3)))
-def _upsample_backward(builder: Builder, grad: Value, size: Any, shape: Any, *scales: Any) -> Value:
-    pairs = zip(shape[2:], _whole_factors(shape[2:], size, scales), strict=True)
-    blocks = grad.reshape([*shape[:2], *(n for pair in pairs for n in pair)])
-    total = builder.reduce("add", blocks, range(3, blocks.rank, 2))
-    return builder.convert(total.reshape(shape), grad.dtype)
