@@ -14,7 +14,7 @@ _inside: ContextVar[bool] = ContextVar("inside_multi_conv", default=False)
 
 
 class MultiConv:
-    """A block of convolutions. It is checked as on an IPU, and changes no result.
+    """A block of convolutions. It is checked as on an IPU, and has no effect here.
 
     Its settings tune an IPU's memory, and are only stored, in `settings`.
     """

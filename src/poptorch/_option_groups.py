@@ -27,7 +27,7 @@ class _PopartOptions(Freezable):
         return self.set("engineOptions", dict(engine_options))
 
     def setPatterns(self, patterns: dict[str, bool], level: int = 2) -> Self:
-        """Store which of PopART's graph rewrites are on."""
+        """Store which of PopART's graph rewrites are on. They have no effect here."""
         return self.set("patterns_level", level).set("patterns", dict(patterns))
 
     def _merge(self, key: str, **entries: str) -> None:
