@@ -62,6 +62,7 @@ class OptimizerLink:
 
     def reading_to_compile(self) -> Reading:
         """The reading, with any `param_groups` that have been loaded since it was made."""
+        self._remarks.check_moments(self.optimizer)
         loaded = _loaded(self.optimizer)
         if loaded is not None and loaded is not self._overruled:
             self.reading = read_optimizer(self.optimizer)

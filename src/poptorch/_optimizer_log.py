@@ -42,11 +42,7 @@ class Remarks:
                 "Poptorch does not run Python optimizer code directly, so "
                 f"{type(optimizer).__name__} acts as {kind}."
             )
-        if next(tensors_of(optimizer.state), None) is not None:
-            self.say(
-                "The optimizer has moments from step() on the host, which an executor does not "
-                "use. To resume training, load the state of a poptorch.optim optimizer."
-            )
+        self.check_moments(optimizer)
         own = {name for name in vars(optimizer) if not name.startswith("_")}
         if isinstance(optimizer, optim.Optimizer):
             own -= {"variable_attrs", *optimizer._extras}
@@ -58,6 +54,13 @@ class Remarks:
         self._unexpected("default group variable", kind, keys)
         for number, group in enumerate(optimizer.param_groups):
             self._unexpected(f"group {number} attribute", kind, group.keys() - known)
+
+    def check_moments(self, optimizer: torch.optim.Optimizer) -> None:
+        if next(tensors_of(optimizer.state), None) is not None:
+            self.say(
+                "The optimizer has moments from step() on the host, which an executor does not "
+                "use. To resume training, load the state of a poptorch.optim optimizer."
+            )
 
     def say(self, message: str, level: int = logging.WARNING) -> None:
         if message not in self._said:

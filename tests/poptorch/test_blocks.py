@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from small_models import Lambda
 from torch import nn
 
 import poptorch
@@ -38,15 +39,6 @@ class Chain(nn.Module):
 
     def forward(self, x):
         return poptorch.identity_loss(self.layers(x).square(), "mean")
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def devices_taken(model, options):
@@ -140,7 +132,7 @@ def double(x):
 
 def test_an_op_between_blocks_is_refused_with_its_line():
     with pytest.raises(poptorch.Error, match=r"No active Block: .*test_blocks.py:\d+.* 'double'"):
-        devices_taken(Calls(lambda x: double(double(x) + 1)), sharded())
+        devices_taken(Lambda(lambda x: double(double(x) + 1)), sharded())
 
 
 def test_constants_and_unused_ops_need_no_block():
@@ -150,7 +142,7 @@ def test_constants_and_unused_ops_need_no_block():
         with Block(ipu_id=0):
             return x + offset
 
-    model = Calls(forward)
+    model = Lambda(forward)
     assert torch.equal(poptorch.inferenceModel(model, sharded())(X), X * 2 + 3)
     assert torch.equal(model(X), X * 2 + 3)
 
@@ -163,7 +155,8 @@ def test_automatic_ids_can_be_restarted():
             x = x + 1
         return x
 
-    assert devices_taken(Calls(forward), Options().setExecutionStrategy(ShardedExecution("0"))) == 1
+    options = Options().setExecutionStrategy(ShardedExecution("0"))
+    assert devices_taken(Lambda(forward), options) == 1
 
 
 def test_begin_block_survives_pickling_and_can_be_removed():

@@ -253,6 +253,17 @@ def test_moments_from_the_host_are_not_dropped_in_silence(caplog):
     assert "moments from step() on the host" in caplog.text
 
 
+def test_nor_are_those_that_are_loaded_after_wrapping(caplog):
+    executor, optimizer = trainer(torch.optim.Adam)
+    eager = Regressor()
+    earlier = torch.optim.Adam(eager.parameters())
+    eager(*batch())[1].backward()
+    earlier.step()
+    optimizer.load_state_dict(earlier.state_dict())
+    executor(*batch())
+    assert "moments from step() on the host" in caplog.text
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_scheduler_knows_that_updates_have_been_made():
     executor, optimizer = trainer()

@@ -119,7 +119,7 @@ class _Assembly:
         self.private = self.layout.all_replicas > 1 and (
             any(variable.groups for variable in self.model.variables.values())
             or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
-            or any(weight.changed for weight in weights.values())
+            or any(variables[name].changed for name in weights)
             or bool(self.layout.processes > 1 and self.optimizer and self.optimizer.auto_scale)
         )
         for number, source in enumerate(sources):

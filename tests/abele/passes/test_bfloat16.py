@@ -49,7 +49,7 @@ def test_operands_that_do_not_fit_are_still_refused(precision):
             return x.mm(x)
 
     precision("bfloat16")
-    with pytest.raises(Exception, match="64"):
+    with pytest.raises(RuntimeError, match="64"):
         poptorch.inferenceModel(Mismatched())(torch.ones(64, 65))
 
 
