@@ -20,7 +20,7 @@ Scope = AbstractContextManager[None]
 VIRTUAL_GRAPH, PIPELINE_STAGE = "__ipu_number", "__pipeline_stage"
 SERIAL_MODE, SERIAL_FACTOR = "__serialize_matmul_mode", "__serialize_matmul_factor"
 COMM_GROUP = "__collectiveCommGroup"
-_PHASE, _RECOMPUTE = "__execution_phase", "__recompute_output_in_backward_pass"
+_PHASE, RECOMPUTE = "__execution_phase", "__recompute_output_in_backward_pass"
 _PARTIALS = "__partials_type"
 _SERIAL_MODES = ("input_channels", "reducing_dim", "output_channels", "none")
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
@@ -28,6 +28,12 @@ _PRODUCTS = ("Conv", "ConvTranspose", "MatMul")
 
 def attribute_of(node: NodeProto, name: str) -> AttributeProto | None:
     return next((each for each in node.attribute if each.name == name), None)
+
+
+def stage_of(node: NodeProto) -> int | None:
+    """The node's place in a pipeline: its stage or, failing that, its virtual graph."""
+    attribute = attribute_of(node, PIPELINE_STAGE) or attribute_of(node, VIRTUAL_GRAPH)
+    return attribute.i if attribute else None
 
 
 def make_attribute(name: str, value: Any) -> AttributeProto:
@@ -147,15 +153,15 @@ class Annotations:
     def recomputeOutput(
         self, nodeOutputNames: Any = None, value: RecomputeType | None = None
     ) -> Any:
-        return self._annotate(_RECOMPUTE, nodeOutputNames, value)
+        return self._annotate(RECOMPUTE, nodeOutputNames, value)
 
     def recomputeOutputInBackwardPass(
         self, nodeOutputNames: Outputs, value: RecomputeType = RecomputeType.Recompute
     ) -> None:
-        self._write(nodeOutputNames, {_RECOMPUTE: int(value)})
+        self._write(nodeOutputNames, {RECOMPUTE: int(value)})
 
     def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
-        attribute = attribute_of(self._draft.node_with(nodeOutputNames), _RECOMPUTE)
+        attribute = attribute_of(self._draft.node_with(nodeOutputNames), RECOMPUTE)
         return attribute is not None and attribute.i == int(RecomputeType.Recompute)
 
     def commGroup(self, type: CommGroupType | int = 0, groupSize: int = 0) -> Scope:

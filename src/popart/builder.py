@@ -14,7 +14,7 @@ from popart.checks import check_shape
 from popart.dataflow import InputSettings
 from popart.debug import Debug, DebugContext, as_context
 from popart.draft import ONNX, Draft
-from popart.enums import CommGroupType, ReplicatedStreamMode
+from popart.enums import CommGroupType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
 from popart.graphcore import AiGraphcore
 from popart.groups import VariableSettings
@@ -171,8 +171,11 @@ class Builder(Annotations):
         return str(aiOnnx.reshape([*tensor_ids(args), target], debugContext=debugContext))
 
     def checkpointOutput(self, nodeOutputNames: Iterable[str]) -> list[str]:
-        """Copies of some tensors. Nothing is recomputed here, so they are kept like any other."""
-        return [self.aiOnnx.identity([id]) for id in tensor_ids(nodeOutputNames)]
+        """Copies of some tensors, which recomputation keeps for the backward pass."""
+        copies = [self.aiOnnx.identity([id]) for id in tensor_ids(nodeOutputNames)]
+        for id in copies:
+            self.recomputeOutputInBackwardPass(id, RecomputeType.Checkpoint)
+        return copies
 
     def customOp(
         self,

@@ -68,8 +68,7 @@ def load(plan: Plan, filename: FileName) -> bool:
     if not Path(filename).is_file():
         raise popart_runtime_error(f"Could not open file {filename}")
     saved = container.read(filename, _KIND)
-    digest = portable.program_digest(plan.engine.step)
-    if saved.metadata.get("program", digest) != digest:
+    if "program" in saved.metadata and not _is_digest_of(plan, saved.metadata["program"]):
         raise popart_runtime_error(
             f"'{filename}' was compiled for another model, data flow, optimizer or set of options. "
             "Make the session as it was when the file was saved, or export it again."
@@ -99,6 +98,13 @@ def summary(engine: Session) -> str:
     lines += [f"  {role}: {size}" for role, size in memory.items()]
     lines += ["Operators:", *(f"  {name}: {count}" for name, count in operators.most_common())]
     return "\n".join(lines)
+
+
+def _is_digest_of(plan: Plan, digest: str) -> bool:
+    """Whether `digest` names the plan's program. Abele 0.1.0 saved it without recomputation."""
+    return digest == portable.program_digest(plan.engine.step) or (
+        plan.is_training and digest == portable.program_digest(plan.without_recomputation())
+    )
 
 
 def _adopt(engine: Session, saved: container.Container, filename: FileName) -> bool:

@@ -1,6 +1,6 @@
 """A network and its anchors as the function that the engine captures."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from abele import capture, optim, step
 from abele.onnx import Mode, TensorType
 from abele.step import Forward, Keep, Output
 from popart import reserved, rules
-from popart.annotations import PIPELINE_STAGE, VIRTUAL_GRAPH, attribute_of
+from popart.annotations import stage_of
 from popart.dataflow import AnchorReturnType
 from popart.enums import AnchorReturnTypeId, GradientTensorTrackingMethod, SyntheticDataMode
 from popart.errors import popart_exception
@@ -56,6 +56,8 @@ class Trace:
     loss: str | None = None
     """Given for the forward pass of training, even if there is no `optimizer` to follow it."""
     optimizer: optim.Optimizer | None = None
+    checkpoints: Set[str] = frozenset()
+    """The results of the nodes before which recomputation cuts the forward pass."""
 
     def __post_init__(self) -> None:
         self.types: dict[str, TensorType] = {}
@@ -107,10 +109,10 @@ class Trace:
 
     def _enter(self, node: NodeProto) -> AbstractContextManager[None]:
         self._node = node
-        if self.options.enablePipelining and (
-            stage := attribute_of(node, PIPELINE_STAGE) or attribute_of(node, VIRTUAL_GRAPH)
-        ):
-            capture.enter_stage(stage.i)
+        if not self.checkpoints.isdisjoint(node.output):
+            capture.checkpoint()
+        if self.options.enablePipelining and (stage := stage_of(node)) is not None:
+            capture.enter_stage(stage)
         return capture.scope(node.name or next(iter(node.output), node.op_type))
 
     def _define(self, id: str, tensor: Tensor) -> Tensor:

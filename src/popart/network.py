@@ -85,6 +85,19 @@ class Network:
             id for id, x in variables.items() if x.dtype.is_floating_point and id not in buffers
         ]
 
+    def log_nodes(self, types: Mapping[str, TensorType]) -> None:
+        """List the ops that will run, with the `types` of their tensors, in the log of `ir`."""
+
+        def described(id: str) -> str:
+            if id not in types:
+                return repr(id)
+            dtype = str(self.interpreter.narrow(types[id].dtype)).removeprefix("torch.")
+            return f"{id!r} {dtype}{list(types[id].shape or ())}"
+
+        for node in self.nodes:
+            reads, writes = (", ".join(map(described, ids)) for ids in (node.input, node.output))
+            _log.debug(f"{node.op_type}({reads}) -> {writes}")
+
     def _input(self, id: str) -> Input:
         declared = self.interpreter.inputs[id]
         if self._shapes.has(id):

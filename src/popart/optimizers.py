@@ -152,6 +152,11 @@ class Optimizer:
     def _parsed(
         self, given: Values, keys: Mapping[str, str], inherited: Mapping[str, OptimizerValue]
     ) -> dict[str, OptimizerValue]:
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"{self.family} takes a dict that maps names to (value, isConst), such as "
+                f"{{{next(iter(keys))!r}: (0.01, True)}}, not {given!r}."
+            )
         values = dict(inherited)
         for key, value in given.items():
             if key not in keys:

@@ -12,7 +12,7 @@ from abele import optim, step
 from abele.onnx import TensorType, torch_dtype
 from abele.runtime.session import Session
 from abele.step import names
-from popart import files, placement, randomness, reserved, rules
+from popart import files, placement, randomness, recomputation, reserved, rules
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import MeanReductionStrategy, ReductionType
@@ -70,6 +70,7 @@ class Plan:
         anchors = {id: dataflow.art(id) for id in dataflow.anchors()}
         self.main, self.computed = self._capture(anchors, self._compiled_optimizer())
         """`computed` has the type of each tensor of the model that the program needs."""
+        self.network.log_nodes(self.computed)
         placement.check_serialisation(self.network.nodes, self.computed)
         self.engine = self.main.engine
         self.weights = self._initial_weights()
@@ -99,6 +100,11 @@ class Plan:
             runner.engine.write(slot, stack[: len(runner.engine.read(slot))])
         randomness.copy(self.engine, runner.engine)
         return runner
+
+    def without_recomputation(self) -> step.Step:
+        """The program that gives the same results and keeps every activation."""
+        anchors = {id: self.dataflow.art(id) for id in self.dataflow.anchors()}
+        return self._trace(anchors, self.engine.step.optimizer, set()).capture(self.layout)
 
     def replace_optimizer(self, new: Optimizer) -> None:
         assert self.optimizer is not None
@@ -162,8 +168,23 @@ class Plan:
     def _capture(
         self, anchors: Mapping[str, AnchorReturnType], optimizer: optim.Optimizer | None
     ) -> tuple[Runner, dict[str, TensorType]]:
+        automatic = self.options.autoRecomputation
+        cuts = recomputation.checkpoints(self.network.nodes, automatic) if optimizer else set()
+        trace = self._trace(anchors, optimizer, cuts)
+        engine = Session(trace.capture(self.layout))
+        runner = Runner(
+            engine, self.network, anchors, self.scalars, self.options.enablePrefetchDatastreams
+        )
+        return runner, trace.types
+
+    def _trace(
+        self,
+        anchors: Mapping[str, AnchorReturnType],
+        optimizer: optim.Optimizer | None,
+        checkpoints: set[str],
+    ) -> Trace:
         computed = {id: art for id, art in anchors.items() if id not in self.scalars}
-        trace = Trace(
+        return Trace(
             self.network,
             self.variables,
             computed,
@@ -171,12 +192,8 @@ class Plan:
             self.patterns,
             self.loss,
             optimizer,
+            checkpoints,
         )
-        engine = Session(trace.capture(self.layout))
-        runner = Runner(
-            engine, self.network, anchors, self.scalars, self.options.enablePrefetchDatastreams
-        )
-        return runner, trace.types
 
     def _initial_weights(self) -> HostWeights:
         """Give the engine its first state: the model's, or a fresh one where the model has none."""

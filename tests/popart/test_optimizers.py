@@ -172,3 +172,8 @@ def test_a_numerics_report_compares_two_runs(linear, start, normal, tmp_path):
     report = popart.NumericsReport(first, tmp_path / "a", first, tmp_path / "b")
     assert report.getRelativeErrors() == {"w": pytest.approx(0.5, 1e-4)}
     assert report.fullReport() == "w: relative error 0.5"
+
+
+def test_a_bare_learning_rate_is_refused_with_the_form_to_use():
+    with pytest.raises(TypeError, match=r"\{'defaultLearningRate': \(0.01, True\)\}, not 0.01"):
+        popart.SGD(0.01)

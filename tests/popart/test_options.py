@@ -81,3 +81,14 @@ def test_placement_and_options_are_checked(start, graphs, stages, options, messa
 def test_an_unknown_engine_option_is_an_error(linear, start):
     with pytest.raises(popart.poplar_exception, match="Unrecognised option 'fast'"):
         start(linear()[0], ["MatMul:0"], engineOptions={"fast": "true"})
+
+
+def test_the_log_of_ir_lists_a_sessions_ops(start, linear, capsys):
+    builder, _ = linear()
+    popart.getLogger("ir").setLevel("TRACE")
+    try:
+        start(builder, ["MatMul:0"])
+    finally:
+        popart.getLogger("ir").setLevel("WARN")
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.endswith("MatMul('x' float32[2, 3], 'w' float32[3, 2]) -> 'MatMul:0' float32[2, 2]")
