@@ -117,10 +117,14 @@ class Graph:
     @cached_property
     def static(self) -> set[str]:
         """The tensors whose values decide a shape."""
-        names: set[str] = set()
+        return self.deciding(())
+
+    def deciding(self, results: Iterable[str]) -> set[str]:
+        """The tensors whose values decide a shape, or the values of `results`."""
+        names = set(results)
         for node in reversed(self.nodes):
-            if names.intersection(node.proto.output) and (not node.op or node.op.reads_values):
-                names |= node.reads
+            if wanted := [at for at, id in enumerate(node.proto.output) if id and id in names]:
+                names |= _values_behind(node, wanted)
             names |= _marked(node, _static_positions(node), lambda graph: graph.static)
         return names
 
@@ -245,6 +249,23 @@ def _marked(
         names |= {actual for formal, actual in pairs if formal in inner}
         names |= inner & (graph.free | set(graph.inputs[len(node.arguments) :])) & node.reads
     return names
+
+
+def _values_behind(node: Node, results: Collection[int]) -> set[str]:
+    """The tensors whose values a node reads to give some of its `results`, by position."""
+    op = node.op
+    if node.callee or (op and node.graphs and op.name in ("Call", "If")):
+        return _marked(
+            node,
+            [0] if op and op.name == "If" else [],
+            lambda graph: graph.deciding(
+                id for at, id in enumerate(graph.outputs) if at in results
+            ),
+        )
+    if op and not op.reads_values:
+        return set()
+    positions = set(range(len(node.proto.input))).difference(op.examples if op else ())
+    return _marked(node, positions, lambda graph: graph.deciding(graph.outputs))
 
 
 def _static_positions(node: Node) -> Collection[int]:

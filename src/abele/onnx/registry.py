@@ -45,6 +45,8 @@ class Op:
     """False if the results depend only on the inputs' shapes."""
     stores: tuple[int, ...] = ()
     """The inputs that the op may overwrite."""
+    examples: tuple[int, ...] = ()
+    """The inputs that only show a type or a shape."""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:

@@ -91,6 +91,37 @@ def test_initializers_that_decide_shapes_are_static():
     assert run_captured(model, {"x": torch.arange(6.0)})[0].tolist() == [[0, 1], [2, 3], [4, 5]]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "static"),
+    [
+        ("n = CastLike(two, h) r = Range(zero, n, one) y = Add(h, r)", {"zero", "one", "two"}),
+        ("s = local.Sizes(h) y = Reshape(h, s)", set()),
+        (
+            """s, k = ai.graphcore.Call<callee = f (a) => (b, c) { b = Shape(a) c = Neg(a) }>(h)
+            y = Reshape(k, s)""",
+            set(),
+        ),
+        (
+            """s = If(yes) <then_branch = t () => (r) { r = Shape(h) },
+                            else_branch = e () => (r) { r = Identity(all) }>
+            y = Reshape(h, s)""",
+            {"yes", "all"},
+        ),
+    ],
+)
+def test_a_weight_is_not_static_for_lending_its_shape_or_type(nodes, static):
+    text = f"""g (float[2] x) => (float[2] y) <float[2] w = {{1, 2}}, bool yes = {{1}},
+        float zero = {{0}}, float one = {{1}}, int64 two = {{2}}, int64[1] all = {{-1}}> {{
+        h = Mul(x, w)
+        {nodes}
+    }}
+    <domain: "local", opset_import: ["": 18]> Sizes (a) => (b) {{ b = Shape(a) }}"""
+    model = parse(text, domains=["local"])
+    assert Interpreter(model).static == static
+    feed = {"x": X, "w": torch.tensor([3.0, 4.0])}
+    assert run_captured(model, feed)[0].tolist() == run_eagerly(model, feed)[0].tolist()
+
+
 def test_a_shape_from_the_data_is_refused():
     model = parse("g (float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
     with pytest.raises(ModelError, match=r"Reshape:14 input 'shape'.*'s' depends on"):

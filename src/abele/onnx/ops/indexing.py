@@ -188,7 +188,7 @@ def non_zero(x: Ints, *, call: Call) -> Tensor:
     return torch.tensor(np.array(np.nonzero(np.reshape(x, shape or 1))), dtype=torch.int64)
 
 
-@graphcore_op("DynamicSlice")
+@graphcore_op("DynamicSlice", examples=(2,))
 def dynamic_slice(
     x: Tensor, offsets: Tensor, like: Tensor | None = None, *, axes: Ints, sizes: Ints
 ) -> Tensor:

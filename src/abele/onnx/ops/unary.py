@@ -188,7 +188,7 @@ def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up")
     return converted(x, torch_dtype(code), saturate)
 
 
-@onnx_op("CastLike", since=15, widens=False)
+@onnx_op("CastLike", since=15, widens=False, examples=(1,))
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return converted(x, like.dtype, saturate)
 
