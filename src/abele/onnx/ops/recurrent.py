@@ -129,7 +129,7 @@ def _layer(
     if hidden_size not in (None, size):
         raise ValueError(f"has hidden_size {hidden_size}, which does not match its weights' {size}")
     names = _activation_names(kind, activations, len(reversals))
-    functions = _activations(names, activation_alpha, activation_beta, clip)
+    functions = _activations(names, activation_alpha, activation_beta)
     dtype, x = x.dtype, at_least_float(x.transpose(0, 1) if layout else x)
     if biases is None:
         biases = x.new_zeros(len(reversals), 2 * state_weights.shape[1])
@@ -143,7 +143,7 @@ def _layer(
         weights = (input_weights[at], state_weights[at], *biases[at].chunk(2))
         w, r, wb, rb = (each.to(x.dtype) for each in weights)
         holes = None if peepholes is None else peepholes[at].reshape(3, size)
-        one = _Direction(w, r, wb, rb, holes, functions[own], variant)
+        one = _Direction(w, r, wb, rb, holes, _clipped(functions[own], clip), variant)
         usual = (tuple(names[own]), variant, clip) == (kind.activations, kind.fused_variant, None)
         run = _run_fused if usual and holes is None and x.numel() else _run_cell
         state = [each[at].to(x.dtype) for each in initial]
@@ -190,17 +190,24 @@ def _activation_names(kind: _Kind, given: Sequence[str] | None, directions: int)
     return usual if given is None else [name.lower() for name in given]
 
 
-def _activations(
-    names: Sequence[str], alphas: Floats, betas: Floats, clip: float | None
-) -> list[Activation]:
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
     supplies = iter(alphas), iter(betas)
 
     def build(name: str) -> Activation:
         function, defaults = choice(_ACTIVATIONS, name, "activation")
         values = [next(supply, value) for supply, value in zip(supplies, defaults, strict=False)]
-        return lambda x: function(x if clip is None else x.clamp(-clip, clip), *values)
+        return lambda x: function(x, *values)
 
     return [build(name) for name in names]
+
+
+def _clipped(activations: list[Activation], clip: float | None) -> list[Activation]:
+    """With the gates' inputs bounded. As in ONNX Runtime, that of LSTM's third is left alone."""
+
+    def bounded(function: Activation) -> Activation:
+        return function if clip is None else lambda x: function(x.clamp(-clip, clip))
+
+    return [*map(bounded, activations[:2]), *activations[2:]]
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:

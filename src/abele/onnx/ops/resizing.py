@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -72,7 +73,8 @@ def resize(
         if np.array_equal(sources, np.arange(axis.old)):
             continue
         if mode == "nearest":
-            y = _pick(y, axis, choice(_ROUNDINGS, nearest_mode, "nearest_mode")(sources))
+            # A place that is a whole or a half must not be rounded as if it were just short of one.
+            y = _pick(y, axis, choice(_ROUNDINGS, nearest_mode, "nearest_mode")(sources.round(8)))
         else:
             stretch = min(axis.scale, 1) if antialias else 1
             taps, weights = _filter(sources, mode, stretch, cubic_coeff_a)
@@ -135,9 +137,16 @@ def _plan(
     elif scales:
         # In float32, as the scales were stored: 10 * 0.7 must give 7.
         sizes = [int(np.float32(n) * np.float32(s)) for n, s in zip(old, scales, strict=True)]
+        scales = list(map(_as_meant, scales))
     roi = roi or [0.0] * len(axes) + [1.0] * len(axes)
     crops = zip(roi[: len(axes)], roi[len(axes) :], strict=True)
     return [_Axis(*each) for each in zip(axes, old, sizes or (), scales or (), crops, strict=True)]
+
+
+def _as_meant(scale: float) -> float:
+    """The simple fraction, such as 6/5, that a float32 `scale` stands for, if there is one."""
+    simple = float(Fraction(scale).limit_denominator(1000))
+    return simple if np.float32(simple) == np.float32(scale) else scale
 
 
 def _filter(

@@ -1,5 +1,7 @@
 """Random attributes and old opsets, which ONNX's node tests leave out, against ONNX Runtime."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +88,21 @@ def test_resize(rng):
         mode=str(rng.choice(["linear", "cubic"])),
         coordinate_transformation_mode=str(rng.choice(transformations)),
     )
+
+
+@pytest.mark.parametrize("scale", [0.3, 1 / 3, 0.6, 1.2, 2.2])
+def test_nearest_resizing_by_a_scale_that_float32_cannot_hold(scale):
+    inputs = [np.arange(20, dtype=np.float32)[None], None, np.float32([1, scale])]
+    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    (y,) = run_eagerly(*one_node("Resize", inputs, **how))
+    exact = Fraction(scale).limit_denominator(10)
+    assert y[0].tolist() == [place // exact for place in range(int(20 * exact))]
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_clipped_gates(op, gates):
+    inputs = [torch.ones(4, 1, 2), torch.ones(1, gates, 2), torch.ones(1, gates, 1)]
+    check(op, inputs, hidden_size=1, clip=0.5)
 
 
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
