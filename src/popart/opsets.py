@@ -142,8 +142,10 @@ class _Method:
         inputs, count, debug = map(arguments.pop, ("args", "num_outputs", "debugContext"))
         check_counts(schema.name, "inputs", len(inputs), schema.min_input, schema.max_input)
         check_counts(schema.name, "outputs", count, schema.min_output, schema.max_output)
-        if (loaded := draft.root.loaded_opset) not in (None, self.opset):
-            self._check_means_the_same(loaded, arguments)
+        actual = draft.opsets().get(ONNX, self.opset)
+        is_loaded = draft.root.loaded_opset is not None
+        if actual != self.opset and (is_loaded or max(actual, self.opset) > LAST_POPART_OPSET):
+            self._check_means_the_same(actual, arguments)
         if all(map(draft.knows, inputs[:2])):
             check_op(draft, schema.name, inputs, arguments)
         if not schema.max_input:
@@ -156,7 +158,7 @@ class _Method:
         return ids[0] if schema.max_output == schema.min_output == 1 else ids
 
     def _check_means_the_same(self, opset: int, attributes: Iterable[str]) -> None:
-        """A loaded model keeps its own opset, so that is how a new node will be read."""
+        """A node is read in its model's opset, though a subgraph or a load may choose another."""
         name = self.schema.name
         if defs.has(name, opset):
             schema = defs.get_schema(name, opset)
@@ -166,7 +168,7 @@ class _Method:
                 return
         raise popart_exception(
             f"{name} of opset {self.opset} cannot join a model of opset {opset}, where it differs. "
-            "Load the model without `opsets`, and use builder.aiOnnx."
+            "Use builder.aiOnnx, and load a model without `opsets`."
         )
 
 

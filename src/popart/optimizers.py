@@ -25,6 +25,11 @@ _IN_WORDS = {
     "maxWeightNorm": "max weight norm",
     "lossScaling": "loss scaling",
 }
+_CHOICES: dict[str, type] = {
+    "accumulatorAndMomentum": SGDAccumulatorAndMomentum,
+    "weight_decay_mode": WeightDecayMode,
+    **dict.fromkeys(("accum_type", "accl1_type", "accl2_type", "accl3_type"), DataType),
+}
 
 
 class OptimizerValue:
@@ -92,8 +97,15 @@ class Optimizer:
     defaults: ClassVar[dict[str, float]]
     """Each hyper-parameter's value when it is not given."""
     family: ClassVar[str]
+    modes: ClassVar[type]
 
     def __init__(self, values: Values, clips: Iterable[ClipNormSettings], **form: Any) -> None:
+        for name, choice in form.items():
+            kind = self.modes if name == "mode" else _CHOICES.get(name, object)
+            if not isinstance(choice, kind):
+                raise TypeError(
+                    f"The {name} of {self.family} must be a popart.{kind.__name__}, not {choice!r}."
+                )
         self.form = form
         """The choices that fix the rule, such as its mode and the types of its state."""
         self.clips = list(clips)
@@ -138,6 +150,8 @@ class Optimizer:
         pairs = [(values, new.specific[id]) for id, values in self.specific.items()]
         for before, after in [(self.shared, new.shared), *pairs]:
             for name, old in before.items():
+                if name == "nesterov" and bool(old.val()) != bool(after[name].val()):
+                    return "Nesterov momentum is compiled in, so it cannot be turned on or off."
                 if old != after[name] and (old.isConst() or after[name].isConst()):
                     return (
                         f"{name} goes from {old} to {after[name]}, but only a value "
@@ -257,7 +271,7 @@ class ConstSGD(SGD):
 class Adam(Optimizer):
     """Adam, AdamW, AdaMax and LAMB."""
 
-    family = "Adam"
+    family, modes = "Adam", AdamMode
     defaults: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0,
@@ -307,7 +321,7 @@ class Adam(Optimizer):
 class Adaptive(Optimizer):
     """AdaGrad, RMSProp and AdaDelta."""
 
-    family = "Adaptive"
+    family, modes = "Adaptive", AdaptiveMode
     defaults: ClassVar = {
         "learningRate": 0.01,
         "weightDecay": 0,
@@ -329,8 +343,6 @@ class Adaptive(Optimizer):
         rmsprop_tf_variant: bool = False,
         debugContext: Debug = "",
     ) -> None:
-        if rmsprop_tf_variant and mode not in (AdaptiveMode.RMSProp, AdaptiveMode.CenteredRMSProp):
-            raise popart_exception(f"rmsprop_tf_variant needs an RMSProp mode, not {mode.name}.")
         super().__init__(
             values or {},
             (),
@@ -342,6 +354,8 @@ class Adaptive(Optimizer):
             accl3_type=accl3_type,
             rmsprop_tf_variant=rmsprop_tf_variant,
         )
+        if rmsprop_tf_variant and mode not in (AdaptiveMode.RMSProp, AdaptiveMode.CenteredRMSProp):
+            raise popart_exception(f"rmsprop_tf_variant needs an RMSProp mode, not {mode.name}.")
 
     def alphas(self) -> OptimizerValueMap:
         return self._map("alpha")

@@ -42,9 +42,10 @@ class Runner:
             )
             for id, item in network.inputs.items()
         ]
-        offered = frozenset([*interpreter.inputs, *interpreter.initializers])
+        weights = frozenset(interpreter.initializers)
+        offered = weights.union(interpreter.inputs)
         streams = [self._anchor(id, art) for id, art in anchors.items()]
-        self.traffic = Traffic(layout.iterations, inputs, streams, offered, prefetch)
+        self.traffic = Traffic(layout.iterations, inputs, streams, offered, weights, prefetch)
 
     def compute(
         self, inputs: Sequence[Tensor], batches: int, into: Mapping[int, Tensor]

@@ -57,7 +57,7 @@ class PyStepIO(IStepIO):
     def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
         connection = self._connection
         if connection is None or connection.traffic is not traffic:
-            connection = self._connection = self._connect(traffic, first_run and self._checks_sizes)
+            connection = self._connection = self._connect(traffic, first_run)
         inputs = [
             self._next(*each) if isinstance(each, tuple) else each for each in connection.inputs
         ]
@@ -70,12 +70,18 @@ class PyStepIO(IStepIO):
         # In a copy, the connection would no longer share the memory of the arrays.
         return self.__dict__ | {"_connection": None}
 
-    def _connect(self, traffic: Traffic, exact: bool) -> _Connection:
+    def _connect(self, traffic: Traffic, first_run: bool) -> _Connection:
         for id in self._inputs.keys() - traffic.model_inputs:
             raise popart_runtime_error(
                 f"The tensor '{id}'  has been provided as one of the inputs to the stepIO, "
                 "but it is not an input of the model."
             )
+        if first_run and (unused := sorted(traffic.initializers.intersection(self._inputs))):
+            _log.warn(
+                f"The arrays for {unused} are not used, as those are initializers and not streamed "
+                "inputs. To change them, call writeWeights and weightsFromHost."
+            )
+        exact = first_run and self._checks_sizes
         sources = [self._array("input", self._inputs, each, exact) for each in traffic.inputs]
         targets = [self._array("output", self._outputs, each, exact) for each in traffic.anchors]
         connection = _Connection(traffic, [], {}, [])

@@ -86,6 +86,7 @@ class Traffic:
     anchors: list[Stream]
     model_inputs: frozenset[str]
     """The ids that may be offered, whether or not they are needed."""
+    initializers: frozenset[str]
     prefetch: bool
 
 

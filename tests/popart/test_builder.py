@@ -104,6 +104,12 @@ def test_a_loaded_model_keeps_its_opset(linear):
         builder.aiOnnx.softmax(["x"])
 
 
+def test_a_subgraph_cannot_use_an_op_that_its_model_would_read_otherwise(builder):
+    x = builder.aiOnnxOpset10.relu([builder.addInputTensor("FLOAT", [2, 3, 4])])
+    with pytest.raises(popart.popart_exception, match="cannot join a model of opset 10"):
+        builder.createSubgraphBuilder().aiOnnxOpset13.softmax([x])
+
+
 def test_arguments_of_the_wrong_type_show_the_signature(builder):
     with pytest.raises(TypeError, match=r"softmax\(\): incompatible(.|\n)*softmax\(args, axis"):
         builder.aiOnnx.softmax([builder.addInputTensor("FLOAT", [2])], "last")

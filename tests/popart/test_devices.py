@@ -45,6 +45,22 @@ def test_a_session_attaches_an_on_demand_device(manager, linear):
         assert all(devices.holders())
 
 
+def test_a_run_takes_a_detached_device_again(manager, linear):
+    device = manager.acquireAvailableDevice(4)
+    session = popart.InferenceSession(
+        linear()[0].getModelProto(), popart.DataFlow(1, ["MatMul:0"]), device
+    )
+    session.prepareDevice()
+    stepio = popart.PyStepIO({"x": np.zeros(6, np.float32)}, session.initAnchorArrays())
+    session.run(stepio)
+    device.detach()
+    with devices.acquire(1), pytest.raises(popart.popart_exception, match="Failed to attach"):
+        session.run(stepio)
+    with device:
+        session.run(stepio)
+        assert device.isAttached
+
+
 def test_an_offline_device_compiles_but_does_not_run(manager, linear):
     device = manager.createOfflineIPUDevice({"numIPUs": "2"})
     session = popart.InferenceSession(

@@ -113,6 +113,20 @@ def test_a_replacement_may_change_only_what_is_not_constant(linear, start):
             session.updateOptimizerFromHost(new)
 
 
+def test_nesterov_momentum_cannot_be_turned_on_later(linear, start):
+    off, on = (popart.SGD(variable(defaultMomentum=0.9, nesterov=flag)) for flag in (0, 1))
+    with pytest.raises(popart.popart_exception, match="Nesterov momentum is compiled in"):
+        start(linear()[0], [], LOSS, off).session.updateOptimizerFromHost(on)
+
+
+@pytest.mark.parametrize(
+    "form", [{"mode": "Lamb"}, {"mode": Mode.AdaGrad}, {"weight_decay_mode": 0}]
+)
+def test_a_mode_of_the_wrong_type_is_not_taken_for_another(form):
+    with pytest.raises(TypeError, match=r"mode of Adam must be a popart\."):
+        popart.Adam(**form)
+
+
 def test_values_for_an_unknown_weight_get_a_warning(linear, start, capsys):
     optimizer = popart.SGD()
     optimizer.insertSpecific("v", variable(learningRate=1))

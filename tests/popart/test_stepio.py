@@ -84,6 +84,13 @@ def test_an_anchor_may_share_memory_with_an_input(start, backend, offset):
     assert (anchors[y].tolist(), anchors["x"].tolist()) == ([0, -1, -2, -3], [2, 4])
 
 
+def test_an_array_for_an_initializer_gets_one_warning(linear, start, normal, capsys):
+    running = start(linear()[0], ["MatMul:0"])
+    for _ in range(2):
+        running.run({"x": normal(2, 3), "w": normal(3, 2)})
+    assert capsys.readouterr().err.count("The arrays for ['w'] are not used") == 1
+
+
 def test_a_read_only_input_is_accepted(negation):
     x = np.frombuffer(np.float32([1, 2, 3, 4]).tobytes(), np.float32)
     assert negation().run({"x": x})["Neg:0"].sum() == -10
