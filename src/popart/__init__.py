@@ -130,6 +130,7 @@ def versionNumber() -> tuple[int, int, int]:
 
 
 def versionString() -> str:
+    """PopART's release, followed by Abele's."""
     return __version__
 
 

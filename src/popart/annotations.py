@@ -66,15 +66,18 @@ class Annotations:
     def addNodeAttribute(
         self, attributeName: str, attributeValue: Any, nodeOutputNames: Outputs
     ) -> None:
+        """Give a node a new attribute: an int, a float, a string, or a list of one of those."""
         node = self._draft.node_with(nodeOutputNames)
         if attribute_of(node, attributeName):
             raise popart_exception(f"Node already has attribute {attributeName}.")
         node.attribute.append(make_attribute(attributeName, attributeValue))
 
     def nodeHasAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> bool:
+        """Whether the node with these outputs has the attribute."""
         return attribute_of(self._draft.node_with(nodeOutputNames), attributeName) is not None
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> None:
+        """Take an attribute off a node."""
         node = self._draft.node_with(nodeOutputNames)
         attribute = attribute_of(node, attributeName)
         if attribute is None:
@@ -82,30 +85,37 @@ class Annotations:
         node.attribute.remove(attribute)
 
     def getAllNodeAttributeNames(self, nodeOutputNames: Outputs) -> list[str]:
+        """The names of a node's attributes, annotations included."""
         return [each.name for each in self._draft.node_with(nodeOutputNames).attribute]
 
     def getInt64NodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> int:
+        """An attribute that is an integer."""
         return self._read(attributeName, nodeOutputNames, "INT", "an integer").i
 
     def getFloatNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> float:
+        """An attribute that is a float."""
         return self._read(attributeName, nodeOutputNames, "FLOAT", "a float").f
 
     def getStringNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> str:
+        """An attribute that is a string."""
         return self._read(attributeName, nodeOutputNames, "STRING", "a string").s.decode()
 
     def getInt64VectorNodeAttribute(
         self, attributeName: str, nodeOutputNames: Outputs
     ) -> list[int]:
+        """An attribute that is a list of integers."""
         return list(self._read(attributeName, nodeOutputNames, "INTS", "an integer vector").ints)
 
     def getFloatVectorNodeAttribute(
         self, attributeName: str, nodeOutputNames: Outputs
     ) -> list[float]:
+        """An attribute that is a list of floats."""
         return list(self._read(attributeName, nodeOutputNames, "FLOATS", "a float vector").floats)
 
     def getStringVectorNodeAttribute(
         self, attributeName: str, nodeOutputNames: Outputs
     ) -> list[str]:
+        """An attribute that is a list of strings."""
         attribute = self._read(attributeName, nodeOutputNames, "STRINGS", "a string vector")
         return [each.decode() for each in attribute.strings]
 
@@ -119,6 +129,7 @@ class Annotations:
             self._draft.scopes.pop()
 
     def getNameScope(self, name: str = "") -> str:
+        """`name`, after each open scope and a slash."""
         return self._draft.scoped(name)
 
     def virtualGraph(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
@@ -126,9 +137,11 @@ class Annotations:
         return self._annotate(VIRTUAL_GRAPH, nodeOutputNames, value)
 
     def hasVirtualGraph(self, nodeOutputNames: Outputs | None = None) -> bool:
+        """Whether a node, or else the current scope, has a virtual graph."""
         return self._has(VIRTUAL_GRAPH, nodeOutputNames)
 
     def getVirtualGraph(self, nodeOutputNames: Outputs | None = None) -> int:
+        """The virtual graph of a node, or else of the current scope."""
         return self._get(VIRTUAL_GRAPH, nodeOutputNames, "Virtual graph")
 
     def pipelineStage(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
@@ -136,31 +149,39 @@ class Annotations:
         return self._annotate(PIPELINE_STAGE, nodeOutputNames, value)
 
     def hasPipelineStage(self, nodeOutputNames: Outputs | None = None) -> bool:
+        """Whether a node, or else the current scope, has a pipeline stage."""
         return self._has(PIPELINE_STAGE, nodeOutputNames)
 
     def getPipelineStage(self, nodeOutputNames: Outputs | None = None) -> int:
+        """The pipeline stage of a node, or else of the current scope."""
         return self._get(PIPELINE_STAGE, nodeOutputNames, "Pipeline stage")
 
     def executionPhase(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
+        """Say in which phase an IPU would run nodes. It is recorded, and has no effect."""
         return self._annotate(_PHASE, nodeOutputNames, value)
 
     def hasExecutionPhase(self, nodeOutputNames: Outputs | None = None) -> bool:
+        """Whether a node, or else the current scope, has an execution phase."""
         return self._has(_PHASE, nodeOutputNames)
 
     def getExecutionPhase(self, nodeOutputNames: Outputs | None = None) -> int:
+        """The execution phase of a node, or else of the current scope."""
         return self._get(_PHASE, nodeOutputNames, "Execution phase")
 
     def recomputeOutput(
         self, nodeOutputNames: Any = None, value: RecomputeType | None = None
     ) -> Any:
+        """Say whether the backward pass keeps nodes' results or computes them again."""
         return self._annotate(RECOMPUTE, nodeOutputNames, value)
 
     def recomputeOutputInBackwardPass(
         self, nodeOutputNames: Outputs, value: RecomputeType = RecomputeType.Recompute
     ) -> None:
+        """`recomputeOutput` for one node."""
         self._write(nodeOutputNames, {RECOMPUTE: int(value)})
 
     def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
+        """Whether a node is marked `Recompute`."""
         attribute = attribute_of(self._draft.node_with(nodeOutputNames), RECOMPUTE)
         return attribute is not None and attribute.i == int(RecomputeType.Recompute)
 
@@ -169,15 +190,18 @@ class Annotations:
         return self._draft.stamping({COMM_GROUP: [int(type), groupSize]})
 
     def schedulePriority(self, value: float) -> Scope:
+        """A scope that says how early an IPU would run nodes. It is recorded, and has no effect."""
         return self._draft.stamping({"__schedule_priority": float(value)})
 
     def outlineAttributes(self, attributes: Mapping[str, str] | None = None) -> Scope:
+        """A scope of labels for an IPU's sharing of code. It is recorded, and has no effect."""
         flat = [str(text) for pair in (attributes or {}).items() for text in pair]
         return self._draft.stamping({"__outline_attributes": flat} if flat else {})
 
     def outputTensorLocation(
         self, nodeOutputNames: Any = None, value: TensorLocation | None = None
     ) -> Any:
+        """Say where an IPU would keep nodes' results. It is recorded, and has no effect."""
         name, where = "__output_tensor_location", value or nodeOutputNames
         fields = (where.storage, where.loadTileSet, where.storageTileSet)
         numbers = [*map(int, fields), int(where.replicatedTensorSharding)]
@@ -186,15 +210,18 @@ class Annotations:
         return self._write(nodeOutputNames, {name: numbers})
 
     def setPartialsType(self, nodeOutputName: Outputs, partialsType: str) -> None:
+        """Name the type of a product's partial sums. It is recorded, and has no effect."""
         self._write(nodeOutputName, {_PARTIALS: partialsType}, only=_PRODUCTS)
 
     def getPartialsType(self, nodeOutputName: Outputs) -> str:
+        """What `setPartialsType` recorded, or "FLOAT"."""
         attribute = attribute_of(self._draft.node_with(nodeOutputName), _PARTIALS)
         return attribute.s.decode() if attribute else "FLOAT"
 
     def setAvailableMemoryProportion(
         self, nodeOutputName: Outputs, availableMemoryProportion: float
     ) -> None:
+        """Limit a node's share of an IPU's memory. It is recorded, and has no effect."""
         if not 0 < availableMemoryProportion <= 1:
             raise popart_exception(
                 f"availableMemoryProportion must be in (0,1], not {availableMemoryProportion}."
@@ -202,6 +229,7 @@ class Annotations:
         self._write(nodeOutputName, {"__available_memory": float(availableMemoryProportion)})
 
     def setEnableConvDithering(self, nodeOutputName: Outputs, enableConvDithering: bool) -> None:
+        """Vary where an IPU would place a convolution. It is recorded, and has no effect."""
         if enableConvDithering not in (0, 1):
             raise popart_exception("enableConvDithering must be a bool value")
         attributes = {"__enable_conv_dithering": int(enableConvDithering)}
@@ -210,6 +238,7 @@ class Annotations:
     def setSerializeMatMul(
         self, nodeOutputName: Outputs, mode: str, factor: int = 0, keep_precision: bool = False
     ) -> None:
+        """Ask for a MatMul in `factor` parts. The factor is checked, but nothing is split."""
         if mode not in _SERIAL_MODES:
             raise popart_exception(
                 f"Unsupported mat mul serialization mode '{mode}'. Supported modes are "
@@ -220,6 +249,7 @@ class Annotations:
         self._write(nodeOutputName, attributes, only=("MatMul",))
 
     def excludePatterns(self, nodeOutputName: Outputs, patternNames: Sequence[str]) -> None:
+        """Exempt a node from some patterns. It is recorded, and has no effect."""
         for name in patternNames:
             if name not in LOWEST_LEVEL:
                 raise popart_exception(
@@ -228,6 +258,7 @@ class Annotations:
         self._write(nodeOutputName, {"__exclude_patterns": patternNames})
 
     def setInplacePreferences(self, nodeOutputName: Outputs, prefs: Mapping[str, float]) -> None:
+        """Rank a node's in-place variants. It is recorded, and has no effect."""
         priorities = list(map(float, prefs.values()))
         self._write(
             nodeOutputName,

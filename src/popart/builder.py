@@ -195,6 +195,7 @@ class Builder(Annotations):
         return self._draft.add_node(op, tensor_ids(inputs), protos, numOutputs, name)
 
     def setGraphName(self, name: str) -> None:
+        """Name the ONNX graph."""
         self._draft.graph.name = name
 
     def embedReplicationFactor(self, replicationFactor: int) -> None:
@@ -216,9 +217,11 @@ class Builder(Annotations):
         files.save_externally(self._draft.model, ids, filename)
 
     def getInputTensorIds(self) -> list[str]:
+        """The graph's inputs, with the initializers that it lists as inputs."""
         return [each.name for each in self._draft.graph.input]
 
     def getOutputTensorIds(self) -> list[str]:
+        """The graph's outputs, in order."""
         return [each.name for each in self._draft.graph.output]
 
     def getValueTensorIds(self) -> list[str]:
@@ -230,6 +233,7 @@ class Builder(Annotations):
         return [each.name for each in self._draft.graph.initializer]
 
     def isInitializer(self, id: str) -> bool:
+        """Whether `id` names an initializer."""
         return id in self.getTrainableTensorIds()
 
     def getTensorShape(self, id: str) -> list[int]:

@@ -32,12 +32,15 @@ class InputSettings:
                     raise TypeError(f"{argument!r} is not a setting of an input.")
 
     def tileSet(self) -> TileSet:
+        """Which tiles of an IPU would receive the input."""
         return self._tiles
 
     def exchangeStrategy(self) -> ExchangeStrategy:
+        """When an IPU would fetch the input."""
         return self._strategy
 
     def replicatedStreamMode(self) -> ReplicatedStreamMode:
+        """Whether each replica gets its own data."""
         return self._mode
 
 
@@ -75,6 +78,7 @@ class AnchorReturnType:
         self._period = returnPeriod
 
     def id(self) -> AnchorReturnTypeId:
+        """Which of the four return types this is."""
         return self._id
 
     def rp(self) -> int:
@@ -84,9 +88,11 @@ class AnchorReturnType:
         return self._period
 
     def tileSet(self) -> TileSet:
+        """Which tiles of an IPU would send the anchor."""
         return self._tiles
 
     def exchangeStrategy(self) -> ExchangeStrategy:
+        """When an IPU would send the anchor."""
         return self._strategy
 
     def __repr__(self) -> str:
@@ -119,6 +125,7 @@ class DataFlow:
         self.setBatchesPerStep(batchesPerStep)
 
     def setBatchesPerStep(self, batchesPerStep: int) -> None:
+        """Change the number of batches, for sessions that are made afterwards."""
         if batchesPerStep < 1:
             raise popart_exception(f"batchesPerStep is {batchesPerStep}, but must be at least 1.")
         for art in self._anchors.values():
@@ -132,6 +139,7 @@ class DataFlow:
         self._batches = operator.index(batchesPerStep)
 
     def batchesPerStep(self) -> int:
+        """How many batches one run takes. In training, each ends with an update."""
         return self._batches
 
     def anchors(self) -> list[str]:
@@ -139,9 +147,11 @@ class DataFlow:
         return list(self._anchors)
 
     def nAnchors(self) -> int:
+        """The number of anchors."""
         return len(self._anchors)
 
     def isAnchored(self, id: str) -> bool:
+        """Whether a run returns the tensor `id`."""
         return id in self._anchors
 
     def art(self, id: str) -> AnchorReturnType:

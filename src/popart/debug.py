@@ -57,9 +57,11 @@ class DebugInfo:
         self._values: dict[str, Any] = {"id": next(_ids), "layer": layer}
 
     def setValue(self, key: str, value: str) -> None:
+        """Attach a value, to be written with the context."""
         self._values[key] = value
 
     def getId(self) -> int:
+        """A number that is unique in this process, counted from 1."""
         return int(self._values["id"])
 
     def __del__(self, log: _Log = _log) -> None:

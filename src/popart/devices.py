@@ -46,6 +46,7 @@ class DeviceInfo:
 
     @property
     def id(self) -> int:
+        """The number that `acquireDeviceById` takes, or 0 if the device needs no lease."""
         return 0
 
     @property
@@ -55,6 +56,7 @@ class DeviceInfo:
 
     @property
     def isAttached(self) -> bool:
+        """Whether the device is held now."""
         return self._attached
 
     @property
@@ -305,10 +307,12 @@ def _described(kind: DeviceType, options: Mapping[str, Any], default_tiles: int)
 
 
 def syncPatternToString(pattern: SyncPattern) -> str:
+    """A pattern's name, such as "singlePipeline"."""
     return lower_first(pattern.name)
 
 
 def syncPatternFromString(text: str) -> SyncPattern:
+    """The inverse of `syncPatternToString`."""
     patterns = {syncPatternToString(pattern): pattern for pattern in SyncPattern}
     if text not in patterns:
         raise popart_exception(f"Unknown sync pattern {text!r}. Choose {', '.join(patterns)}.")

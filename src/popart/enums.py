@@ -242,10 +242,9 @@ class DeviceType(Enum):
         )
 
 
-# The rest only tune an IPU.
-
-
 class RecomputeType(Enum):
+    """Whether the backward pass keeps a node's results or computes them again."""
+
     Undefined = auto()
     Checkpoint = auto()
     Recompute = auto()
@@ -253,6 +252,8 @@ class RecomputeType(Enum):
 
 
 class RecomputationType(Enum):
+    """Which results the backward pass computes again without being told to."""
+
     NoRecompute = auto()
     Standard = auto()
     NormOnly = auto()
@@ -260,7 +261,12 @@ class RecomputationType(Enum):
     RecomputeAll = auto()
 
 
+# The rest only tune an IPU.
+
+
 class MergeVarUpdateType(Enum):
+    """How an IPU would join the updates of several weights."""
+
     Off = auto()
     All = auto()
     AutoLoose = auto()
@@ -268,16 +274,22 @@ class MergeVarUpdateType(Enum):
 
 
 class SubgraphCopyingStrategy(Enum):
+    """When an IPU would copy a subgraph's inputs and outputs."""
+
     OnEnterAndExit = auto()
     JustInTime = auto()
 
 
 class TileSet(Enum):
+    """The tiles of an IPU that compute, or those set aside for transfers."""
+
     Compute = auto()
     IO = auto()
 
 
 class ExchangeStrategy(Enum):
+    """How an IPU would overlap transfers with its work."""
+
     JustInTime = auto()
     OverlapInnerLoop = auto()
     OverlapLoops = auto()
@@ -285,33 +297,45 @@ class ExchangeStrategy(Enum):
 
 
 class TensorStorage(Enum):
+    """Which of an IPU's memories would hold a tensor."""
+
     OnChip = auto()
     OffChip = auto()
 
 
 class ReplicatedTensorSharding(Enum):
+    """Whether IPU replicas would each hold only a part of a tensor."""
+
     Off = auto()
     On = auto()
 
 
 class TensorRemapType(Enum):
+    """In which passes `tensorremap` would lay a tensor out afresh on an IPU."""
+
     FwdBwdReverse = auto()
     FwdBwd = auto()
     Fwd = auto()
 
 
 class ExecutionPhaseIOSchedule(Enum):
+    """When an IPU would load a phase's tensors."""
+
     Preload = auto()
     OnDemand = auto()
 
 
 class ExecutionPhaseSchedule(Enum):
+    """How an IPU would order a phase's work and transfers."""
+
     Interleaving = auto()
     Batch = auto()
     BatchClusteredIO = auto()
 
 
 class BatchSerializationTransformContext(Enum):
+    """Whether an IPU would split a batch before or after deriving gradients."""
+
     Fwd = auto()
     Bwd = auto()
     Forward = auto()
@@ -319,12 +343,16 @@ class BatchSerializationTransformContext(Enum):
 
 
 class BatchSerializationMethod(Enum):
+    """How an IPU would go through the parts of a batch."""
+
     UnrollDynamic = auto()
     UnrollStatic = auto()
     Loop = auto()
 
 
 class BatchSerializationBatchSchedule(Enum):
+    """How an IPU would order the work on the parts of a batch."""
+
     Scheduler = auto()
     Isomorphic = auto()
     OverlapOnIo = auto()
@@ -332,6 +360,8 @@ class BatchSerializationBatchSchedule(Enum):
 
 
 class AccumulateOuterFragmentSchedule(Enum):
+    """How an IPU would order the updates that follow accumulation."""
+
     Scheduler = auto()
     Serial = auto()
     OverlapCycleOptimized = auto()

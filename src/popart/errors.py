@@ -27,9 +27,11 @@ class OutOfMemoryException(popart_exception):
     """A model does not fit on an IPU. Nothing raises it here, but programs catch it."""
 
     def getSummaryReport(self) -> str:
+        """The message."""
         return str(self)
 
     def getProfilePath(self) -> str:
+        """An empty string, as there is no profile."""
         return ""
 
 
@@ -54,15 +56,17 @@ class poplar_system_runtime_error(poplar_runtime_error):
 
 
 class poplar_recoverable_runtime_error(poplar_system_runtime_error):
+    """A hardware failure that `recoveryAction` would mend."""
+
     recoveryAction = RecoveryAction.IPU_RESET
 
 
 class poplar_unrecoverable_runtime_error(poplar_system_runtime_error):
-    pass
+    """A hardware failure that no reset would mend."""
 
 
 class poplar_unknown_runtime_error(poplar_system_runtime_error):
-    pass
+    """A hardware failure of no known kind."""
 
 
 def translated(

@@ -24,7 +24,7 @@ def _plain(op_type: str, inputs: int, meaning: str) -> Callable[..., str]:
     def method(self: "AiGraphcore", args: Ids, debugContext: Debug = "") -> str:
         return self._one(op_type, args, inputs, debugContext)
 
-    method.__doc__ = meaning
+    method.__name__, method.__doc__ = op_type.lower(), meaning
     return method
 
 

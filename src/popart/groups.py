@@ -56,15 +56,19 @@ class VariableSettings:
             )
 
     def getSharedVariableDomain(self) -> CommGroup:
+        """The groups, as a `CommGroup`."""
         return self._domain
 
     def getRetrievalMode(self) -> VariableRetrievalMode:
+        """Which copies `readWeights` returns."""
         return self._mode
 
     def getCommGroupType(self) -> CommGroupType:
+        """How the replicas are divided."""
         return self._domain.type
 
     def getGroupSize(self) -> int:
+        """The size that was given. `getRealGroupSize` covers the types that take none."""
         return self._domain.replicaGroupSize
 
     def isUsingCommGroup(self) -> bool:
@@ -82,10 +86,12 @@ class VariableSettings:
         return self.getGroupCount(replicaCount)
 
     def getRealGroupSize(self, replicaCount: int) -> int:
+        """How many of that many replicas share a copy."""
         sizes = {CommGroupType.All: replicaCount, CommGroupType.Ungrouped: 1}
         return sizes.get(self._domain.type, self._domain.replicaGroupSize)
 
     def getGroupCount(self, replicaCount: int) -> int:
+        """How many copies that many replicas hold."""
         size = self.getRealGroupSize(replicaCount)
         if replicaCount % (size * (self._stride or 1)):
             raise popart_exception(

@@ -27,9 +27,11 @@ class NumericsReport:
         return dict(self._errors)
 
     def report(self, id: str) -> str:
+        """One weight's relative error, as a line of text."""
         return f"{id}: relative error {self._errors[id]:.3g}"
 
     def fullReport(self) -> str:
+        """`report` for every weight."""
         return "\n".join(map(self.report, self._errors))
 
 

@@ -213,26 +213,38 @@ class AiOnnx:
 
 
 class AiOnnxOpset6(AiOnnx):
+    """The standard ops of opset 6."""
+
     version = 6
 
 
 class AiOnnxOpset7(AiOnnx):
+    """The standard ops of opset 7."""
+
     version = 7
 
 
 class AiOnnxOpset8(AiOnnx):
+    """The standard ops of opset 8."""
+
     version = 8
 
 
 class AiOnnxOpset9(AiOnnx):
+    """The standard ops of opset 9."""
+
     version = 9
 
 
 class AiOnnxOpset10(AiOnnx):
+    """The standard ops of opset 10."""
+
     version = 10
 
 
 class AiOnnxOpset11(AiOnnx):
+    """The standard ops of opset 11."""
+
     version = 11
 
 

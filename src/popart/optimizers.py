@@ -41,9 +41,11 @@ class OptimizerValue:
         self._value, self._constant = float(np.float32(val)), bool(isConst)
 
     def val(self) -> float:
+        """The number."""
         return self._value
 
     def isConst(self) -> bool:
+        """Whether a replacement optimizer must keep the number."""
         return self._constant
 
     def __eq__(self, other: object) -> bool:
@@ -64,9 +66,11 @@ class OptimizerValueMap:
     specifics: dict[str, OptimizerValue]
 
     def getDefault(self) -> OptimizerValue:
+        """The value for weights that have none of their own."""
         return self.default
 
     def get(self, id: str) -> OptimizerValue:
+        """The value that applies to the weight `id`."""
         return self.specifics.get(id, self.default)
 
 
@@ -84,10 +88,12 @@ class ClipNormSettings:
 
     @staticmethod
     def clipWeights(weightIds: Iterable[str], maxNorm: float) -> "ClipNormSettings":
+        """Clip the gradients of these weights together."""
         return ClipNormSettings(list(weightIds), maxNorm)
 
     @staticmethod
     def clipAllWeights(maxNorm: float) -> "ClipNormSettings":
+        """Clip all gradients together. There can be no other group beside this one."""
         return ClipNormSettings(None, maxNorm)
 
 
@@ -128,12 +134,15 @@ class Optimizer:
         return self.specific.get(id, self.shared)
 
     def getLossScalingVal(self) -> float:
+        """The factor that gradients carry until the update."""
         return self.shared["lossScaling"].val()
 
     def learningRates(self) -> OptimizerValueMap:
+        """The learning rate, by weight."""
         return self._map("learningRate")
 
     def weightDecays(self) -> OptimizerValueMap:
+        """The weight decay, by weight."""
         return self._map("weightDecay")
 
     def difference(self, new: "Optimizer") -> str | None:
@@ -233,15 +242,19 @@ class SGD(Optimizer):
         )
 
     def momentums(self) -> OptimizerValueMap:
+        """The momentum, by weight."""
         return self._map("momentum")
 
     def dampenings(self) -> OptimizerValueMap:
+        """The share of a gradient that is held back, by weight."""
         return self._map("dampening")
 
     def velocityScalings(self) -> OptimizerValueMap:
+        """The factor that the stored velocity carries, by weight."""
         return self._map("velocityScaling")
 
     def nesterov(self) -> OptimizerValueMap:
+        """Whether momentum is Nesterov's (1) or not (0), by weight."""
         return self._map("nesterov")
 
     def _check(self, values: Mapping[str, OptimizerValue]) -> None:
@@ -306,15 +319,19 @@ class Adam(Optimizer):
         )
 
     def beta1s(self) -> OptimizerValueMap:
+        """The decay of the first moment, by weight."""
         return self._map("beta1")
 
     def beta2s(self) -> OptimizerValueMap:
+        """The decay of the second moment, by weight."""
         return self._map("beta2")
 
     def epss(self) -> OptimizerValueMap:
+        """The term that keeps the divisor from zero, by weight."""
         return self._map("eps")
 
     def maxWeightNorms(self) -> OptimizerValueMap:
+        """The cap on the weight's norm in LAMB's trust ratio, by weight."""
         return self._map("maxWeightNorm")
 
 
@@ -358,10 +375,13 @@ class Adaptive(Optimizer):
             raise popart_exception(f"rmsprop_tf_variant needs an RMSProp mode, not {mode.name}.")
 
     def alphas(self) -> OptimizerValueMap:
+        """The decay of the running averages, by weight."""
         return self._map("alpha")
 
     def momentums(self) -> OptimizerValueMap:
+        """The momentum, by weight."""
         return self._map("momentum")
 
     def epss(self) -> OptimizerValueMap:
+        """The term that keeps the divisor from zero, by weight."""
         return self._map("eps")

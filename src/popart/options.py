@@ -48,6 +48,7 @@ class SessionOptions(TuningOptions):
     )
     disableOptimizerStateTensorStreams: bool = False
     """Leave the optimizer's state out of host copies and checkpoints."""
+    autoRecomputation: enums.RecomputationType = enums.RecomputationType.NoRecompute
 
     constantWeights: bool = True
     """Freeze the initializers of an inference session."""

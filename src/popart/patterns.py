@@ -44,7 +44,9 @@ def _known(name: str) -> str:
 
 def _switch(name: str) -> property:
     return property(
-        lambda self: self.isPatternEnabled(name), lambda self, on: self.enablePattern(name, on)
+        lambda self: self.isPatternEnabled(name),
+        lambda self, on: self.enablePattern(name, on),
+        doc=f"Whether the pattern {name} is on.",
     )
 
 
@@ -63,10 +65,12 @@ class Patterns:
             self._on = set(map(_known, level))
 
     def enablePattern(self, name: str, on: bool) -> Self:
+        """Turn a pattern on or off. Calls can be chained."""
         (self._on.add if on else self._on.discard)(_known(name))
         return self
 
     def isPatternEnabled(self, name: str) -> bool:
+        """Whether a pattern is on."""
         return _known(name) in self._on
 
     def enableRuntimeAsserts(self, on: bool) -> Self:

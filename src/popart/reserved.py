@@ -56,8 +56,13 @@ def lower_first(name: str) -> str:
     return name[:1].lower() + name[1:]
 
 
-def _returning(prefix: str) -> Callable[[], str]:
-    return lambda: prefix
+def _returning(name: str, prefix: str) -> Callable[[], str]:
+    def function() -> str:
+        return prefix
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Returns `{prefix}`."
+    return function
 
 
 def prefix_functions() -> dict[str, Callable[[], str]]:
@@ -65,4 +70,5 @@ def prefix_functions() -> dict[str, Callable[[], str]]:
     prefixes = {key: f"{key}___" for key in _REGULAR} | _IRREGULAR
     for scope in ("Default", "Specific"):
         prefixes |= {scope + key: f"{lower_first(key)}___{scope.lower()}___" for key in _SCALARS}
-    return {f"reserved{key}Prefix": _returning(prefix) for key, prefix in prefixes.items()}
+    named = {f"reserved{key}Prefix": prefix for key, prefix in prefixes.items()}
+    return {name: _returning(name, prefix) for name, prefix in named.items()}

@@ -59,14 +59,17 @@ class Session:
 
     @property
     def dataFlow(self) -> DataFlow:
+        """The session's copy of its `DataFlow`."""
         return self._plan.dataflow
 
     @property
     def replicationFactor(self) -> int:
+        """The number of replicas in this process."""
         return self._plan.layout.replicas
 
     @property
     def accumulationFactor(self) -> int:
+        """The number of micro-batches in an update, on each replica."""
         return self._plan.layout.accumulation
 
     def initAnchorArrays(self) -> dict[str, Any]:
@@ -86,6 +89,7 @@ class Session:
         return TensorInfo(numpy_type(onnx_dtype(known.dtype)), map(int, known.shape or ()))
 
     def getAllTensorIds(self) -> set[str]:
+        """The ids that `getInfo` knows."""
         return set(self._plan.types)
 
     @_method
@@ -224,6 +228,7 @@ class Session:
         )
 
     def setRNGState(self, rngValue: Sequence[int]) -> None:
+        """Restore what `getRNGState` gave."""
         if self._moves_random_state("setRngStateValue"):
             randomness.set_words(self._engine, rngValue)
 
@@ -384,6 +389,7 @@ class TrainingSession(Session):
         super().__init__(plan, deviceInfo, name)
 
     def getTensorIds(self) -> set[str]:
+        """The same as `getAllTensorIds`."""
         return self.getAllTensorIds()
 
     @_method

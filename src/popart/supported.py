@@ -30,6 +30,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Attribute:
+    """An op's attribute. The op itself checks the value."""
+
     supportedValuesRegex: str = ".*"
 
 

@@ -61,21 +61,27 @@ class TensorInfo:
             self._shape = tuple(map(operator.index, shape))
 
     def shape(self) -> list[int]:
+        """The size of each dimension."""
         return list(self._shape)
 
     def rank(self) -> int:
+        """The number of dimensions."""
         return len(self._shape)
 
     def dim(self, i: int) -> int:
+        """The size of dimension `i`."""
         return self._shape[i]
 
     def nelms(self) -> int:
+        """The number of elements."""
         return prod(self._shape)
 
     def nbytes(self) -> int:
+        """The size in bytes."""
         return self.nelms() * _NUMPY[self._type].itemsize
 
     def dataType(self) -> DataType:
+        """The element type."""
         return self._type
 
     def data_type(self) -> str:
@@ -107,12 +113,15 @@ class InputShapeInfo:
         self._infos: dict[str, TensorInfo] = {}
 
     def add(self, id: str, info: TensorInfo) -> None:
+        """Give the input `id` a type and a shape."""
         self._infos[id] = info
 
     def has(self, id: str) -> bool:
+        """Whether `id` has been added."""
         return id in self._infos
 
     def get(self, id: str) -> TensorInfo:
+        """What was added for `id`."""
         if id not in self._infos:
             raise popart_exception(f"InputShapeInfo has no entry for {id!r}. Add one first.")
         return self._infos[id]

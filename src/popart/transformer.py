@@ -23,6 +23,7 @@ class GraphTransformer:
         self._model = files.read_model(modelProtoOrFilename)
 
     def getModelProto(self) -> bytes:
+        """The serialised model, with the edits so far."""
         return self._model.SerializeToString()
 
     def removeUnusedInputs(self) -> None:
@@ -50,27 +51,35 @@ class GraphTransformer:
                     node.attribute.append(helper.make_attribute("training_mode", 1))
 
     def convertFloatsToHalfs(self) -> None:
+        """Make every float32 tensor float16."""
         self._convert(TensorProto.FLOAT, TensorProto.FLOAT16)
 
     def convertDoublesToFloats(self) -> None:
+        """Make every float64 tensor float32."""
         self._convert(TensorProto.DOUBLE, TensorProto.FLOAT)
 
     def convertDoublesToHalfs(self) -> None:
+        """Make every float64 tensor float16."""
         self._convert(TensorProto.DOUBLE, TensorProto.FLOAT16)
 
     def convertBFloats16ToFloat32(self) -> None:
+        """Make every bfloat16 tensor float32."""
         self._convert(TensorProto.BFLOAT16, TensorProto.FLOAT)
 
     def convertUINT8ToINT32(self) -> None:
+        """Make every uint8 tensor int32."""
         self._convert(TensorProto.UINT8, TensorProto.INT32)
 
     def convertUINT16ToINT32(self) -> None:
+        """Make every uint16 tensor int32."""
         self._convert(TensorProto.UINT16, TensorProto.INT32)
 
     def convertINT8ToINT32(self) -> None:
+        """Make every int8 tensor int32."""
         self._convert(TensorProto.INT8, TensorProto.INT32)
 
     def convertINT16ToINT32(self) -> None:
+        """Make every int16 tensor int32."""
         self._convert(TensorProto.INT16, TensorProto.INT32)
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
@@ -91,6 +100,7 @@ class GraphTransformer:
             keep_only(values, {each.name for each in values}.difference(ids))
 
     def convertAllFixedPointInitializersToConstants(self) -> None:
+        """`convertInitializersToConstants` for those of integer and bool types."""
         initializers = self._model.graph.initializer
         self.convertInitializersToConstants(
             [each.name for each in initializers if numpy_type(each.data_type).kind in "biu"]

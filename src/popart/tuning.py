@@ -69,6 +69,8 @@ class TensorLocation(Settings):
 
 @dataclass
 class TensorLocationSettings(Settings):
+    """Where an IPU would keep one kind of tensor, and from what size."""
+
     location: TensorLocation = field(default_factory=TensorLocation)
     minElementsForOffChip: int = 2
     minElementsForReplicatedTensorSharding: int = 8192
@@ -80,6 +82,8 @@ class TensorLocationSettings(Settings):
 
 @dataclass
 class ExecutionPhaseSettings(Settings):
+    """How an IPU would run a model in phases."""
+
     phases: int = 0
     stages: int = 2
     weightIOSchedule: enums.ExecutionPhaseIOSchedule = enums.ExecutionPhaseIOSchedule.Preload
@@ -93,6 +97,8 @@ class ExecutionPhaseSettings(Settings):
 
 @dataclass
 class BatchSerializationSettings(Settings):
+    """How an IPU would split a micro-batch."""
+
     factor: int = 0
     concatOnVirtualGraphChange: bool = True
     concatOnExecutionPhaseChange: bool = True
@@ -108,12 +114,16 @@ class BatchSerializationSettings(Settings):
 
 @dataclass
 class AccumulateOuterFragmentSettings(Settings):
+    """How an IPU would schedule the updates that follow accumulation."""
+
     schedule: enums.AccumulateOuterFragmentSchedule = enums.AccumulateOuterFragmentSchedule.Serial
     excludedVirtualGraphs: list[int] = field(default_factory=list)
 
 
 @dataclass
 class ReplicatedCollectivesSettings(Settings):
+    """Which collectives an IPU would merge."""
+
     prepareScheduleForMergingCollectives: bool = False
     mergeAllReduceCollectives: bool = False
     mergeReduceScatterCollectives: bool = False
@@ -122,6 +132,8 @@ class ReplicatedCollectivesSettings(Settings):
 
 @dataclass
 class ExperimentalSettings(Settings):
+    """Further choices for an IPU's compiler."""
+
     customTransformApplierSettings: dict[str, list[str]] = field(default_factory=dict)
     createHostTransferableTensorWithOffset: bool = False
 
@@ -131,7 +143,7 @@ def _deprecated(old: str, new: str) -> property:
         getLogger("session").warn(f"{old} has been deprecated. Use {new}.")
         setattr(self, new, value)
 
-    return property(lambda self: getattr(self, new), write)
+    return property(lambda self: getattr(self, new), write, doc=f"The old name of `{new}`.")
 
 
 @dataclass
@@ -200,7 +212,6 @@ class TuningOptions(Settings):
     reportOptions: dict[str, str] = field(default_factory=dict)
     gclOptions: dict[str, str] = field(default_factory=dict)
     tensorLocationSettingsOverride: dict[str, TensorLocation] = field(default_factory=dict)
-    autoRecomputation: enums.RecomputationType = enums.RecomputationType.NoRecompute
     mergeVarUpdate: enums.MergeVarUpdateType = enums.MergeVarUpdateType.Off
     subgraphCopyingStrategy: enums.SubgraphCopyingStrategy = (
         enums.SubgraphCopyingStrategy.OnEnterAndExit
