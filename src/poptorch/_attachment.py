@@ -72,11 +72,7 @@ class Attachment:
             )
         elif not self.offline:
             self.acquire(count)
-        try:
-            yield
-        except BaseException:
-            self.release()
-            raise
+        yield
         backend_logger.debug("Finished Poplar compilation's counterpart: the model is ready to run")
         if not self.offline and not self.attached:
             self.acquire(count)
@@ -95,12 +91,11 @@ class Attachment:
         lease = None
         try:
             lease = devices.acquire(count, self._first_id, _is_on("POPTORCH_WAIT_FOR_IPU"), _waits)
-            self.torch_devices = lease.torch_devices
+            self._lease, self.torch_devices = lease, lease.torch_devices
         except AbeleError as error:
             if lease:
                 lease.release()
             raise Error(str(error)) from None
-        self._lease = lease
         backend_logger.debug(_ACQUIRED, count, _ids(lease))
         backend_logger.debug("Attached to device %s", _ids(lease))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import nullcontext
 from time import perf_counter_ns
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from abele.runtime.session import Session
+from abele.signals import signals_deferred
 from abele.step import Input, Model, capture_step, names
 from poptorch import _timing
 from poptorch._anchors import Anchors, input_name
@@ -27,6 +29,8 @@ from poptorch._tracing import Tracer
 from poptorch._variables import Modes, find_homes
 from poptorch.options import Options
 from poptorch.profiling import report_folder
+
+_UNGUARDED = nullcontext()
 
 
 class Executable:
@@ -116,9 +120,10 @@ class Executable:
         self._mark_stale()
         handed = perf_counter_ns()
         try:
-            stacks = self.session.run(streams)
+            # A signal handler may read the state part-way, and do so again later.
+            stacks = self.session.run(streams, on_progress=self._mark_stale)
         finally:
-            self._mark_stale()  # A signal handler may have read the state part-way.
+            self._mark_stale()
         computed = perf_counter_ns()
         for number, output in self._results.changed_inputs.items():
             self._batching.write_back(tensors[number], stacks[output])
@@ -161,8 +166,12 @@ class Executable:
         return _timing.counters(self.transfers(), [micro_batches] * step.inputs, pieces)
 
     def _mark_stale(self) -> None:
-        self.random.moved = True
-        if self._link:
+        if self._link is None:
+            self.random.moved = True
+            return
+        # A handler must not find the weights that it fetched earlier beside newer moments.
+        with _UNGUARDED if self.mirror.stale else signals_deferred():
+            self.random.moved = True
             self._link.mark_stale()
             self.mirror.mark_stale()
 

@@ -4,7 +4,8 @@ import copy
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from abele.container import FileName
 from abele.errors import AbeleError
+from abele.signals import signals_deferred
 from poptorch import _timing, optim
 from poptorch._arguments import Arguments, Signature, Template
 from poptorch._attachment import Attachment
@@ -196,7 +198,7 @@ class PoplarExecutor:
 
     def destroy(self) -> None:
         """Bring training's results to the module, free the device and forget the compiled code."""
-        with self._lock:
+        with self._lock, signals_deferred():
             if self._executable is None:
                 return
             if self._attachment.attached:
@@ -253,13 +255,13 @@ class PoplarExecutor:
 
     def attachToDevice(self) -> None:
         """Take the devices that the model needs, and copy the module's weights to them."""
-        with self._lock:
+        with self._lock, self._released_on_failure(self._compiled()):
             self._attachment.acquire(self._compiled().devices)
             self._fill_devices()
 
     def detachFromDevice(self) -> None:
         """Free the devices. The weights, optimizer state and random state are kept."""
-        with self._lock:
+        with self._lock, signals_deferred():
             self._compiled()
             if not self._attachment.attached:
                 raise Error("Device is not attached")
@@ -379,12 +381,14 @@ class PoplarExecutor:
             self._export.give_code(executable.session)
         if saved is not None:
             saved.restore_position(executable)
-        with self._attachment.compiling(executable.devices):
-            executable.prepare()
-        self._adopt(executable)
-        self._compilation_time = timedelta(seconds=time.perf_counter() - start)
-        if self._attachment.attached:
-            self._fill_devices()
+        with self._released_on_failure(executable):
+            with self._attachment.compiling(executable.devices):
+                executable.prepare()
+            with signals_deferred():
+                self._adopt(executable)
+                self._compilation_time = timedelta(seconds=time.perf_counter() - start)
+                if self._attachment.attached:
+                    self._fill_devices()
         return executable
 
     def _adopt(self, executable: Executable) -> None:
@@ -408,12 +412,19 @@ class PoplarExecutor:
             executable = self._compile(self._signature.bind(*saved.arguments), saved)
         executable.restore_variables(saved.variables)
 
-    def _fill_devices(self) -> None:
+    @contextmanager
+    def _released_on_failure(self, executable: Executable) -> Iterator[None]:
+        """Never be left holding devices that do not have the state."""
         try:
-            self._compiled().attach(self._attachment.torch_devices[0])
+            yield
         except BaseException:
-            self._attachment.release()
+            if not executable.attached:
+                self._attachment.release()
             raise
+
+    @signals_deferred()
+    def _fill_devices(self) -> None:
+        self._compiled().attach(self._attachment.torch_devices[0])
         self._note_push()
 
     def _note_push(self) -> None:

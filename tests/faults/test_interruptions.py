@@ -105,14 +105,14 @@ def test_a_signal_while_an_executor_moves_loses_nothing(method, monkeypatch):
     assert moment > 100
 
 
-def test_a_handler_that_saves_sees_one_finished_update(backend):
+def test_a_handler_that_saves_sees_the_last_finished_update(backend):
     host = poptorch.CPU(lambda x: signal.raise_signal(signal.SIGUSR1) or x, "signal")
     with handling(signal.SIGUSR1, lambda *_: None):
         training = TorchTally(3, 2, 1, extra=host)
-    seen, calls = [], itertools.count(1)
-    with handling(signal.SIGUSR1, lambda *_: next(calls) == 4 and seen.append(training.updates())):
+    seen = []
+    with handling(signal.SIGUSR1, lambda *_: seen.append(training.updates())):
         training.run()
-    assert seen == [1]
+    assert seen == [0, 0, 1, 1, 2, 2]
     assert training.updates() == 3
 
 
@@ -127,6 +127,25 @@ def test_a_handler_cannot_call_the_executor_that_it_interrupted(backend):
             training.run()
         training.run()
     assert training.updates() == 3
+
+
+def test_a_handler_on_a_timer_sees_the_training_go_on(tally, backend):
+    training, seen = tally(500_000, 2, 1, width=30_000), set()
+
+    def save(*_):
+        seen.add(training.updates())
+        if len(seen) == 4:
+            raise Stopped
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+    timeout = signal.getitimer(signal.ITIMER_REAL)
+    with handling(signal.SIGALRM, save), pytest.raises(Stopped):
+        try:
+            save()
+            training.run()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, *timeout)
+    assert max(seen) <= training.updates() < 500_000
 
 
 def interrupt_a_long_call(number, call):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from abele.devices.locks import Holder, Slot, slots_of
 from abele.errors import AbeleError
+from abele.signals import signals_deferred
 
 if TYPE_CHECKING:
     import torch
@@ -71,6 +72,7 @@ class Lease:
                 )
         return devices
 
+    @signals_deferred()
     def release(self) -> None:
         """Give the devices back. A repeat does nothing."""
         self._finalizer()
@@ -81,6 +83,7 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
+    @signals_deferred()
     def _take(self, slots: list[Slot]) -> bool:
         for device in self.ids:
             if not slots[device].take():

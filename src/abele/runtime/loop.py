@@ -1,7 +1,7 @@
 """Runs a program's iterations, with its replicas in lockstep."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from abele import torch_private
@@ -16,20 +16,29 @@ from abele.signals import signals_deferred
 
 
 def run_iterations(
-    program: Program, frame: Frame, chooser: Chooser, count: int, profiler: Profiler | None = None
+    program: Program,
+    frame: Frame,
+    chooser: Chooser,
+    count: int,
+    profiler: Profiler | None = None,
+    on_progress: Callable[[], None] | None = None,
 ) -> None:
-    """Run `count` iterations."""
+    """Run `count` iterations, calling `on_progress` whenever some are over and more are to come."""
     if torch_private.is_autocasting():  # The program's dtypes were fixed when it was captured.
         with torch_private.without_autocast():
             run_iterations(program, frame, chooser, count, profiler)
         return
     frame.finished[0] = 0
     if profiler is None:
-        while frame.finished.item() < count:
+        while (finished := frame.finished.item()) < count:
+            if finished and on_progress:
+                on_progress()
             _advance(program, frame, chooser, chooser.executable(), count)
         return
     with profiler.call():
-        while frame.finished.item() < count:
+        while (finished := frame.finished.item()) < count:
+            if finished and on_progress:
+                on_progress()
             executable = chooser.executable()
             with profiler.stint(executable):
                 _advance(program, frame, chooser, executable, count)

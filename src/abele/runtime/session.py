@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
@@ -126,6 +126,7 @@ class Session:
         inputs: Sequence[Tensor],
         iterations: int | None = None,
         into: Mapping[int, Tensor] | None = None,
+        on_progress: Callable[[], None] | None = None,
     ) -> list[Tensor]:
         """Run one call's iterations, or just the first `iterations` of them.
 
@@ -133,6 +134,7 @@ class Session:
         is a fresh tensor of the shape (micro-batches kept, replicas, *its own shape), unless
         `into` has a tensor for its number. That must be contiguous, of the same size, and apart
         from every other in memory. A call that fails may leave it partly written.
+        `on_progress` is called between updates: after each one, or each 50 ms of native code.
         """
         self.check_process()
         frame, step = self.frame, self.step
@@ -161,7 +163,7 @@ class Session:
                 self._running = threading.get_ident()
                 if self._peers:
                     self._peers.before_call(self._stack)
-                run_iterations(step.program, frame, self.chooser, count, self.profiler)
+                run_iterations(step.program, frame, self.chooser, count, self.profiler, on_progress)
                 if self._peers:
                     self._peers.after_call(self._stack)
                 for number in unfinished:
