@@ -11,7 +11,7 @@ _INCLUDE = re.compile(rf'^[ \t]*#[ \t]*include[ \t]*[<"](?:{_PARTS})/', re.MULTI
 _OWN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', re.MULTILINE)
 _BUILD = re.compile(rf"(?<!\S)(?:-l(?:{_PARTS})|popc)(?!\S)")
 _LOAD_FAILURE = re.compile(
-    rf"(?<![\w/])lib(?:{_PARTS})\w*\.so|undefined symbol: _Z\w*?\d(?:{_PARTS})\d"
+    rf"(?<![\w/])lib(?:{_PARTS})(?:_\w+)?\.so|undefined symbol: _Z\w*?\d(?:{_PARTS})\d"
 )
 _OPS_NAME = re.compile(r"(?:^|[_-])(?:lib)?(?:custom)?ops?(?:$|[_-])", re.IGNORECASE)
 

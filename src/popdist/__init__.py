@@ -4,6 +4,7 @@ Outside a launcher there is one instance with one replica. Under `torchrun` each
 POPDIST_NUM_LOCAL_REPLICAS replicas, or one.
 """
 
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -46,7 +47,9 @@ def isPopdistEnvSet() -> bool:
 
 def init() -> None:
     """Join the job, which waits for every instance. A repeat does nothing."""
-    distributed.current_job()
+    # A spawned worker, such as a loader's, runs the script's top level again as it starts.
+    if not getattr(multiprocessing.current_process(), "_inheriting", False):
+        distributed.current_job()
 
 
 def isBackendInitialized() -> bool:

@@ -30,6 +30,9 @@ assert_close(hvd.allreduce_(own.clone(), op=hvd.Min), every.amin(0))
 x = torch.ones(2, requires_grad=True)
 (hvd.allreduce(x, op=hvd.Sum) * (rank + 1)).sum().backward()
 assert_close(x.grad, torch.full((2,), size * (size + 1) / 2))
+x.grad = None
+(hvd.allgather(x) * (rank + 1) * torch.arange(2 * size)).sum().backward()
+assert_close(x.grad, (size + 1) / 2 * torch.tensor([2 * rank, 2 * rank + 1]))
 
 
 def trained(seed):

@@ -54,7 +54,7 @@ POPART_KEYS_IN_USE = frozenset(
 )
 """The keys of `Options._Popart.set` that poptorch reads."""
 
-_SAYS_IDLE = re.compile(r"(?<!most )\b(has|have) no effect|^Deprecated|change nothing", re.I)
+_SAYS_IDLE = re.compile(r"(?<!most )\b(has|have) no effect|^Deprecated", re.I)
 _CAMEL_CASE = re.compile(r"[a-z]+[A-Z]")
 
 
@@ -103,11 +103,12 @@ def member(owner: Thing, name: str, certain: bool = True) -> Thing | None:
         return None
     definer = next((each for each in value.__mro__ if name in _own_names(each)), None)
     if definer is None:
-        if certain and not _is_open(value):
+        if certain and not (hasattr(value, name) or _is_open(value)):
             raise Missing(f"{label} does not exist in Abele.")
         return None
     found = vars(definer).get(name)
     idle = owner.is_idle or _says_idle(definer) or _says_idle(found)
+    idle &= name != "engineOptions"  # They can ask for a profile.
     if isinstance(found, property):
         return _instance(label, _returned(found.fget), idle)
     if field := getattr(value, "__dataclass_fields__", {}).get(name):
@@ -122,9 +123,9 @@ def result(callee: Thing) -> Thing | None:
         return callee.owner if callee.owner and callee.owner.is_instance else None
     if callee.is_instance or not _is_ours(kind):
         return None
-    return Thing(
-        f"{kind.__module__.partition('.')[0]}.{kind.__name__}", kind, True, _says_idle(kind)
-    )
+    package = kind.__module__.partition(".")[0]
+    label = callee.label if kind is callee.value else f"{package}.{kind.__name__}"
+    return Thing(label, kind, True, _says_idle(kind))
 
 
 def unknown_keywords(callee: Thing, keywords: list[str]) -> list[str]:
@@ -179,7 +180,7 @@ def _is_open(kind: type) -> bool:
     """Whether its instances make up methods. Those of `Options` make up only values."""
     from poptorch._option_store import OptionStore
 
-    return hasattr(kind, "__getattr__") and not issubclass(kind, OptionStore)
+    return "__getattr__" in dir(kind) and not issubclass(kind, OptionStore)
 
 
 def _is_ours(kind: Any) -> bool:

@@ -20,6 +20,7 @@ class Uses:
         self._things: dict[ast.expr, Thing | None] = {}
         self._missing: dict[ast.expr, str] = {}
         self._imported: set[str] = set()
+        self._reported: set[str] = set()
         self._defined = {node.name for node in names.nodes if isinstance(node, ast.FunctionDef)}
 
     def findings(self) -> Iterator[Finding]:
@@ -102,7 +103,9 @@ class Uses:
         try:
             thing = self._import(dotted)
         except Missing as missing:
-            yield Verdict.PORT, str(missing)
+            if str(missing) not in self._reported:
+                self._reported.add(str(missing))
+                yield Verdict.PORT, str(missing)
             return
         if thing and dotted.startswith("horovod"):
             yield Verdict.WORKS, f"import {dotted}, under `abele run` or `poprun`"

@@ -4,24 +4,24 @@ A launcher adds `environment()` to the program's variables. Every Python process
 calls `install()` as it starts, so nothing here imports torch before the program does.
 """
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-_OPS, _LIBRARIES = "ABELE_OPS", "ABELE_OPS_LIBRARIES"
+_OPS, _LIBRARIES = "ABELE_RUN_OPS", "ABELE_RUN_LIBRARIES"
+_STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def environment(
     ops: Sequence[Path], libraries: Sequence[str], inherited: Mapping[str, str]
 ) -> dict[str, str]:
     """The variables that make a Python process, and those that it starts, call `install`."""
-    startup = str(Path(__file__).with_name("startup"))
-    paths = inherited.get("PYTHONPATH")
-    others = [path for path in paths.split(os.pathsep) if path != startup] if paths else []
-    variables = {"PYTHONPATH": os.pathsep.join([startup, *others])}
+    variables = {"PYTHONPATH": _with_startup(inherited)}
     for name, added in ((_OPS, map(os.path.abspath, ops)), (_LIBRARIES, libraries)):
-        if entries := dict.fromkeys([*_entries(name, inherited), *added]):
-            variables[name] = "\n".join(entries)
+        variables[name] = "\n".join(dict.fromkeys([*_entries(name, inherited), *added]))
     return variables
 
 
@@ -30,12 +30,35 @@ def install() -> None:
     from abele_tools.run import imports
 
     imports.supply_horovod()
-    ops, names = _entries(_OPS), _entries(_LIBRARIES)
+    imports.after_import(["subprocess"], _pass_on)
+    ops, names = _entries(_OPS, os.environ), _entries(_LIBRARIES, os.environ)
     if ops or names:
         from abele_tools.run.libraries import Replacer
 
         Replacer(list(map(Path, ops)), names).install()
 
 
-def _entries(variable: str, variables: Mapping[str, str] = os.environ) -> list[str]:
-    return [entry for entry in variables.get(variable, "").split("\n") if entry]
+def _pass_on(subprocess: ModuleType) -> None:
+    """Reach children that inherit this process's variables, but are given another PYTHONPATH."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_with_startup(process: Any, *args: Any, **options: Any) -> None:
+        variables = os.environ if options.get("env") is None else options["env"]
+        if _OPS in set(variables):
+            paths = _with_startup(variables)
+            if paths != variables.get("PYTHONPATH"):
+                options["env"] = {**variables, "PYTHONPATH": paths}
+        start(process, *args, **options)
+
+    subprocess.Popen.__init__ = start_with_startup
+
+
+def _with_startup(variables: Mapping[str, Any]) -> str:
+    paths = os.fsdecode(variables.get("PYTHONPATH", ""))
+    others = [path for path in paths.split(os.pathsep) if path != _STARTUP] if paths else []
+    return os.pathsep.join([_STARTUP, *others])
+
+
+def _entries(name: str, variables: Mapping[str, str]) -> list[str]:
+    return [entry for entry in variables.get(name, "").split("\n") if entry]

@@ -4,7 +4,6 @@ Every exchange blocks, so the `name` that would match it up is not needed.
 """
 
 import enum
-import multiprocessing
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+import popdist
 from abele import distributed
 
 __all__ = [
@@ -60,6 +60,9 @@ _FOLDS: dict[ReduceOp, Callable[[Tensor, int], Tensor]] = {
 }
 _initialized = False
 
+rank, size, barrier = popdist.getInstanceIndex, popdist.getNumInstances, popdist.synchronize
+local_rank = popdist.getLocalInstanceIndex
+
 
 def __getattr__(name: str) -> NoReturn:
     raise AttributeError(
@@ -69,10 +72,8 @@ def __getattr__(name: str) -> NoReturn:
 
 
 def init() -> None:
-    """Join the job. A loader's worker, which imports the script again, has no place in it."""
     global _initialized
-    if multiprocessing.current_process().name == "MainProcess":
-        distributed.current_job()
+    popdist.init()
     _initialized = True
 
 
@@ -86,24 +87,8 @@ def shutdown() -> None:
     _initialized = False
 
 
-def _seat() -> distributed.Seat:
-    return distributed.seat() or distributed.Seat()
-
-
-def rank() -> int:
-    return _seat().rank
-
-
-def size() -> int:
-    return _seat().size
-
-
-def local_rank() -> int:
-    return _seat().local_rank
-
-
 def local_size() -> int:
-    return _seat().local_size
+    return (distributed.seat() or distributed.Seat()).local_size
 
 
 def cross_rank() -> int:
@@ -112,10 +97,6 @@ def cross_rank() -> int:
 
 def cross_size() -> int:
     return size() // local_size()
-
-
-def barrier() -> None:
-    distributed.current_job().barrier()
 
 
 class _Sum(torch.autograd.Function):

@@ -50,7 +50,14 @@ class Replacer:
             spec = importlib.util.spec_from_loader(loader.name, loader)
             assert spec is not None
             module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-            exec(loader.source_to_code(file.read_bytes(), file), vars(module))
+            sys.path.insert(0, str(file.parent))  # For the modules beside it.
+            try:
+                exec(loader.source_to_code(file.read_bytes(), file), vars(module))
+            except Exception as error:
+                # Programs catch ImportError and OSError here, to go on without an IPU.
+                raise RuntimeError(f"The ops in {file} could not be loaded: {error}") from error
+            finally:
+                sys.path.remove(str(file.parent))
 
     def _is_missing_ops(self, name: Any) -> bool:
         """Whether `name` is a library of Poplar ops that was never built."""
@@ -103,7 +110,7 @@ class Replacer:
                 load(library, name, *args, **kwargs)
                 return
             except OSError as error:
-                if self._is_missing_ops(name):
+                if self._is_missing_ops(name) and not _is_the_systems(os.fsdecode(name)):
                     self._announce(name, "is missing")
                 elif poplar.is_cause_of(error) or Path(os.fsdecode(name)).name in self._names:
                     self._announce(name, "needs Poplar")
@@ -157,6 +164,11 @@ class Replacer:
             return build_and_load(filepath, *args, **kwargs)
 
         vars(utilities)["load_lib"] = load_lib
+
+
+def _is_the_systems(name: str) -> bool:
+    """Whether a name is of the kind that is looked up among the system's libraries."""
+    return name.startswith("lib") and os.sep not in name and "custom" not in name
 
 
 def _letters(name: str) -> str:

@@ -1,0 +1,42 @@
+import re
+
+import torch
+from click.testing import CliRunner
+
+from abele.cli import main
+from abele_tools import doctor
+
+
+def examined():
+    done = CliRunner().invoke(main, ["doctor"])
+    rows = re.findall(r"^(\S.{9}) (ok|note|problem) +(.*)", done.output, re.MULTILINE)
+    return done.exit_code, {subject.strip(): (state, text) for subject, state, text in rows}
+
+
+def test_a_sound_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path))
+    status, rows = examined()
+    assert status == 0, rows
+    assert rows["PyTorch"] == ("ok", torch.__version__)
+    assert rows["Compiler"][0] == rows["C++ ops"][0] == rows["Cache"][0] == "ok"
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_each_fault_is_named_with_its_cure(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "popdist.py").touch()
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setenv("CXX", "false")  # Only trying it shows that it is no compiler.
+    monkeypatch.setenv("ABELE_DEVICES", "cuda:99")
+    monkeypatch.setenv("ABELE_BACKEND", "fast")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.0"))
+    monkeypatch.delitem(doctor.sys.modules, "popdist", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    status, rows = examined()
+    assert status == 1
+    cures = {"Abele": "PYTHONPATH", "PyTorch": "pip install", "Settings": "auto, native or replay"}
+    cures |= {"Devices": "ABELE_DEVICES", "Cache": "ABELE_CACHE_DIR", "Compiler": "Install g++"}
+    for subject, cure in cures.items():
+        assert rows[subject][0] == "problem"
+        assert cure in rows[subject][1]
+    assert rows["C++ ops"][0] == "note"
