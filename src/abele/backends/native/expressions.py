@@ -53,6 +53,8 @@ class Buffer:
     """Whether it changes only when something outside the program changes the state."""
     updated: bool = False
     """Whether it is a slot that this segment replaces."""
+    contended: bool = False
+    """Whether replicas that run at the same time take turns to update it."""
 
     @property
     def bytes(self) -> int:

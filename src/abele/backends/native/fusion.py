@@ -24,6 +24,9 @@ _SHARED_CALL = 200_000
 """The multiply-adds from which a library call is worth sharing among threads."""
 _SHARED_LOOP = 150_000
 """The same for loops, in operations on one element."""
+_LONG_SUM = 128
+"""The terms from which a product is too slow for other replicas to wait through, and so is kept
+apart from adding it to their accumulator."""
 
 
 class Nest:
@@ -176,6 +179,8 @@ class Kernel:
         if not isinstance(call, Call) or not call.matrix or loop.serial or loop.scatter:
             return False
         result, columns = call.matrix.buffer, call.matrix.columns
+        if call.work >= _LONG_SUM * result.size and any(b.contended for b in loop.reads):
+            return False
         rows = result.size // columns
         fits = (
             columns > 1

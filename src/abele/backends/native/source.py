@@ -125,7 +125,11 @@ def _without_collection() -> Iterator[None]:
 def _generate(program: Program) -> Source:
     source = Source(program)
     constant = _constant_slots(program)
-    lowered = [lower(segment, program.slots, constant) for segment in program.segments]
+    first = program.phases[0]
+    lowered = [
+        lower(segment, program.slots, constant, first.replicas > 1 and first.steps == (number,))
+        for number, segment in enumerate(program.segments)
+    ]
     plans = list(map(_Plan, lowered, (segment.atomic for segment in program.segments)))
     # What a prologue leaves for later runs comes first in the arena, and is never reused.
     for buffer in (buffer for plan in plans for buffer in plan.lasting):

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from native_support import plan
@@ -40,6 +42,17 @@ def test_a_gradient_goes_straight_into_its_update():
     source = source_of(step, (300, 200), (300, 200), (2, 200), updates=True)
     assert len(source.steps) == 2
     assert source.arena_bytes < 300 * 200
+
+
+@pytest.mark.parametrize(("replicas", "apart"), [(1, False), (2, True)])
+def test_replicas_do_not_hold_an_accumulator_through_a_long_product(replicas, apart):
+    def accumulate(total, x):
+        return total + x.t() @ x, x
+
+    program, _ = plan([(accumulate, [torch.zeros(40, 40), torch.zeros(500, 40)])], True)
+    phase = replace(program.phases[0], replicas=replicas)
+    names = [step.name for step in native.generate(replace(program, phases=(phase,))).steps]
+    assert ("mm" in names) == apart
 
 
 def test_repeated_layers_share_their_code_and_memory():

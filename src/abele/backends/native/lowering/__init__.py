@@ -55,10 +55,12 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, bfloat16_product)
 
 
-def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) -> list[Task]:
+def lower(
+    segment: Segment, slots: Sequence[Slot], constant: Collection[int], replicated: bool
+) -> list[Task]:
     """The tasks of `segment` whose results matter. The slots `constant` change only by version."""
     pieces = {
-        index: _piece(index, slots[index], segment, index in constant)
+        index: _piece(index, slots[index], segment, index in constant, replicated)
         for index in (*segment.reads, *segment.writes)
     }
     builder = Builder()
@@ -78,10 +80,11 @@ def lower(segment: Segment, slots: Sequence[Slot], constant: Collection[int]) ->
     return _needed(builder.tasks)
 
 
-def _piece(index: int, slot: Slot, segment: Segment, constant: bool) -> Buffer:
+def _piece(index: int, slot: Slot, segment: Segment, constant: bool, replicated: bool) -> Buffer:
     precious = slot.role is Role.STATE or index in segment.reads
     updated = precious and index in segment.writes
-    return Buffer(slot.dtype, prod(slot.shape), index, constant, updated)
+    contended = updated and replicated and not slot.steps[2]
+    return Buffer(slot.dtype, prod(slot.shape), index, constant, updated, contended)
 
 
 def _whole(buffer: Buffer, shape: Sequence[int]) -> Value:
