@@ -1,12 +1,14 @@
 """Leasing devices from the pool that ABELE_DEVICES describes."""
 
 import gc
+import logging
 import os
 import re
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from abele.devices.locks import Holder, Slot, slots_of
@@ -58,7 +60,7 @@ class Lease:
         self._slots: list[Slot] = []
         self._finalizer = weakref.finalize(self, _give_back, self._slots, os.getpid())
 
-    @property
+    @cached_property
     def torch_devices(self) -> tuple["torch.device", ...]:
         """The torch device behind each of `ids`."""
         import torch
@@ -70,6 +72,12 @@ class Lease:
                     f"ABELE_DEVICES lists {device}, but PyTorch sees "
                     f"{torch.cuda.device_count()} GPU(s). Correct the variable, or unset it."
                 )
+        if len(set(devices)) > 1:
+            logging.getLogger("abele").warning(
+                "One process runs all its replicas and stages on the first device that it leases, "
+                "%s. To use the others, start an instance for each with poprun.",
+                devices[0],
+            )
         return devices
 
     @signals_deferred()

@@ -167,6 +167,15 @@ def test_a_gpu_that_is_absent_is_named(monkeypatch):
         _ = devices.acquire(1).torch_devices
 
 
+def test_a_lease_of_several_gpus_says_that_one_is_used(monkeypatch, caplog):
+    monkeypatch.setenv("ABELE_DEVICES", "cuda:0,cuda:0,cuda:1,cuda:2")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    shared, separate = devices.acquire(2), devices.acquire(2)
+    assert len(shared.torch_devices) == 2 and not caplog.text
+    assert separate.torch_devices == separate.torch_devices
+    assert caplog.text.count("leases, cuda:1. To use the others") == 1
+
+
 def test_the_pool_is_private_unless_its_folder_is_shared(tmp_path, monkeypatch):
     devices.holders()
     assert (tmp_path / "pool/cpu.lock").stat().st_mode & 0o777 == 0o600
