@@ -19,6 +19,7 @@ test: setup
 bench: setup
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
+	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/costs.py
 
 lint: setup

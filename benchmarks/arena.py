@@ -43,7 +43,7 @@ def compete(entries: Mapping[str, Entry], rounds: int, seconds: float) -> dict[s
             results[name] = Result(*pipes[name].recv())
         for _ in range(rounds):
             for name, pipe in pipes.items():
-                time.sleep(0.05)  # The last contender's threads stop spinning.
+                time.sleep(0.08)  # The last contender's threads stop spinning.
                 pipe.send(seconds)
                 taken, results[name].peak_bytes = pipe.recv()
                 results[name].rounds.append(taken)
@@ -81,13 +81,13 @@ def _serve(entry: Entry, pipe: Connection, folder: str) -> None:
 
 
 def _median_call(call: Call, seconds: float) -> float:
-    call()
+    """The first call warms the caches up, and counts only if it is so long that they do not."""
     times: list[float] = []
-    while sum(times) < seconds or len(times) < 2:
+    while sum(times) < seconds:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[1:] or times)
 
 
 def _forget_peak() -> None:

@@ -128,7 +128,9 @@ def report_auto(name: str, lengths: list[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="cnn")
-    parser.add_argument("--lengths", type=float, nargs="+", default=[1, 5, 20], metavar="SECONDS")
+    parser.add_argument(
+        "--lengths", type=float, nargs="+", default=[1, 5, 60, 300], metavar="SECONDS"
+    )
     arguments = parser.parse_args()
     print(describe_machine())
     report_growth()

@@ -1,9 +1,10 @@
 """Inference speed beside ONNX Runtime, through `inferenceModel` and `popart.InferenceSession`.
 
-all-MiniLM-L6-v2 is included if --minilm names its ONNX file.
+all-MiniLM-L6-v2 is included if --minilm names its ONNX file, or `huggingface_hub` can fetch it.
 """
 
 import argparse
+import importlib.util
 import os
 import sys
 import tempfile
@@ -73,7 +74,7 @@ def row(name: str, path: str, feed: Feed, rounds: int) -> list[str]:
     }
     if name in NETWORKS:
         entries["poptorch"] = partial(inference_model, name, feed)
-    results = compete(entries, rounds, 0.3)
+    results = compete(entries, rounds, 0.15)
     peer = results.pop("peer")
     cells = [
         name,
@@ -90,14 +91,14 @@ def row(name: str, path: str, feed: Feed, rounds: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minilm", metavar="PATH")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     print(describe_machine())
     rows = [["Model", "Input", "ONNX Runtime", "InferenceSession", "inferenceModel"]]
     with tempfile.TemporaryDirectory() as folder:
         for name in NETWORKS:
             rows.append(row(name, *exported(name, Path(folder)), arguments.rounds))
-    if arguments.minilm:
+    if arguments.minilm or importlib.util.find_spec("huggingface_hub"):
         case = minilm(arguments.minilm, (1, 128))
         rows.append(row(case.name, case.path, case.feed, arguments.rounds))
     print_table("Microseconds per call, and the speed-up over ONNX Runtime", rows)

@@ -107,16 +107,22 @@ def row(name: str, staged: bool, results: dict[str, Result]) -> list[str]:
             sys.exit(f"{name}: {contender} gave the losses {losses}, and one core {expected}")
     cells = [f"{name}, 2 {'stages' if staged else 'replicas'}"]
     cells.append(f"{workload.micro_batch * workload.iterations / alone.seconds:,.0f}")
-    work = alone.seconds * (1 if staged else 2)
     for contender in (IN_TURN, DEFAULT, POPRUN, APART):
-        cells.append(f"{work / results[contender].seconds:.2f}x" if contender in results else "")
+        found = results.get(contender)
+        cells.append(gains(alone, found, 1 if staged else 2) if found else "")
     return cells
+
+
+def gains(alone: Result, together: Result, work: int) -> str:
+    """By the median rounds, then by the best, in which other tenants of the machine took least."""
+    median, best = alone.seconds / together.seconds, min(alone.rounds) / min(together.rounds)
+    return f"{work * median:.2f}x ({work * best:.2f}x)"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["cnn", "encoder-128"])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--apart", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -136,8 +142,8 @@ def main() -> None:
     cases = [(name, False) for name in arguments.names]
     cases += [("encoder-128", True)] * ("encoder-128" in arguments.names)
     rows = [["Workload", ONE_CORE, IN_TURN, DEFAULT, POPRUN, APART]]
-    rows += [row(*case, compete(entries(*case), arguments.rounds, 0.3)) for case in cases]
-    print_table("Samples per second with one replica on one core, and the gain over that", rows)
+    rows += [row(*case, compete(entries(*case), arguments.rounds, 0.2)) for case in cases]
+    print_table("Samples per second on one core, and the gain over that: median (best)", rows)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def measure(name: str, rounds: int, with_jax: bool) -> dict[str, Result]:
         entries["half"] = partial(abele, name, "native", half=True)
     if with_jax:
         entries |= {"jit": partial(jax, name, False), "scan": partial(jax, name, True)}
-    results = compete({"auto": partial(abele, name, None)}, 0, 0) | compete(entries, rounds, 0.3)
+    results = compete({"auto": partial(abele, name, None)}, 0, 0) | compete(entries, rounds, 0.2)
     expected = results["eager"].first_value[:CHECKED_UPDATES]
     for contender, result in results.items():
         losses = result.first_value[:CHECKED_UPDATES]
@@ -154,7 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     further = ", ".join(FURTHER)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MAIN)}, {further} (default: all)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-jax", action="store_true")
     parser.add_argument("--json", type=Path, help="also save each speed-up, for chart.py")
     arguments = parser.parse_args()
