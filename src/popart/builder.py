@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
-from abele.onnx import TensorType, onnx_dtype, torch_dtype, write_tensor
+from abele.onnx import ONNX, TensorType, onnx_dtype, torch_dtype, write_tensor
 from popart import files, groups
 from popart.annotations import Annotations, make_attribute
 from popart.checks import check_shape
 from popart.dataflow import InputSettings
 from popart.debug import Debug, DebugContext, as_context
-from popart.draft import ONNX, Draft
+from popart.draft import Draft
 from popart.enums import CommGroupType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
 from popart.graphcore import AiGraphcore

@@ -8,9 +8,16 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF
 
-from abele.onnx import TensorType, is_borrowed, onnx_dtype, read_tensor, to_numpy, write_tensor
+from abele.onnx import (
+    ONNX,
+    TensorType,
+    is_borrowed,
+    onnx_dtype,
+    read_tensor,
+    to_numpy,
+    write_tensor,
+)
 from popart import files
-from popart.draft import ONNX
 from popart.errors import popart_runtime_error
 from popart.network import Network
 from popart.transformer import keep_only

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from abele.onnx import spaced
 from popart.draft import Draft
-from popart.errors import popart_exception, shape_text
+from popart.errors import popart_exception
 
 _WINDOWED = ("Conv", "AveragePool", "MaxPool", "LpPool")
 
@@ -28,7 +29,7 @@ def check_counts(op_type: str, what: str, count: int, least: int, most: int) -> 
 def check_shape(shape: Sequence[int]) -> None:
     if min(shape, default=0) < 0:
         raise popart_exception(
-            f"Values must be non-negative in each shape dimension, but got {shape_text(shape)}."
+            f"Values must be non-negative in each shape dimension, but got {spaced(shape)}."
         )
 
 
@@ -60,8 +61,8 @@ def check_window(
     if is_conv and (weights := draft.shape_of(inputs[1])):
         if kernel and kernel != weights[2:]:
             raise popart_exception(
-                f"kernel_shape, {shape_text(kernel)}, does not match inferred shape from "
-                f"weight input '{inputs[1]}', {shape_text(weights[2:])}"
+                f"kernel_shape, {spaced(kernel)}, does not match inferred shape from "
+                f"weight input '{inputs[1]}', {spaced(weights[2:])}"
             )
         kernel = weights[2:]
     strides, dilations = (given.get(name) or [1] * len(sizes) for name in ("strides", "dilations"))
@@ -76,7 +77,7 @@ def check_window(
         if min(result) < 0:
             raise popart_exception(
                 "Window parameter values combine to give invalid spatial output shape: "
-                + shape_text(result)
+                + spaced(result)
             )
 
 

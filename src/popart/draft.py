@@ -8,16 +8,24 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from abele.onnx import Inference, TensorType, read_tensor, torch_dtype
+from abele.onnx import (
+    GRAPHCORE,
+    LARGEST_CONSTANT,
+    LAST_POPART_OPSET,
+    ONNX,
+    Inference,
+    TensorType,
+    opset_versions,
+    read_tensor,
+    torch_dtype,
+)
 from popart.debug import Debug, DebugInfo, as_context
 from popart.errors import popart_exception, translated
 from popart.files import input_for
 from popart.log import getLogger
 
-ONNX, GRAPHCORE = "ai.onnx", "ai.graphcore"
 DEBUG_ID = "__debug_info_id"
 
-_LARGEST_SHAPE_CONSTANT = 256
 _LOSSES = ("IdentityLoss", "L1", "Nll", "Ctc")
 _log = getLogger("builder")
 _graph_numbers = itertools.count()
@@ -124,11 +132,11 @@ class Draft:
         (entry or model.opset_import.add(domain=domain)).version = version
         if not domain:
             model.ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", version)])
-            if version <= 11:
+            if version <= LAST_POPART_OPSET:
                 model.ir_version = min(model.ir_version, 4)
 
     def opsets(self) -> dict[str, int]:
-        return {each.domain or ONNX: each.version for each in self.root.model.opset_import}
+        return opset_versions(self.root.model.opset_import)
 
     def node_with(self, outputs: str | Iterable[str]) -> NodeProto:
         """The node that makes `outputs`."""
@@ -190,7 +198,7 @@ class Draft:
                 self._infer_node(item, opsets)
             elif isinstance(item, ValueInfoProto):
                 self._inference.declare(item.name, TensorType.from_proto(item.type))
-            elif prod(item.dims) <= _LARGEST_SHAPE_CONSTANT and not item.external_data:
+            elif prod(item.dims) <= LARGEST_CONSTANT and not item.external_data:
                 self._inference.declare_constant(item.name, read_tensor(item))
             else:
                 self._inference.declare(item.name, TensorType.from_proto(input_for(item).type))

@@ -1,6 +1,6 @@
 """PopART's exception classes, and the translation of the engine's errors into them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -87,8 +87,3 @@ def translated(
         return translating
 
     return decorate
-
-
-def shape_text(shape: Iterable[object]) -> str:
-    """A shape as PopART's messages print it: `[2 3]`."""
-    return f"[{' '.join(map(str, shape))}]"

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from abele.onnx import spaced
 from popart.enums import CommGroupType, VariableRetrievalMode
-from popart.errors import popart_exception, shape_text
+from popart.errors import popart_exception
 
 
 @dataclass
@@ -133,7 +134,7 @@ class VariableSettings:
             return list(full_shape)
         if not full_shape or full_shape[0] != count:
             raise popart_exception(
-                f"Weight {name!r} has shape {shape_text(full_shape)}, but its {count} replica "
+                f"Weight {name!r} has shape {spaced(full_shape)}, but its {count} replica "
                 f"groups each need a value. Give it a first dimension of {count}."
             )
         return list(full_shape[1:])

@@ -5,10 +5,11 @@ from typing import Any
 
 from onnx import GraphProto, helper
 
+from abele.onnx import GRAPHCORE
 from popart.annotations import make_attribute
 from popart.checks import check_counts
 from popart.debug import Debug
-from popart.draft import GRAPHCORE, Draft
+from popart.draft import Draft
 from popart.enums import ReductionType
 from popart.opsets import real, tensor_ids
 from popart.tensorinfo import onnx_code

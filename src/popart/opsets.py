@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, defs, helper
 
-from abele.onnx import write_tensor
-from abele.onnx.interpreter import LAST_POPART_OPSET
+from abele.onnx import LAST_POPART_OPSET, ONNX, write_tensor
 from popart.checks import check_counts, check_op, check_shape
 from popart.debug import Debug, DebugContext
-from popart.draft import ONNX, Draft
+from popart.draft import Draft
 from popart.errors import popart_exception, translated
 from popart.tensorinfo import onnx_code
 

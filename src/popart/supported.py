@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from onnx import defs
 
-from abele.onnx import supported_ops
+from abele.onnx import ONNX, supported_ops
 from abele.onnx.functions import has_body
-from popart.draft import ONNX
 from popart.enums import DataType
 
 

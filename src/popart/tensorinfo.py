@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from abele.onnx import spaced
 from popart.enums import DataType
-from popart.errors import popart_exception, shape_text
+from popart.errors import popart_exception
 
 _ONNX_NAMES = {"FLOAT8_143": "FLOAT8E4M3FNUZ", "FLOAT8_152": "FLOAT8E5M2FNUZ"}
 _CODES: dict[DataType, int] = {
@@ -98,7 +99,7 @@ class TensorInfo:
         return (self._type, self._shape) == (other._type, other._shape)
 
     def __repr__(self) -> str:
-        return f"{self._type.name:<7} {shape_text(self._shape)}"
+        return f"{self._type.name:<7} {spaced(self._shape)}"
 
 
 def getTensorInfo(array: "np.ndarray[Any, Any]") -> TensorInfo:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
-from abele.onnx import read_tensor, to_numpy, write_tensor
+from abele.onnx import ONNX, opset_versions, read_tensor, to_numpy, write_tensor
 from popart import files
 from popart.errors import popart_exception, translated
 from popart.tensorinfo import numpy_type
@@ -38,7 +38,7 @@ class GraphTransformer:
 
     def prepareNodesForTraining(self) -> None:
         """Make every BatchNormalization use batch statistics and update its running ones."""
-        has_mode = onnx_opset(self._model) >= _TRAINING_MODE_SINCE
+        has_mode = opset_versions(self._model.opset_import).get(ONNX, 0) >= _TRAINING_MODE_SINCE
         for graph in files.graphs(self._model.graph):
             for node in graph.node:
                 if node.op_type != "BatchNormalization" or len(node.output) > 1:
@@ -123,12 +123,6 @@ class GraphTransformer:
             for attribute in (each for node in graph.node for each in node.attribute):
                 if attribute.name in _TYPE_ATTRIBUTES and attribute.i == old:
                     attribute.i = new
-
-
-def onnx_opset(model: ModelProto) -> int:
-    """The model's version of the standard opset, or 0 if it has none."""
-    versions = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    return next(versions, 0)
 
 
 def keep_only(values: Any, names: set[str]) -> None:

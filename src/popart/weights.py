@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from abele.distributed import job_of
-from abele.onnx import from_numpy, to_numpy
+from abele.onnx import from_numpy, spaced, to_numpy
 from abele.runtime.session import Session
-from popart.errors import popart_runtime_error, shape_text
+from popart.errors import popart_runtime_error
 from popart.groups import VariableSettings
 from popart.network import Network
 from popart.stepio import check_type, writable
@@ -117,7 +117,7 @@ class HostWeights:
         if (value.dtype, value.shape) != (old.dtype, old.shape):
             raise popart_runtime_error(
                 f"Trying to reset weights using tensor with non matching tensor info: '{id}' is "
-                f"{old.dtype} {shape_text(old.shape)}, not {value.dtype} {shape_text(value.shape)}."
+                f"{old.dtype} {spaced(old.shape)}, not {value.dtype} {spaced(value.shape)}."
             )
         return value
 

@@ -4,21 +4,27 @@ from abele.onnx import ops
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Mode
 from abele.onnx.files import external_path, external_path_of, is_borrowed, load_model, model_folder
-from abele.onnx.inference import Inference
+from abele.onnx.graph import LAST_POPART_OPSET, opset_versions
+from abele.onnx.inference import LARGEST_CONSTANT, Inference
 from abele.onnx.interpreter import Interpreter
-from abele.onnx.registry import Op
+from abele.onnx.registry import GRAPHCORE, ONNX, Op
 from abele.onnx.registry import registered_ops as supported_ops
 from abele.onnx.tensors import (
     TensorType,
     from_numpy,
     onnx_dtype,
     read_tensor,
+    spaced,
     to_numpy,
     torch_dtype,
     write_tensor,
 )
 
 __all__ = [
+    "GRAPHCORE",
+    "LARGEST_CONSTANT",
+    "LAST_POPART_OPSET",
+    "ONNX",
     "Inference",
     "Interpreter",
     "Mode",
@@ -33,7 +39,9 @@ __all__ = [
     "model_folder",
     "onnx_dtype",
     "ops",
+    "opset_versions",
     "read_tensor",
+    "spaced",
     "supported_ops",
     "to_numpy",
     "torch_dtype",

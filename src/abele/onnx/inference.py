@@ -16,7 +16,7 @@ from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType, write_tensor
 
 # Only small constants can be shapes, axes or scales, so only those are worth folding.
-_LARGEST_CONSTANT = 256
+LARGEST_CONSTANT = 256
 
 
 class Inference:
@@ -39,7 +39,7 @@ class Inference:
 
     def declare_constant(self, name: str, value: Tensor) -> None:
         self.declare(name, TensorType.of(value))
-        if value.numel() <= _LARGEST_CONSTANT:
+        if value.numel() <= LARGEST_CONSTANT:
             self._constants[name] = value
 
     def add(self, proto: NodeProto, opsets: Mapping[str, int]) -> None:
@@ -93,7 +93,7 @@ class Inference:
             for name, result in results.items():
                 if isinstance(result, Tensor):
                     self.declare(name, TensorType.of(result))
-                    if result.numel() <= _LARGEST_CONSTANT:
+                    if result.numel() <= LARGEST_CONSTANT:
                         self._constants[name] = recorder.constant_value(result)
 
     def _value(self, name: str, recorder: Recorder) -> Tensor | None:
