@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from abele.ops import define, guard
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+from abele.passes.half import at_least_float
 
 
 def spline_basis(
@@ -20,7 +17,7 @@ def spline_basis(
     # The first dimension varies fastest.
     corners = [each[::-1] for each in itertools.product(range(degree + 1), repeat=pseudo.shape[1])]
     knots, kernel_size = torch.tensor(corners).to(pseudo.device), kernel_size.long()
-    place = _widened(pseudo).unsqueeze(1) * (kernel_size - degree * is_open.long())
+    place = at_least_float(pseudo).unsqueeze(1) * (kernel_size - degree * is_open.long())
     strides = kernel_size.cumprod(0) // kernel_size
     index = ((place.long() + knots) % kernel_size * strides).sum(-1)
     # The uniform B-spline as a sum of truncated powers, taken from its nearer end.
@@ -37,7 +34,7 @@ def spline_basis(
 def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) -> Tensor:
     """Each edge's features times the blend of weight matrices that `spline_basis` gave it."""
     chosen = weight.index_select(0, index.long().flatten()).unflatten(0, index.shape)
-    return torch.einsum("es,ei,esio->eo", *map(_widened, (basis, x, chosen))).to(x.dtype)
+    return torch.einsum("es,ei,esio->eo", *map(at_least_float, (basis, x, chosen))).to(x.dtype)
 
 
 @define(
@@ -46,7 +43,7 @@ def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) ->
 )
 def farthest_points(points: Tensor, first: Tensor, count: int) -> Tensor:
     """The indices of `count` rows: `first`, then each time the farthest from those chosen."""
-    points, chosen = _widened(points), [first]
+    points, chosen = at_least_float(points), [first]
     distance = points.new_full((len(points),), math.inf)
     while len(chosen) < count:
         distance = distance.minimum((points - points[chosen[-1]]).square().sum(1))
@@ -56,7 +53,7 @@ def farthest_points(points: Tensor, first: Tensor, count: int) -> Tensor:
 
 def nearest(x: Tensor, y: Tensor, x_batch: Tensor, y_batch: Tensor) -> Tensor:
     """For each row of `x`, the index of the closest row of `y` that has its batch number."""
-    x, y = _widened(x.detach()), _widened(y.detach())
+    x, y = at_least_float(x.detach()), at_least_float(y.detach())
     distance = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
     together = x_batch.unsqueeze(1) == y_batch
     closest = distance.where(together, math.inf).argmin(1)

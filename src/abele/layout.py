@@ -23,6 +23,11 @@ class Layout:
         return self.replicas * self.processes
 
     @property
+    def summands(self) -> int:
+        """How many gradients are summed before a mean is taken, or 1 if no such mean is."""
+        return self.accumulation * self.all_replicas if self.mean and not self.running_mean else 1
+
+    @property
     def first_replica(self) -> int:
         """The number, in the whole job, of this process's first replica."""
         return self.replicas * self.process

@@ -1,13 +1,12 @@
 """Compiles C++ custom ops into a library that registers them as it loads."""
 
-import os
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from abele import settings
 from abele.errors import CompilerError
 
 _INCLUDE = Path(__file__).parent / "custom_ops" / "include"
@@ -40,7 +39,7 @@ def _command(sources: Sequence[Path], library: Path, flags: Sequence[str]) -> li
     assert spec is not None and spec.origin is not None
     torch = Path(spec.origin).parent
     return [
-        *(shlex.split(os.environ.get("CXX", "")) or ["c++"]),
+        *settings.compiler(),
         *("-std=c++20", "-O2", "-fPIC", "-shared", "-o", str(library)),
         *("-I", str(_INCLUDE), "-isystem", str(torch / "include")),
         *(str(source.absolute()) for source in sources),

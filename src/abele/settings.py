@@ -1,17 +1,22 @@
 """The environment variables that steer the engine, each read when it is needed."""
 
 import os
+import shlex
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, cast, get_args
 
 import platformdirs
 
-from abele.errors import AbeleError
+from abele.errors import AbeleError, CompilerError
 
 Backend = Literal["auto", "native", "replay"]
 
 TIMINGS, GRAPHS, CODE = 1, 2, 3
+
+_CURE = "Install g++ or clang++, or name one in CXX."
 
 
 def backend() -> Backend:
@@ -34,6 +39,23 @@ def cache_dir() -> Path:
     """Where compiled code is kept: ABELE_CACHE_DIR, or the user's own cache folder."""
     chosen = os.environ.get("ABELE_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("abele")
+
+
+def compiler() -> list[str]:
+    """The command in CXX, or else the first usual compiler on the path."""
+    chosen = os.environ.get("CXX", "").strip()
+    if not chosen:
+        for name in ("c++", "g++", "clang++"):
+            if path := shutil.which(name):
+                return [path]
+        raise CompilerError(f"No C++ compiler was found. {_CURE}")
+    command = [chosen]
+    if not shutil.which(chosen):
+        with suppress(ValueError):
+            command = shlex.split(chosen)
+    if not shutil.which(command[0]):
+        raise CompilerError(f"The C++ compiler {chosen!r}, which CXX names, was not found. {_CURE}")
+    return command
 
 
 def debugging(level: int) -> bool:

@@ -101,7 +101,7 @@ def summary(engine: Session) -> str:
 
 
 def _is_digest_of(plan: Plan, digest: str) -> bool:
-    """Whether `digest` names the plan's program. Abele 0.1.0 saved it without recomputation."""
+    """Whether `digest` names the plan's program. Some files name it without recomputation."""
     return digest == portable.program_digest(plan.engine.step) or (
         plan.is_training and digest == portable.program_digest(plan.without_recomputation())
     )

@@ -11,7 +11,8 @@ from torch import Tensor
 from abele import capture, optim, step
 from abele.onnx import Mode, TensorType
 from abele.step import Forward, Keep, Output
-from popart import reserved, rules
+from abele.tensor_ids import moment_id
+from popart import reserved
 from popart.annotations import stage_of
 from popart.dataflow import AnchorReturnType
 from popart.enums import AnchorReturnTypeId, GradientTensorTrackingMethod, SyntheticDataMode
@@ -175,7 +176,7 @@ class Trace:
         if rule is None:
             return None
         with capture.current().paused():
-            moments = {rules.state_id(rule, each, subject): each for each in optim.moments_of(rule)}
+            moments = {moment_id(rule, each, subject): each for each in optim.moments_of(rule)}
         return step.Updated(subject, moments[id]) if id in moments else None
 
     def _tracked(self, values: Mapping[str, Tensor]) -> list[Tensor]:

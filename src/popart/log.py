@@ -3,9 +3,9 @@
 import json
 import logging
 import os
-import sys
 from pathlib import Path
 
+from abele.logs import STANDARD_STREAMS, StandardStream
 from popart.errors import popart_exception
 
 _LEVELS = {
@@ -60,17 +60,6 @@ def getLogger(name: str = "all") -> Logger:
     return Logger(name)
 
 
-class _StandardStream(logging.Handler):
-    """Writes to whatever `sys.stdout` or `sys.stderr` is at the time."""
-
-    def __init__(self, stream: str) -> None:
-        super().__init__()
-        self._stream = stream
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=getattr(sys, self._stream), flush=True)
-
-
 def _module_levels(path: str) -> dict[str, str]:
     try:
         levels = json.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -86,8 +75,8 @@ def configure() -> None:
     """Apply POPART_LOG_DEST, POPART_LOG_LEVEL and POPART_LOG_CONFIG."""
     destination = os.environ.get("POPART_LOG_DEST") or "stderr"
     handler = (
-        _StandardStream(destination)
-        if destination in ("stdout", "stderr")
+        StandardStream(destination)
+        if destination in STANDARD_STREAMS
         else logging.FileHandler(destination, encoding="utf-8", delay=True)
     )
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname).1s: %(message)s"))

@@ -12,6 +12,7 @@ from abele import optim, step
 from abele.onnx import TensorType, torch_dtype
 from abele.runtime.session import Session
 from abele.step import names
+from abele.tensor_ids import MOMENT_PREFIXES, moment_id
 from popart import files, placement, randomness, recomputation, reserved, rules
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceInfo
@@ -27,7 +28,6 @@ from popart.runner import Runner
 from popart.tensorinfo import InputShapeInfo
 from popart.weights import HostWeights
 
-_MOMENT_PREFIXES = ("Accl___", "Accl1___", "Accl2___", "Accl3___", "Step___")
 _SCALING_STATE = {
     "lossScaleExponent": names.SCALE_EXPONENT,
     "lossScaleUpdateCount": names.SCALE_AGE,
@@ -138,13 +138,7 @@ class Plan:
         """The anchors that are numbers of the optimizer, which the host already knows."""
         if self.optimizer is None:
             return {}
-        layout = self.layout
-        divisor = (
-            layout.accumulation * layout.all_replicas
-            if layout.mean and not layout.running_mean
-            else 1
-        )
-        found = rules.scalars(self.optimizer, divisor)
+        found = rules.scalars(self.optimizer, self.layout.summands)
         return {
             id: (np.float16 if found[id][1] else np.float32)(found[id][0])
             for id in self.dataflow.anchors()
@@ -209,7 +203,7 @@ class Plan:
         if self.options.disableOptimizerStateTensorStreams:
             return weights
         moments = {
-            rules.state_id(engine.step.optimizer.rules[id], moment, id): (slot, id)
+            moment_id(engine.step.optimizer.rules[id], moment, id): (slot, id)
             for id in engine.step.trained
             for moment, slot in engine.moments(id).items()
         }
@@ -226,7 +220,7 @@ def _check_saved_moments(
     initializers: Collection[str], kept: Collection[str], trained: Collection[str]
 ) -> None:
     """Warn of a checkpoint from which this optimizer cannot simply carry on."""
-    possible = {prefix + id for prefix in _MOMENT_PREFIXES for id in trained}
+    possible = {prefix + id for prefix in MOMENT_PREFIXES for id in trained}
     saved = possible.intersection(initializers)
     if saved and saved != set(kept):
         getLogger("session").warn(

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-GRADIENT = "Gradient___"
+from abele import tensor_ids
+
+GRADIENT = tensor_ids.GRADIENT
 UPDATED = "UpdatedVar___"
 ACCUMULATOR = "Accum___"
 RESTORED = "Restored___"

@@ -46,14 +46,6 @@ _ADAPTIVE_VARIANTS: dict[AdaptiveMode, Any] = {
     AdaptiveMode.CenteredRMSProp: "centered",
     AdaptiveMode.AdaDelta: "adadelta",
 }
-_STATE_PREFIXES = {
-    "first": "Accl1___",
-    "square": "Accl1___",
-    "second": "Accl2___",
-    "mean": "Accl2___",
-    "velocity": "Accl3___",
-    "step": "Step___",
-}
 _ANCHORED_AS = {
     "learningRate": "learningRate",
     "weightDecay": "weightDecay",
@@ -90,13 +82,6 @@ def hypers(optimizer: Optimizer) -> Sequence[optim.Hyper]:
         for values in groups
     ]
     return [optim.Hyper(**values) for values in renamed]
-
-
-def state_id(rule: optim.Rule, moment: str, weight: str) -> str:
-    """PopART's id for one of a weight's moments."""
-    if isinstance(rule, optim.Momentum):
-        return ("Accl___" if rule.combined else "Accl1___") + weight
-    return _STATE_PREFIXES[moment] + weight
 
 
 def scalars(optimizer: Optimizer, divisor: int) -> dict[str, tuple[float, bool]]:

@@ -13,14 +13,13 @@ from abele import optim as engine
 from abele import torch_private
 from abele.capture import Traced, active, current
 from abele.step import Gradient, Keep, Layout, Output, Scaling, Source, Updated
+from abele.tensor_ids import GRADIENT, moment_id
 from poptorch._batching import as_result, joined, keep_of, layout_of, pieces_of
 from poptorch._dialect import returned
 from poptorch._errors import Error
-from poptorch._optimizer_names import SPECIFIC, moment_name, settings_of
+from poptorch._optimizer_names import SPECIFIC, settings_of
 from poptorch._structures import rebuild, tensors_in
 from poptorch.options import Options
-
-GRADIENT = "Gradient___"
 
 
 def input_name(number: int) -> str:
@@ -74,7 +73,7 @@ class Anchors:
             with current().paused():
                 moments = engine.moments_of(rule)
             own: dict[str, Source | None] = {f"UpdatedVar___{weight}": Updated(weight)}
-            own |= {moment_name(rule, which, weight): Updated(weight, which) for which in moments}
+            own |= {moment_id(rule, which, weight): Updated(weight, which) for which in moments}
             own |= {setting.name + SPECIFIC + weight: None for setting in settings_of(rule)}
             self._sources |= own
             self._owners |= dict.fromkeys(own, weight)

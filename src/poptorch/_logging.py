@@ -2,7 +2,8 @@
 
 import logging
 import os
-import sys
+
+from abele.logs import STANDARD_STREAMS, StandardStream
 
 TRACE = 5
 
@@ -62,23 +63,10 @@ class _Formatter(logging.Formatter):
         return f"[{clock}] [{self._source}] [{level}] {record.message}"
 
 
-class _StandardStream:
-    """Whatever `sys.stderr` or `sys.stdout` is when a line is written, so redirection works."""
-
-    def __init__(self, name: str):
-        self._name = name
-
-    def write(self, text: str) -> None:
-        getattr(sys, self._name).write(text)
-
-    def flush(self) -> None:
-        getattr(sys, self._name).flush()
-
-
 def _send(log: logging.Logger, source: str, destination: str) -> None:
     handler: logging.Handler
-    if destination in ("stderr", "stdout"):
-        handler = logging.StreamHandler(_StandardStream(destination))
+    if destination in STANDARD_STREAMS:
+        handler = StandardStream(destination)
     else:
         try:
             handler = logging.FileHandler(os.path.expanduser(destination), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""PopART's names for an optimizer's moments and settings, in `state_dict()` and in anchors."""
+"""PopART's names for an optimizer's settings, in `state_dict()` and in anchors."""
 
 import dataclasses
 import math
@@ -10,21 +10,6 @@ from abele import optim as engine
 SPECIFIC = "___specific___"
 UPDATE_FACTOR = "lossScaleUpdateFactor"
 LOSS_SCALES = ("lossScaling_FLOAT", "lossScaling_FLOAT16")
-
-_PREFIXES = {
-    "first": "Accl1___",
-    "square": "Accl1___",
-    "second": "Accl2___",
-    "mean": "Accl2___",
-    "velocity": "Accl3___",
-    "step": "Step___",
-}
-
-
-def moment_name(rule: engine.Rule, moment: str, weight: str) -> str:
-    if isinstance(rule, engine.Momentum):
-        return ("Accl___" if rule.combined else "Accl1___") + weight
-    return _PREFIXES[moment] + weight
 
 
 class Setting(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 from abele import optim as engine
 from abele.runtime.session import Session
 from abele.step import names
+from abele.tensor_ids import moment_id
 from poptorch._errors import Error
 from poptorch._logging import logger
 from poptorch._optimizer_names import (
@@ -18,7 +19,6 @@ from poptorch._optimizer_names import (
     UPDATE_FACTOR,
     Setting,
     agrees,
-    moment_name,
     settings_of,
 )
 from poptorch._optimizer_reader import Reading, Values
@@ -31,14 +31,12 @@ class OptimizerState:
     """Reads and writes one session's optimizer by PopART's names."""
 
     def __init__(self, session: Session, homes: Mapping[str, Home], half_loss: bool):
-        step, layout = session.step, session.step.layout
+        step = session.step
         assert step.optimizer is not None
         self.session, self._homes, self._optimizer = session, homes, step.optimizer
         self._scale_name = LOSS_SCALES[half_loss]
-        summed = layout.mean and not layout.running_mean
-        self._summands = layout.accumulation * layout.all_replicas if summed else 1
         self._slots = {
-            moment_name(step.optimizer.rules[weight], which, weight): (slot, homes[weight])
+            moment_id(step.optimizer.rules[weight], which, weight): (slot, homes[weight])
             for weight in step.trained
             for which, slot in session.moments(weight).items()
         }
@@ -53,7 +51,7 @@ class OptimizerState:
 
     def settings(self, values: Values, variable: frozenset[str] | None = None) -> dict[str, float]:
         """The numbers of `ipu_param`: all, or those that come from a `variable` argument."""
-        divisor = values.loss_scale * self._summands
+        divisor = values.loss_scale * self.session.step.layout.summands
         found = {
             name: setting.formula(values.hypers[group], divisor)
             for name, setting, group in self._settings()
@@ -123,7 +121,7 @@ class OptimizerState:
     def _fitted(self, values: Values, settings: Mapping[str, float]) -> Values:
         """Each group takes the settings of its first weight."""
         hypers, done = list(values.hypers), set()
-        divisor = values.loss_scale * self._summands
+        divisor = values.loss_scale * self.session.step.layout.summands
         for name, setting, group in self._settings():
             if name in settings and (setting.name, group) not in done:
                 done.add((setting.name, group))

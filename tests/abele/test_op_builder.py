@@ -104,6 +104,14 @@ def test_a_failed_build_keeps_the_old_library(tmp_path):
     }
 
 
+def test_the_compilers_path_may_hold_spaces(tmp_path, monkeypatch):
+    compiler = tmp_path / "my compiler"
+    compiler.write_text("#!/bin/sh\necho I was run >&2; exit 1")
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    assert "I was run" in build(EXAMPLES / "cube.cpp", tmp_path / "op.so").output
+
+
 def test_a_missing_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     assert "Install g++" in build(EXAMPLES / "cube.cpp", tmp_path / "op.so").output

@@ -47,19 +47,20 @@ def require(domain: str, name: str) -> CustomOp:
         raise CaptureError(
             f"The custom op {domain}.{name} is not registered, and code written for Poplar cannot "
             f"run here. Write it in torch under @abele.custom_ops.register({domain!r}, {name!r}), "
-            f"define the torch.library operator {_namespace(domain)}::{name}, or load a library "
+            f"define the torch.library operator {namespace(domain)}::{name}, or load a library "
             "made by `abele build-op`."
         )
     return op
 
 
-def _namespace(domain: str) -> str:
+def namespace(domain: str) -> str:
+    """The `torch.library` namespace of a domain's ops."""
     return re.sub(r"[^0-9A-Za-z]", "_", domain)
 
 
 def _supplied(domain: str, name: str) -> CustomOp | None:
     if (domain, name) in _functions:
         return FunctionOp(domain, name, *_functions[domain, name])
-    packet = getattr(getattr(torch.ops, _namespace(domain), None), name, None)
+    packet = getattr(getattr(torch.ops, namespace(domain), None), name, None)
     operator = getattr(packet, "default", None)
     return LibraryOp(domain, name, operator) if isinstance(operator, Operator) else None

@@ -33,6 +33,11 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALVES else x
 
 
+def at_least_float(x: Tensor) -> Tensor:
+    """`x` as float32, unless it is float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
 def _updates_statistics(operator: Any, args: Sequence[Any]) -> bool:
     is_norm = operator is torch.ops.aten.native_batch_norm.default
     return is_norm and args[3] is not None and args[4] is not None and bool(args[5])

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from abele.distributed import seat
 from abele.errors import AbeleError
 
 _PREFIX, _DIRECTORY = "autoReport.", "autoReport.directory"
@@ -28,8 +29,8 @@ def requested_folder(
     if directory is None and not any(str(on).lower() == "true" for on in switches):
         return None
     name = re.sub(r"[^\w.+-]", "_", name).strip(".") or "model"
-    if os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
-        name += f"-rank{os.environ.get('OMPI_COMM_WORLD_RANK', '0')}"
+    if (place := seat()) and place.size > 1:
+        name += f"-rank{place.rank}"
     folder = Path(directory or str(options.get(_DIRECTORY, ".")), name).expanduser().absolute()
     _claims[folder] += 1
     return folder if _claims[folder] == 1 else folder.with_name(f"{name}-{_claims[folder]}")

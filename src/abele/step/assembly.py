@@ -173,7 +173,7 @@ class _Assembly:
                 grads = training.reduce_over_replicas(grads, self.model.variables)
             elif layout.processes > 1:
                 grads = training.reduce_over_processes(grads)
-            divisor = layout.accumulation * layout.all_replicas if layout.mean else 1
+            divisor = layout.summands
             if layout.mean and layout.running_mean:
                 divisor = layout.all_replicas if self.private else layout.processes
             self._apply(body, grads, divisor)

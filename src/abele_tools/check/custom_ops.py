@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abele import custom_ops
+from abele.custom_ops.registry import namespace
 from abele_tools import poplar
 from abele_tools.check.findings import Finding, Place, Verdict
 from abele_tools.check.names import Names, argument
@@ -108,4 +109,4 @@ def _calls(names: Names) -> Iterator[ast.Call]:
 
 
 def _key(domain: str | None, name: str | None) -> str:
-    return f"{re.sub(r'[^0-9A-Za-z]', '_', domain or '')}::{name}"
+    return f"{namespace(domain or '')}::{name}"

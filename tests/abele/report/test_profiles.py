@@ -168,6 +168,9 @@ def test_destinations(tmp_path, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
     assert requested_folder("a", {"autoReport.directory": "y"}) == tmp_path / "y" / "a-rank1"
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "3")
+    assert requested_folder("a", {"autoReport.directory": "y"}) == tmp_path / "y" / "a-rank3"
 
 
 def test_bad_engine_options(monkeypatch):

@@ -2,8 +2,6 @@
 
 import os
 import platform
-import shlex
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -16,6 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from abele import settings
 from abele.errors import CompilerError
 
 TIME_LIMIT = 600.0
@@ -55,20 +54,10 @@ def target_flags() -> tuple[str, ...]:
 
 
 def compiler() -> list[str]:
-    """The command in CXX, or else the first usual compiler on the path."""
-    chosen = os.environ.get("CXX", "").strip()
-    if not chosen:
-        for name in ("c++", "g++", "clang++"):
-            if path := shutil.which(name):
-                return [path]
-        raise CompilerError(f"No C++ compiler was found. {_CURE}")
-    command = [chosen]
-    if not shutil.which(chosen):
-        with suppress(ValueError):
-            command = shlex.split(chosen)
-    if not shutil.which(command[0]):
-        raise CompilerError(f"The C++ compiler {chosen!r}, which CXX names, was not found. {_CURE}")
-    return command
+    try:
+        return settings.compiler()
+    except CompilerError as error:
+        raise CompilerError(f"{error} To run without one, set ABELE_BACKEND=replay.") from None
 
 
 def run(

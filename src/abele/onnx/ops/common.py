@@ -44,11 +44,6 @@ def padded(x: Tensor, before: Ints, after: Ints, value: float = 0) -> Tensor:
     return x
 
 
-def at_least_float(x: Tensor) -> Tensor:
-    """`x` as float32, unless it is float64."""
-    return x if x.dtype == torch.float64 else x.float()
-
-
 def choice(options: dict[Any, Any], key: Any, what: str) -> Any:
     """The entry of `options` that an attribute selects."""
     if key not in options:

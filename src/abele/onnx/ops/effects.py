@@ -10,6 +10,7 @@ from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import choice
 from abele.onnx.registry import graphcore_op
 from abele.ops import define
+from abele.tensor_ids import GRADIENT
 
 
 @graphcore_op("CopyVarUpdate", has_effect=True, stores=(0,), widens=False)
@@ -40,7 +41,7 @@ def print_tensor(
     layout = summarise_threshold, edge_items, max_line_width, digits
     style = printing.Style(*layout, notation, separator, open_bracket, close_bracket)
     name = call.node.proto.input[0]
-    gradient_title = f"{title}_gradient" if title else f"Gradient___{name}"
+    gradient_title = f"{title}_gradient" if title else GRADIENT + name
     return printing.printed(x, title or name, style, gradient_title if print_gradient else None)
 
 

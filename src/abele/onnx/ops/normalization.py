@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import at_least_float, axis_of, padded
+from abele.onnx.ops.common import axis_of, padded
 from abele.onnx.registry import GRAPHCORE, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced, torch_dtype
+from abele.passes.half import at_least_float
 
 
 @onnx_op("BatchNormalization", stores=(3, 4))

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import at_least_float
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import onnx_dtype, spaced, torch_dtype
+from abele.passes.half import at_least_float
 
 
 @onnx_op("RandomNormal", is_random=True)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele import control
-from abele.onnx.ops.common import at_least_float, choice
+from abele.onnx.ops.common import choice
 from abele.onnx.ops.control import Trip
 from abele.onnx.ops.indexing import reverse_sequence
 from abele.onnx.registry import Floats, graphcore_op, onnx_op
+from abele.passes.half import at_least_float
 from abele.recurrent import RECURRENT
 
 Activation = Callable[[Tensor], Tensor]

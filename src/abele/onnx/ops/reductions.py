@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import at_least_float, axes_of, axis_of
+from abele.onnx.ops.common import axes_of, axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
+from abele.passes.half import at_least_float
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abele.onnx.ops.common import along, at_least_float, axes_of, choice
+from abele.onnx.ops.common import along, axes_of, choice
 from abele.onnx.registry import Floats, Ints, onnx_op
+from abele.passes.half import at_least_float
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

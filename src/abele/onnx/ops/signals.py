@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abele.onnx.ops.common import at_least_float, axis_of
+from abele.onnx.ops.common import axis_of
 from abele.onnx.registry import onnx_op
 from abele.onnx.tensors import torch_dtype
+from abele.passes.half import at_least_float
 
 
 @onnx_op("DFT", since=20)

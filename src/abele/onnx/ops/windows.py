@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abele.onnx.evaluation import Call
-from abele.onnx.ops.common import along, at_least_float, padded
+from abele.onnx.ops.common import along, padded
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced
+from abele.passes.half import at_least_float
 
 
 @dataclass(frozen=True)
