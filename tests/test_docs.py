@@ -81,3 +81,15 @@ def test_the_reference_is_what_the_docstrings_give():
     for package in generator["PAGES"]:
         written = (ROOT / f"docs/reference/{package}.md").read_text(encoding="utf-8")
         assert written == generator["page"](package), "Run python docs/reference/generate.py"
+
+
+def test_the_promises_name_tests_that_exist():
+    rows = [line for line in prose_of(ROOT / "docs/reliability.md").splitlines() if "|" in line]
+    cited = [name for row in rows for name in re.findall("`(.*?)`", row.split("|")[-2])]
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/**/test_*.py"))
+    assert cited
+    for name in cited:
+        if name.endswith(".py"):
+            assert (ROOT / "tests" / name).exists()
+        elif "_" in name:
+            assert f"def test_{name.rstrip('…')}" in source, name
