@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 if TYPE_CHECKING:
+    from abele.distributed.native_sum import NativeSum
     from abele.runtime.frame import Frame
 
 
@@ -81,6 +82,8 @@ class Cut:
 
     name: str
     run: Callable[["Frame", Sequence[Place], Callable[[Steps, Sequence[Place]], None]], None]
+    natively: Callable[["Frame"], "NativeSum | None"] = lambda _: None
+    """How native code can do the same on a frame, if it now can."""
 
 
 @dataclass(frozen=True)

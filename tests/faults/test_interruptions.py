@@ -129,7 +129,8 @@ def test_a_handler_cannot_call_the_executor_that_it_interrupted(backend):
     assert training.updates() == 3
 
 
-def test_a_handler_on_a_timer_sees_the_training_go_on(tally, backend):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_handler_on_a_timer_sees_the_training_go_on(tally, backend, autocast):
     training, seen = tally(500_000, 2, 1, width=30_000), set()
 
     def save(*_):
@@ -142,7 +143,8 @@ def test_a_handler_on_a_timer_sees_the_training_go_on(tally, backend):
     with handling(signal.SIGALRM, save), pytest.raises(Stopped):
         try:
             save()
-            training.run()
+            with torch.autocast("cpu", enabled=autocast):
+                training.run()
         finally:
             signal.setitimer(signal.ITIMER_REAL, *timeout)
     assert max(seen) <= training.updates() < 500_000

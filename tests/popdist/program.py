@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,30 @@ def train_popart():
     return torch.from_numpy(array)
 
 
+class Wide(nn.Sequential):
+    """It has no collective, so native code makes the sums. Its sizes are odd."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(5, 301), nn.Tanh(), nn.Linear(301, 203))
+
+    def forward(self, x):
+        return poptorch.identity_loss(super().forward(x).square(), "mean")
+
+
+def train_unevenly(folder):
+    """Instance 0 has two threads, 1 is sometimes late, and the others are on replay."""
+    rank = popdist.getInstanceIndex()
+    torch.set_num_threads(1 if rank else 2)
+    os.environ["ABELE_BACKEND"] = "native" if rank < 2 else "replay"
+    options = popdist.poptorch.Options().deviceIterations(ITERATIONS).randomSeed(1)
+    model = Wide()
+    trainer = poptorch.trainingModel(model, options, poptorch.optim.SGD(model.parameters(), 0.5))
+    for call in range(4):
+        time.sleep(0.1 * (rank == 1 and call == 2))
+        trainer(own_share(torch.randn(ITERATIONS, REPLICAS, 3, 5)))
+    torch.save(model.state_dict(), folder / f"weights{rank}.pt")
+
+
 def train(folder):
     weights = [train_poptorch(False), train_poptorch(True), train_popart()]
     last = popdist.getNumInstances() - 1
@@ -115,4 +140,5 @@ def fork_instances():
 if __name__ == "__main__":
     if "--fork" in sys.argv:
         fork_instances()
-    train(Path(sys.argv[2])) if sys.argv[1] == "train" else misbehave(sys.argv[1])
+    task = {"train": train, "uneven": train_unevenly}.get(sys.argv[1])
+    task(Path(sys.argv[2])) if task else misbehave(sys.argv[1])

@@ -74,6 +74,29 @@ def test_any_split_of_the_replicas_reaches_the_same_weights(alone, tmp_path, siz
     assert_trained(tmp_path, alone, errors)
 
 
+def test_native_sums_agree_with_pythons_and_wait_for_a_late_instance(tmp_path):
+    weights = []
+    for size in (1, 2, 4):
+        (folder := tmp_path / str(size)).mkdir()
+        statuses, errors = run_forked("uneven", folder, size, size, 4 // size)
+        assert statuses == [0] * size, errors
+        weights += [torch.load(folder / f"weights{rank}.pt") for rank in range(size)]
+    torch.testing.assert_close(weights[1:], weights[:1] * 6)
+    torch.testing.assert_close(weights[1], weights[2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("task", "status", "text"),
+    [("die", -9, "Instance 1 has ended"), ("stop", 1, "Instance 1 is ending while instance 0")],
+)
+def test_native_code_notices_a_lost_instance(tmp_path, monkeypatch, task, status, text):
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    statuses, errors = run_forked(task, tmp_path, 2, 2)
+    assert statuses == [1, status], errors
+    assert text in errors
+    assert "native_sum.py" in errors  # The traceback shows who was waiting.
+
+
 def test_a_killed_instance_ends_the_job(run):
     done = run("--num-instances=2", sys.executable, PROGRAM, "die")
     assert done.returncode == 137

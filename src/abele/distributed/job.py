@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abele.distributed.links import FOREVER, GlooLink, SharedLink, Terms
+from abele.distributed.native_sum import NativeSum
 from abele.errors import JobError
 from abele.graph import stand_in
 from abele.layout import Layout
@@ -135,6 +136,22 @@ class Job:
             terms.add_share()
             self._link.meet(0)
 
+    def native_sum(self, terms: Terms) -> NativeSum | None:
+        """What native code needs to do the work of `add_up`, if it can."""
+        link = self._link
+        if not isinstance(link, SharedLink) or terms.own.dtype != torch.float32:
+            return None
+
+        def settle(tag: int) -> None:
+            with self._failing_for_good():
+                self._check(tag, link.hear())
+
+        return NativeSum(link, terms, _tag("summing tensors", terms.own), settle)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, stacked in the order of the ranks."""
         if self.size == 1:
@@ -157,12 +174,16 @@ class Job:
 
     @contextmanager
     def _exchanging(self, act: str, tensor: Tensor | None = None) -> Iterator[None]:
+        tag = _tag(act, tensor)
+        with self._failing_for_good():
+            self._check(tag, self._link.meet(tag))
+            yield
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
         if self._failure is not None:
             raise self._failure
-        detail = "" if tensor is None else f"{tensor.numel()} {tensor.dtype}"
-        tag = zlib.crc32(detail.encode()) * len(_ACTS) + _ACTS.index(act)
         try:
-            self._check(tag, self._link.meet(tag))
             yield
         except (JobError, RuntimeError) as error:
             self._failure = JobError(f"Instance {self.rank} cannot go on. {error}")
@@ -193,6 +214,11 @@ class Job:
             print(f"Error: {error}", file=sys.stderr, flush=True)
             sys.stdout.flush()
             os._exit(1)
+
+
+def _tag(act: str, tensor: Tensor | None) -> int:
+    detail = "" if tensor is None else f"{tensor.numel()} {tensor.dtype}"
+    return zlib.crc32(detail.encode()) * len(_ACTS) + _ACTS.index(act)
 
 
 def _address() -> str:

@@ -24,6 +24,8 @@ FOREVER = timedelta(days=30)
 
 _BUCKET = 4 << 20
 _LINE = 128
+STRIDE = _LINE // 8
+"""The counters from one process's line to the next."""
 _SPINS = 20_000
 
 
@@ -55,8 +57,8 @@ class Terms:
     """A sum in shared memory: a row for each process's term, then a row for the total."""
 
     def __init__(self, rows: Tensor, rank: int) -> None:
-        self.own, self.total = rows[rank], rows[-1]
-        *self._terms, self._share = rows.tensor_split(len(rows) - 1, 1)[rank]
+        self.rows, self.own, self.total = rows, rows[rank], rows[-1]
+        *self._terms, self.share = rows.tensor_split(len(rows) - 1, 1)[rank]
 
     @classmethod
     def over(cls, link: GlooLink, length: int, dtype: torch.dtype) -> "Terms | None":
@@ -73,9 +75,9 @@ class Terms:
     def add_share(self) -> None:
         """Fill in this process's part of the total, always adding in the order of the ranks."""
         first, second, *rest = self._terms
-        torch.add(first, second, out=self._share)
+        torch.add(first, second, out=self.share)
         for term in rest:
-            self._share += term
+            self.share += term
 
 
 class SharedLink:
@@ -89,11 +91,10 @@ class SharedLink:
         self.rank, self.size, self._descriptor = rank, size, descriptor
         fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, rank)
         memory = mmap.mmap(descriptor, self.bytes_for(size))
-        self._counters = memoryview(memory)[: size * _LINE].cast("q")
+        self.counters = memoryview(memory)[: size * _LINE].cast("q")
         buckets = torch.frombuffer(memory, dtype=torch.uint8, offset=size * _LINE)
         self._buckets = buckets.view(size + 1, _BUCKET)
         self._views: dict[tuple[int, torch.dtype], Terms] = {}
-        self._meetings = 0
 
     @staticmethod
     def bytes_for(size: int) -> int:
@@ -106,16 +107,19 @@ class SharedLink:
 
     def meet(self, tag: int, patience: timedelta = FOREVER) -> dict[int, int]:
         """Wait for all the others, and return their tags by rank."""
-        counters, stride = self._counters, _LINE // 8
-        self._meetings += 1
+        counters, own = self.counters, self.rank * STRIDE
         # A peer can be one meeting ahead, so tags alternate between two places.
-        place = 1 + self._meetings % 2
-        counters[self.rank * stride + place] = tag
-        counters[self.rank * stride] = self._meetings
+        counters[own + 1 + (counters[own] + 1) % 2] = tag
+        counters[own] += 1
+        return self.hear(patience)
+
+    def hear(self, patience: timedelta = FOREVER) -> dict[int, int]:
+        """The rest of a meeting at which this process has arrived."""
+        counters, meetings = self.counters, self.counters[self.rank * STRIDE]
         for peer in range(self.size):
-            if counters[peer * stride] < self._meetings:
-                self._wait(peer, peer * stride, time.monotonic() + patience.total_seconds())
-        return {peer: counters[peer * stride + place] for peer in range(self.size)}
+            if counters[peer * STRIDE] < meetings:
+                self._wait(peer, meetings, time.monotonic() + patience.total_seconds())
+        return {peer: counters[peer * STRIDE + 1 + meetings % 2] for peer in range(self.size)}
 
     def sum(self, flat: Tensor, out: Tensor) -> None:
         """Sum through the buckets, one bucketful at a time."""
@@ -134,9 +138,9 @@ class SharedLink:
             self._views[size, dtype] = Terms(self._buckets.view(dtype)[:, :size], self.rank)
         return self._views[size, dtype]
 
-    def _wait(self, peer: int, counter: int, deadline: float) -> None:
+    def _wait(self, peer: int, meetings: int, deadline: float) -> None:
         for turn in count():
-            if self._counters[counter] >= self._meetings:
+            if self.counters[peer * STRIDE] >= meetings:
                 return
             if turn < _SPINS:
                 if turn % 64 == 63:
@@ -144,7 +148,7 @@ class SharedLink:
                 continue
             time.sleep(0.0005)
             late = time.monotonic() > deadline
-            if (late or not self._is_alive(peer)) and self._counters[counter] < self._meetings:
+            if (late or not self._is_alive(peer)) and self.counters[peer * STRIDE] < meetings:
                 raise JobError(f"Instance {peer} has ended.")
 
     def _is_alive(self, peer: int) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abele.distributed import Job, current_job, job_of
 from abele.distributed.links import Terms
+from abele.distributed.native_sum import NativeSum
 from abele.errors import Fault
 from abele.layout import Layout
 from abele.passes.segments import CutTarget, Exchange, Planner
@@ -89,6 +90,7 @@ class GradientSum(JobSum):
 
     def plan(self, planner: Planner, reads: Sequence[int], writes: Sequence[int]) -> Cut:
         moved: WeakKeyDictionary[Frame, Terms | None] = WeakKeyDictionary()
+        sums: WeakKeyDictionary[Frame, NativeSum | None] = WeakKeyDictionary()
 
         def run(frame: Frame, places: Sequence[Place], _: Any) -> None:
             job = current_job() if frame in moved else job_of(self.layout)
@@ -102,7 +104,15 @@ class GradientSum(JobSum):
             else:
                 _sum_copies(job, frame, places, reads, writes)
 
-        return Cut(self.__name__, run)
+        def natively(frame: Frame) -> NativeSum | None:
+            terms = moved.get(frame)
+            if terms is None or current_job().has_failed:
+                return None
+            if frame not in sums:
+                sums[frame] = current_job().native_sum(terms)
+            return sums[frame]
+
+        return Cut(self.__name__, run, natively)
 
 
 def _sum_copies(

@@ -26,7 +26,7 @@ def run_iterations(
     """Run `count` iterations, calling `on_progress` whenever some are over and more are to come."""
     if torch_private.is_autocasting():  # The program's dtypes were fixed when it was captured.
         with torch_private.without_autocast():
-            run_iterations(program, frame, chooser, count, profiler)
+            run_iterations(program, frame, chooser, count, profiler, on_progress)
         return
     frame.finished[0] = 0
     if profiler is None:
@@ -47,9 +47,11 @@ def run_iterations(
 def _advance(
     program: Program, frame: Frame, chooser: Chooser, executable: Executable, count: int
 ) -> None:
-    """Run at least one iteration. Native code loops by itself unless the program has cuts."""
+    """Run at least one iteration. Native code loops by itself unless a cut needs Python."""
     if not program.has_cuts and (looping := chooser.looping()) is not None:
         looping.run_iterations(count)
+        return
+    if chooser.native is not None and chooser.native.run_through_cuts(count):
         return
     start, (first, *rest) = time.perf_counter(), program.phases
     if _is_all_native(first, chooser):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 from math import sqrt
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from abele.backends.native.overlap import Planner
 from abele.backends.native.source import ARENA, Flag, Source, Step
 from abele.backends.native.tasks import Check, Fallback
 from abele.errors import Fault
-from abele.program import Phase, Place
+from abele.program import Cut, Phase, Place
 from abele.runtime.frame import Frame
 from abele.signals import signals_deferred
 
@@ -68,6 +68,8 @@ class NativeExecutable:
             self._split(begin, span.end)
             for begin, span in zip(self._begins, source.spans, strict=True)
         ]
+        self._cuts = [x for phase in source.phases for x in phase.steps if isinstance(x, Cut)]
+        self._sums = np.zeros(len(self._cuts), dtype=np.uint64)
         self._tables = self._make_tables()
         steps, arguments, phases, spans = (table.ctypes.data for table in self._tables)
         fields = [steps, arguments, frame.table.ctypes.data, phases, spans, len(source.phases)]
@@ -76,6 +78,7 @@ class NativeExecutable:
             self._arena.data_ptr(),
             0,
             0,
+            self._sums.ctypes.data,
             *(openmp() or (0, 0, 0)),
         ]
         self._program = np.array(fields, dtype=np.uint64)
@@ -111,6 +114,18 @@ class NativeExecutable:
             self._check(
                 self._library.run_iterations(self._address, self._threads(self._useful), stop)
             )
+
+    def run_through_cuts(self, stop: int) -> bool:
+        """The same for a program with cuts, if native code can make them all. Say whether so."""
+        sums = [found for cut in self._cuts if (found := cut.natively(self._frame))]
+        if self._torch_calls or len(sums) < len(self._cuts):
+            return False
+        self._sums[:] = [each.address for each in sums]
+        with signals_deferred():  # Python runs in the middle of an update when a peer is late.
+            self.run_iterations(stop)
+            for each in sums:
+                each.raise_any_error()
+        return True
 
     def overlap_first_phase(self) -> bool:
         """Run the next iteration's first phase, if its micro-batches overlap. Say whether so."""
@@ -196,11 +211,13 @@ class NativeExecutable:
             for s, n in zip(source.steps, starts, strict=False)
         ]
         arguments = [argument for step in source.steps for argument in step.arguments]
-        phases, spans = [], list[tuple[int, int]]()
+        phases, spans, cuts = [], list[tuple[int, int]](), count()
         for phase in source.phases:
-            indices = [step for step in phase.steps if isinstance(step, int)]
-            phases.append((phase.micro_batches, phase.replicas, len(spans), len(indices)))
-            spans += [(self._begins[index], source.spans[index].end) for index in indices]
+            phases.append((phase.micro_batches, phase.replicas, len(spans), len(phase.steps)))
+            spans += [
+                (self._begins[x], source.spans[x].end) if isinstance(x, int) else (-1, next(cuts))
+                for x in phase.steps
+            ]
         return [np.array(rows, dtype=np.int64) for rows in (steps, arguments, phases, spans)]
 
     def _threads(self, useful: int) -> int:

@@ -2,11 +2,13 @@
 // executable.py fills these structures, and source.py has the same flags.
 #include "runtime.h"
 
+#include "vec.h"
+
 namespace abele {
 namespace {
 
 constexpr long kBarrier = 1, kShared = 2, kCheck = 4;
-constexpr long kNoFault = -1;
+constexpr long kNoFault = -1, kJobFailed = -2;
 constexpr long kSlice = 50'000'000;  // Nanoseconds after which Python gets to see signals.
 
 struct Step {
@@ -23,7 +25,7 @@ struct Place {
   long iteration, micro_batch, replica;
 };
 struct Span {
-  long begin, end;
+  long begin, end;  // In a phase, a negative `begin` stands for the sum whose number is `end`.
 };
 struct Phase {
   long micro_batches, replicas, first_span, span_count;
@@ -31,6 +33,8 @@ struct Phase {
 struct Timing {
   long nanoseconds, calls;
 };
+
+struct Sum;
 
 struct Program {
   const Step* steps;
@@ -43,6 +47,7 @@ struct Program {
   char* arena;
   float* scratch;
   Timing* timings;  // Null unless profiling.
+  Sum* const* sums;
   // PyTorch's OpenMP runtime, so that its threads are the only ones.
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
   int (*thread_number)();
@@ -115,12 +120,18 @@ long run_span(const Program& program, const Team& team, Span span, const Place& 
   return kNoFault;
 }
 
+#include "sums.h"
+
 long run_phases(const Program& program, const Team& team, Span phases, long iteration) {
   for (const Phase* phase = program.phases + phases.begin; phase < program.phases + phases.end; ++phase) {
     for (long micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
       for (long i = 0; i < phase->span_count; ++i) {
+        const Span span = program.spans[phase->first_span + i];
+        if (span.begin < 0) {
+          if (!add_up(*program.sums[span.end], team)) return kJobFailed;
+          continue;
+        }
         for (long replica = 0; replica < phase->replicas; ++replica) {
-          const Span span = program.spans[phase->first_span + i];
           const long fault = run_span(program, team, span, {iteration, micro_batch, replica});
           if (fault != kNoFault) return fault;
         }
@@ -188,7 +199,7 @@ extern "C" {
 
 const char* abele_digest() { return kDigest; }
 
-// Each returns the number of the check that failed, or -1.
+// Each returns the number of the check that failed, kJobFailed or kNoFault.
 long abele_run_steps(const void* program, long threads, long begin, long end, long iteration,
                      long micro_batch, long replica) {
   const Place place{iteration, micro_batch, replica};
