@@ -108,11 +108,26 @@ ABELE_INLINE vf sqrt(vf x) {
 ABELE_INLINE vf abs(vf x) { return (vf)((vi)x & 0x7fffffff); }
 ABELE_INLINE vf copysign(vf x, vf sign) { return (vf)((vu)abs(x) | ((vu)sign & 0x80000000u)); }
 
-// The larger or smaller, for scalars too. A NaN in either gives NaN.
+// The larger or smaller, for scalars too. If either is NaN, the result is b.
 template <class T>
-ABELE_INLINE T maximum(T a, T b) { return b != b ? b : b > a ? b : a; }
+ABELE_INLINE T larger(T a, T b) { return a > b ? a : b; }
 template <class T>
-ABELE_INLINE T minimum(T a, T b) { return b != b ? b : b < a ? b : a; }
+ABELE_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+
+// Each is one instruction, which GCC does not find by itself.
+#if defined(__AVX512F__) && !defined(__clang__)
+ABELE_INLINE vf larger(vf a, vf b) { return __builtin_ia32_maxps512_mask(a, b, b, -1, 4); }
+ABELE_INLINE vf smaller(vf a, vf b) { return __builtin_ia32_minps512_mask(a, b, b, -1, 4); }
+#elif defined(__AVX2__) && !defined(__clang__)
+ABELE_INLINE vf larger(vf a, vf b) { return __builtin_ia32_maxps256(a, b); }
+ABELE_INLINE vf smaller(vf a, vf b) { return __builtin_ia32_minps256(a, b); }
+#endif
+
+// The same, but a NaN in either gives NaN.
+template <class T>
+ABELE_INLINE T maximum(T a, T b) { return b != b ? b : larger(b, a); }
+template <class T>
+ABELE_INLINE T minimum(T a, T b) { return b != b ? b : smaller(b, a); }
 
 // To the nearest integer, with ties to even.
 ABELE_INLINE vf round(vf x) {
@@ -176,13 +191,7 @@ ABELE_INLINE vf scale(vf x, vf n) {
 
 // A NaN stays a NaN.
 ABELE_INLINE vf clamp(vf x, float low, float high) {
-#if defined(__AVX512F__) && !defined(__clang__)
-  x = __builtin_ia32_maxps512_mask(splat(low), x, x, -1, 4);
-  return __builtin_ia32_minps512_mask(splat(high), x, x, -1, 4);
-#else
-  x = splat(low) > x ? splat(low) : x;
-  return splat(high) < x ? splat(high) : x;
-#endif
+  return smaller(splat(high), larger(splat(low), x));
 }
 
 // log(2) in two parts, the first short enough that its products with small integers are exact.

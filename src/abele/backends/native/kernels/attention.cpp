@@ -82,8 +82,6 @@ struct Softmax {
   float largest[kQueries + kLanes], total[kQueries + kLanes];
 };
 
-ABELE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-
 template <int Distance = kLanes / 2>
 ABELE_INLINE float largest_lane(Vec v) {
   v = larger(v, exchange<Distance>(v));
