@@ -121,20 +121,22 @@ def test_code_in_forward_that_needs_values():
 
 def test_custom_ops_and_their_libraries():
     write("ops/cube.cpp", "// Cube\n#include <popart/op.hpp>\n")
-    ops = write("ops.py", "from abele.custom_ops import register\nregister('com.acme', 'Cube')(f)")
+    ops = write(
+        "ops.py", "from abele.custom_ops import register\nregister('org.unported', 'Cube')(f)"
+    )
     program = """
         import ctypes, os, poptorch, torch
         from examples_utils import load_lib
-        DOMAIN = "com.acme"
+        DOMAIN = "org.unported"
         path = os.path.join(here, "build/custom_ops.so")
         ctypes.cdll.LoadLibrary(path)  # port
         load_lib(here + "/ops/cube.cpp")  # port
         ctypes.CDLL("libc.so.6")
         poptorch.custom_op([x], "Cube", DOMAIN, 1, [x])  # port
-        builder.customOp(opName="Cube", opVersion=1, domain="com.acme")  # port
+        builder.customOp(opName="Cube", opVersion=1, domain="org.unported")  # port
         poptorch.custom_op([x], "ReplicatedAllGather", "ai.graphcore", 1, [x])  # works
         poptorch.custom_op([x], name, DOMAIN, 1, [x])  # unsure
-        torch.library.custom_op("com_acme::Sinc", f, mutates_args=())
+        torch.library.custom_op("org_unported::Sinc", f, mutates_args=())
         poptorch.custom_op([x], "Sinc", DOMAIN, 1, [x])  # works
         """
     assert_as_marked(program)

@@ -130,6 +130,7 @@ def test_results_are_the_same_and_nothing_is_timed_unasked(tmp_path, backend, mo
 def test_a_change_of_backend(tmp_path, monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "auto")
     monkeypatch.setattr(auto, "WORTH_COMPILING", 1e9)
+    monkeypatch.setattr(auto.native, "probably_cached", lambda program: False)
     trainer = train(tmp_path, calls=1)
     trainer._executable.session.chooser.code()
     trainer(torch.ones(30, 8))
