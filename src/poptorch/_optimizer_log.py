@@ -47,7 +47,7 @@ class Remarks:
         if isinstance(optimizer, optim.Optimizer):
             own -= {"variable_attrs", *optimizer._extras}
         known = self._group_keys
-        if "step" in own and all("initial_lr" in group for group in optimizer.param_groups):
+        if _has_scheduler(optimizer):
             own, known = own - {"step"}, known | _SCHEDULER_KEYS
         self._unexpected("optimizer attribute", kind, own - self._attributes)
         keys = optimizer.defaults.keys() - self._group_keys
@@ -72,6 +72,11 @@ class Remarks:
             self.say(
                 f"Ignoring unexpected {what} in {kind.upper()} optimizer: {listed}", self._level
             )
+
+
+def _has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    is_wrapped = callable(vars(optimizer).get("step"))
+    return is_wrapped and all("initial_lr" in group for group in optimizer.param_groups)
 
 
 def described(optimizer: torch.optim.Optimizer, reading: Reading) -> list[str]:

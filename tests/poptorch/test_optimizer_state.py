@@ -244,6 +244,16 @@ def test_ignored_things_are_named_once(caplog):
     ]
 
 
+def test_a_schedulers_names_are_reported_when_no_scheduler_set_them(caplog):
+    executor, optimizer = trainer(lambda p: optim.SGD(p, 0.1))
+    optimizer.step = optimizer.param_groups[0]["initial_lr"] = 3
+    executor.setOptimizer(optimizer)
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == [
+        "['step']",
+        "['initial_lr']",
+    ]
+
+
 def test_moments_from_the_host_are_not_dropped_in_silence(caplog):
     model = Regressor()
     optimizer = torch.optim.Adam(model.parameters())
