@@ -1,4 +1,4 @@
-"""Models for the executor's tests. An exported fixture names `Regressor`, so it must not move."""
+"""Models for the executor's tests. Exported fixtures name the regressors, which must not move."""
 
 import torch
 from torch import nn
@@ -15,6 +15,17 @@ class Regressor(nn.Module):
     def forward(self, x, target=None):
         y = self.head(self.body(x))
         return y if target is None else (y, functional.mse_loss(y, target))
+
+
+class GroupedRegressor(Regressor):
+    """Has a gain for each of two groups of replicas."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(2, 3))
+
+    def forward(self, x, target=None):
+        return super().forward(x * self.gain, target)
 
 
 class Counter(nn.Module):

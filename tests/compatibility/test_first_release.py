@@ -1,0 +1,51 @@
+"""What programs written for the release `796bd29` import, and what they stored with it.
+
+That release wrote the fixtures, and they are never made again. Each export was saved part of the
+way through a run, and `continuations.pt` has the batch and the losses with which it went on.
+"""
+
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import popart
+import poptorch
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CONTINUATIONS = torch.load(FIXTURES / "continuations.pt")
+NAMES = [line.split() for line in (FIXTURES / "names.txt").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("line", NAMES, ids=lambda line: line[0])
+def test_public_names_are_where_they_were(line):
+    path, *names = line
+    owner = pkgutil.resolve_name(path if ":" in path else f"{path}:")
+    assert [name for name in names if not hasattr(owner, name)] == []
+
+
+def test_popart_has_its_modules_as_attributes():
+    assert popart.builder.Builder is popart.Builder
+    assert popart.session.TrainingSession is popart.TrainingSession
+
+
+@pytest.mark.parametrize("name", CONTINUATIONS)
+def test_an_export_goes_on_as_it_did(name):
+    trainer = poptorch.load(str(FIXTURES / f"{name}.poptorch"))
+    losses = [trainer(*CONTINUATIONS[name]["batch"])[1].sum().item() for _ in range(3)]
+    assert losses == pytest.approx(CONTINUATIONS[name]["losses"], rel=1e-5)
+
+
+def test_pickled_objects_open():
+    saved = torch.load(FIXTURES / "objects.pt", weights_only=False)
+    module, executor = saved.pop("module"), saved.pop("executor")
+    assert "BeginBlock(user_id=1, ipu_id=1)" in poptorch.module_repr(module)
+    assert isinstance(module.multi, poptorch.MultiConv)
+    x = torch.randn(4, 3)
+    torch.testing.assert_close(executor(x), executor.model(x))
+    assert {name: f"popart.{type(item).__name__}" for name, item in saved.items()} == {
+        name: name for name in saved
+    }
+    assert isinstance(saved["popart.Adam"], popart.Adam)
+    assert saved["popart.DataFlow"].batchesPerStep() == 2
