@@ -56,7 +56,7 @@ class Job:
     """Two instances under poprun, which make a call whenever they are asked."""
 
     def __init__(self, name: str, apart: bool) -> None:
-        launcher = [sys.executable, "-c", "from popdist.poprun import main; main()"]
+        launcher = [sys.executable, "-c", "from abele_tools.poprun import main; main()"]
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
             instance = [sys.executable, __file__, name, "--serve", listener.address]
             instance += ["--apart"] * apart

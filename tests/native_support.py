@@ -7,10 +7,11 @@ import torch
 from abele.backends import native
 from abele.backends.native.tasks import Fallback
 from abele.capture import trace
-from abele.graph import outputs, tensors_of, value
+from abele.ir.frame import Frame
+from abele.ir.graph import outputs, tensors_of, value
+from abele.ir.program import Phase, Program
+from abele.ir.slots import Place, Role, Slot
 from abele.passes.segments import Planner
-from abele.program import Phase, Place, Program, Role, Slot
-from abele.runtime.frame import Frame
 
 
 class Loaded(NamedTuple):

@@ -7,7 +7,7 @@ from stepping import loss_of
 from torch import nn
 
 import poptorch
-from abele.graph import tensors_of
+from abele.ir.graph import tensors_of
 
 
 class Lambda(nn.Module):

@@ -2,10 +2,9 @@
 
 import torch
 
-from abele import optim
-from abele.graph import calls, tensors_of
+from abele.ir.graph import calls, tensors_of
 from abele.runtime.session import Session
-from abele.step import Forward, Gradient, Input, Layout, Model, Output, capture_step
+from abele.step import Forward, Gradient, Input, Layout, Model, Output, capture_step, optim
 
 
 def loss_of(results):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import poptorch
-from abele.custom_ops import registry
+from abele.functional.custom import registry
 from poptorch import _structures
 
 ROOT = Path(__file__).parents[1]

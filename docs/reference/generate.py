@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import poptorch
-from poptorch._option_store import OptionStore
+from poptorch._config.option_store import OptionStore
 
 PAGES = {
     "poptorch": ["poptorch", "poptorch.optim", "poptorch.profiling", "poptorch.testing"],

@@ -1,1 +1,1 @@
-"""The work of `abele run`, `check` and `doctor`. Unlike the engine, it may use the front ends."""
+"""The `abele` and `poprun` commands. Unlike the engine, they may use the front ends."""

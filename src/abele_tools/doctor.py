@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import abele
-from abele import devices, op_builder, settings
+from abele import devices
+from abele.base import settings
+from abele.custom_ops import build
 from abele.errors import AbeleError
 
 _OP = """#include <abele/op.h>
@@ -160,7 +162,7 @@ def _op_builder() -> Outcome:
         source = Path(folder, "op.cpp")
         source.write_text(_OP)
         try:
-            op_builder.build([source], source.with_suffix(".so"))
+            build.build([source], source.with_suffix(".so"))
         except (AbeleError, FileNotFoundError):
             return Outcome(
                 "note",

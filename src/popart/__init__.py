@@ -6,11 +6,57 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import abele
-from popart import reserved
-from popart.builder import DEFAULT_OPSET, Builder
-from popart.dataflow import AnchorReturnType, DataFlow, InputSettings
+from popart import _moved, reserved
+from popart._config.dataflow import AnchorReturnType, DataFlow, InputSettings
+from popart._config.devices import (
+    DeviceInfo,
+    DeviceManager,
+    syncPatternFromString,
+    syncPatternToString,
+)
+from popart._config.optimizers import (
+    SGD,
+    Adam,
+    Adaptive,
+    ClipNormSettings,
+    ConstSGD,
+    Optimizer,
+    OptimizerValue,
+    OptimizerValueMap,
+)
+from popart._config.options import AutomaticLossScalingSettings, SessionOptions
+from popart._config.patterns import Patterns
+from popart._config.tuning import (
+    AccumulateOuterFragmentSettings,
+    BatchSerializationSettings,
+    ExecutionPhaseSettings,
+    ReplicatedCollectivesSettings,
+    TensorLocation,
+    TensorLocationSettings,
+)
+from popart._io.stepio import IStepIO, PyStepIO, PyStepIOCallback, PyWeightsIO
+from popart._model.builder import DEFAULT_OPSET, Builder
+from popart._model.graphcore import AiGraphcore
+from popart._model.graphcore import AiGraphcore as AiGraphcoreOpset1
+from popart._model.numerics import NumericsReport
+from popart._model.opsets import (
+    AiOnnxOpset6,
+    AiOnnxOpset7,
+    AiOnnxOpset8,
+    AiOnnxOpset9,
+    AiOnnxOpset10,
+    AiOnnxOpset11,
+)
+from popart._model.supported import (
+    OpDefinition,
+    OperatorIdentifier,
+    getSupportedOperations,
+    getSupportedOperationsDefinition,
+    getUnsupportedOperations,
+)
+from popart._model.transformer import GraphTransformer
+from popart._session.session import InferenceSession, Session, TrainingSession
 from popart.debug import DebugContext, DebugInfo, closePoplarDebugInfo, initializePoplarDebugInfo
-from popart.devices import DeviceInfo, DeviceManager, syncPatternFromString, syncPatternToString
 from popart.enums import (
     AccumulateOuterFragmentSchedule,
     AdamMode,
@@ -66,50 +112,9 @@ from popart.errors import (
     poplar_unrecoverable_runtime_error,
     poplibs_exception,
 )
-from popart.graphcore import AiGraphcore
-from popart.graphcore import AiGraphcore as AiGraphcoreOpset1
 from popart.groups import CommGroup, VariableSettings
 from popart.log import Logger, getLogger
-from popart.numerics import NumericsReport
-from popart.opsets import (
-    AiOnnxOpset6,
-    AiOnnxOpset7,
-    AiOnnxOpset8,
-    AiOnnxOpset9,
-    AiOnnxOpset10,
-    AiOnnxOpset11,
-)
-from popart.optimizers import (
-    SGD,
-    Adam,
-    Adaptive,
-    ClipNormSettings,
-    ConstSGD,
-    Optimizer,
-    OptimizerValue,
-    OptimizerValueMap,
-)
-from popart.options import AutomaticLossScalingSettings, SessionOptions
-from popart.patterns import Patterns
-from popart.session import InferenceSession, Session, TrainingSession
-from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback, PyWeightsIO
-from popart.supported import (
-    OpDefinition,
-    OperatorIdentifier,
-    getSupportedOperations,
-    getSupportedOperationsDefinition,
-    getUnsupportedOperations,
-)
 from popart.tensorinfo import InputShapeInfo, TensorInfo, getTensorInfo
-from popart.transformer import GraphTransformer
-from popart.tuning import (
-    AccumulateOuterFragmentSettings,
-    BatchSerializationSettings,
-    ExecutionPhaseSettings,
-    ReplicatedCollectivesSettings,
-    TensorLocation,
-    TensorLocationSettings,
-)
 
 __version__ = f"3.4.0+abele.{abele.__version__}"
 

@@ -5,7 +5,7 @@ import logging
 import os
 from pathlib import Path
 
-from abele.logs import STANDARD_STREAMS, StandardStream
+from abele.base.logs import STANDARD_STREAMS, StandardStream
 from popart.errors import popart_exception
 
 _LEVELS = {

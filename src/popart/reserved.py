@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from abele import tensor_ids
+from abele.step import tensor_ids
 
 GRADIENT = tensor_ids.GRADIENT
 UPDATED = "UpdatedVar___"

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from poptorch._dialect import isRunningOnIpu as isDispatchTracing
 from poptorch._errors import createPoptorchError
-from poptorch._host import Wrapping, wrapping_of
+from poptorch._executor.host import Wrapping, wrapping_of
+from poptorch._trace.dialect import isRunningOnIpu as isDispatchTracing
 
 __all__ = [
     "createPoptorchError",

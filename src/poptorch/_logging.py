@@ -3,7 +3,7 @@
 import logging
 import os
 
-from abele.logs import STANDARD_STREAMS, StandardStream
+from abele.base.logs import STANDARD_STREAMS, StandardStream
 
 TRACE = 5
 

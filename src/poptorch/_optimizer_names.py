@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abele import optim as engine
+from abele.step import optim as engine
 
 SPECIFIC = "___specific___"
 UPDATE_FACTOR = "lossScaleUpdateFactor"

@@ -13,25 +13,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abele.container import FileName
+from abele.base.container import FileName
+from abele.base.signals import signals_deferred
 from abele.errors import AbeleError
-from abele.signals import signals_deferred
-from poptorch import _timing, optim
-from poptorch._arguments import Arguments, Signature, Template
-from poptorch._attachment import Attachment
-from poptorch._batching import layout_of
-from poptorch._blocks import module_repr
+from poptorch import optim
+from poptorch._device import timing
+from poptorch._device.attachment import Attachment
+from poptorch._device.batching import layout_of
+from poptorch._device.option_log import log_options
+from poptorch._device.own_options import own_options, suited_to_accumulator
 from poptorch._errors import Error, translated, translated_errors
-from poptorch._executable import Executable
-from poptorch._export import Export, Snapshot, write_export
-from poptorch._grouping import Grouping, grouping_of, offer_grouping
-from poptorch._host import Wrapping, plain_torch, unwrapping, wrapping_of
+from poptorch._executor.executable import Executable
+from poptorch._executor.export import Export, Snapshot, write_export
+from poptorch._executor.host import Wrapping, plain_torch, unwrapping, wrapping_of
 from poptorch._logging import logger
-from poptorch._optimizer_link import OptimizerLink
-from poptorch._optimizer_reader import read_optimizer
-from poptorch._option_log import log_options
-from poptorch._own_options import own_options, suited_to_accumulator
+from poptorch._optimizer.link import OptimizerLink
+from poptorch._optimizer.reader import read_optimizer
+from poptorch._trace.arguments import Arguments, Signature, Template
+from poptorch._trace.grouping import Grouping, grouping_of, offer_grouping
 from poptorch.enums import CommGroupType, ConnectionType, VariableRetrievalMode
+from poptorch.ops._blocks import module_repr
 from poptorch.options import Options
 
 
@@ -322,23 +323,23 @@ class PoplarExecutor:
             )
         return values[short_name]
 
-    def getPerfCounters(self) -> _timing.Counters:
+    def getPerfCounters(self) -> timing.Counters:
         """When the latest call began and ended each transfer, in `time.perf_counter` seconds."""
-        return self._executable.counters() if self._executable else _timing.counters(None, [0], [0])
+        return self._executable.counters() if self._executable else timing.counters(None, [0], [0])
 
-    def getHostIpuLatency(self) -> _timing.Latency:
+    def getHostIpuLatency(self) -> timing.Latency:
         """The least, greatest and mean seconds spent on checking and handing over the inputs."""
         return self._latency("input", "input_complete")
 
-    def getComputeLatency(self) -> _timing.Latency:
+    def getComputeLatency(self) -> timing.Latency:
         """The same for the time from then until the results were ready."""
         return self._latency("input_complete", "output")
 
-    def getIpuHostLatency(self) -> _timing.Latency:
+    def getIpuHostLatency(self) -> timing.Latency:
         """The same for putting the results together."""
         return self._latency("output", "output_complete")
 
-    def getLatency(self) -> _timing.Latency:
+    def getLatency(self) -> timing.Latency:
         """The same for the whole call."""
         return self._latency("input", "output_complete")
 
@@ -358,12 +359,12 @@ class PoplarExecutor:
             )
         if self._executable is None or self._executable.clock is None:
             raise Error("Please run the model at least once before obtaining cycle count.")
-        clock = _timing.Clock(*self._executable.clock)
+        clock = timing.Clock(*self._executable.clock)
         return clock.output - clock.input_complete
 
-    def _latency(self, start: str, end: str) -> _timing.Latency:
+    def _latency(self, start: str, end: str) -> timing.Latency:
         clock = self._executable.transfers() if self._executable else None
-        return _timing.latency(clock, start, end)
+        return timing.latency(clock, start, end)
 
     def _compiled(self) -> Executable:
         if self._executable is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from abele import optim as rules
+from abele.step import optim as rules
 from poptorch._logging import logger
 from poptorch._optimizer_names import LOSS_SCALES, agrees
 

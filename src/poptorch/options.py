@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from poptorch import _option_files
-from poptorch._errors import ConfigFileError
-from poptorch._option_groups import (
+from poptorch._config import option_files
+from poptorch._config.option_groups import (
     TensorLocationSettings,
     _DistributedOptions,
     _JitOptions,
@@ -20,8 +19,8 @@ from poptorch._option_groups import (
     _TensorLocationOptions,
     _TrainingOptions,
 )
-from poptorch._option_store import OptionStore, member, whole_number
-from poptorch._strategies import (
+from poptorch._config.option_store import OptionStore, member, whole_number
+from poptorch._config.strategies import (
     ExecutionStrategy,
     ParallelPhasedExecution,
     Phase,
@@ -30,6 +29,7 @@ from poptorch._strategies import (
     ShardedExecution,
     Stage,
 )
+from poptorch._errors import ConfigFileError
 from poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
 
 __all__ = [
@@ -309,12 +309,12 @@ class Options(OptionStore):
 
     def loadFromFile(self, filepath: _FilePath) -> Self:
         """Apply a file with one setter call on each line, such as `deviceIterations(4)`."""
-        _option_files.apply_file(self, Path(filepath))
+        option_files.apply_file(self, Path(filepath))
         return self
 
     def from_json(self, string: str) -> Self:
         """Apply a JSON object such as `{"Training.gradientAccumulation": 4}`."""
-        _option_files.apply_json(self, string)
+        option_files.apply_json(self, string)
         return self
 
     def toDict(self) -> dict[str, Any]:

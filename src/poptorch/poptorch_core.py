@@ -3,8 +3,8 @@
 from enum import Enum, auto
 from typing import NoReturn
 
-from poptorch._dialect import isRunningOnIpu as isCompilingWithDispatcher
 from poptorch._errors import Error, RecoverableError, UnrecoverableError
+from poptorch._trace.dialect import isRunningOnIpu as isCompilingWithDispatcher
 
 __all__ = ["Error", "TestErrorType", "isCompilingWithDispatcher"]
 

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import poptorch
-from abele.cli import main
 from abele_tools.check import Verdict, api, check
+from abele_tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 MARKS = {

@@ -3,8 +3,8 @@ import re
 import torch
 from click.testing import CliRunner
 
-from abele.cli import main
 from abele_tools import doctor
+from abele_tools.cli import main
 
 
 def examined():

@@ -14,8 +14,8 @@ import pytest
 from abele_tools import poplar
 from abele_tools.run import horovod, imports, make
 
-ABELE = [sys.executable, "-P", "-c", "from abele.cli import main; main()"]
-POPRUN = [sys.executable, "-P", "-c", "from popdist.poprun import main; main()"]
+ABELE = [sys.executable, "-P", "-c", "from abele_tools.cli import main; main()"]
+POPRUN = [sys.executable, "-P", "-c", "from abele_tools.poprun import main; main()"]
 EXCHANGES = str(Path(__file__).with_name("exchanges.py"))
 POPLAR_SOURCE = "#include <popart/op.hpp>\n"
 MAKEFILE = (

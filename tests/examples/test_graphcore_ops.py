@@ -7,7 +7,7 @@ from small_models import Lambda, assert_trains_like_eager, infer
 from torch import nn
 
 import poptorch
-from abele.custom_ops import registry
+from abele.functional.custom import registry
 
 FOLDER = Path(__file__).parents[2] / "examples" / "graphcore_ops"
 

@@ -16,7 +16,7 @@ import popart
 import poptorch
 
 TRIALS = 3000 if os.environ.get("THOROUGH") else 150
-EXPORT = Path(__file__).parents[1] / "poptorch" / "fixtures" / "version-1.poptorch"
+EXPORT = Path(__file__).parents[1] / "poptorch/executor/fixtures/version-1.poptorch"
 OPTIONS = b"""# Training
 deviceIterations(2 * 4).modelName('a')
 Training.gradientAccumulation(2 ** 3)

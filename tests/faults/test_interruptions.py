@@ -17,7 +17,7 @@ import torch
 from tallies import ArtTally, TorchTally, agreed, sort
 
 import poptorch
-from abele.torch_private import DispatchMode
+from abele.base.torch_private import DispatchMode
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
 

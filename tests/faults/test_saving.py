@@ -19,7 +19,7 @@ from torch import nn
 
 import popart
 import poptorch
-from abele import atomic
+from abele.base import atomic
 
 
 class Tied(nn.Module):

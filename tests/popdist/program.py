@@ -15,7 +15,7 @@ import popdist
 import popdist.popart
 import popdist.poptorch
 import poptorch
-from abele import collectives
+from abele.functional import collectives
 
 REPLICAS, ITERATIONS, ACCUMULATION = 4, 3, 2
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import popdist
 import popdist.poptorch
 import poptorch
-from popdist import poprun
+from abele_tools import poprun
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from abele.program import Place
+from abele.ir.slots import Place
 
 
 class Timing(NamedTuple):

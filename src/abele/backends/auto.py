@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from abele import settings
 from abele.backends import Executable, Looping, native
 from abele.backends.replay import Replay
+from abele.base import settings
 from abele.errors import CompilerError
-from abele.graph import calls, tensors_of, value
-from abele.program import Program
-from abele.runtime.frame import Frame
+from abele.ir.frame import Frame
+from abele.ir.graph import calls, tensors_of, value
+from abele.ir.program import Program
 
 aten = torch.ops.aten
 logger = logging.getLogger("abele")

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abele import torch_private
 from abele.backends import Timing
-from abele.graph import calls, inputs, needs_contiguous, outputs, value
-from abele.program import Place, Program, Segment
-from abele.runtime.frame import Frame
-from abele.torch_private import Operator
+from abele.base import torch_private
+from abele.base.torch_private import Operator
+from abele.ir.frame import Frame
+from abele.ir.graph import calls, inputs, needs_contiguous, outputs, value
+from abele.ir.program import Program, Segment
+from abele.ir.slots import Place
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from abele.capture.origin import Origin
-from abele.capture.recorder import Recorder
-from abele.capture.traced import Traced, active, current
-from abele.graph import Rules, map_tensors, tensors_of
+from abele.capture.recorder import Recorder, active, current
+from abele.capture.traced import Traced
+from abele.ir.graph import Rules, map_tensors, tensors_of
 from abele.passes.simplify import simplify
 
 __all__ = [

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele.graph import Rules, rule_table
+from abele.ir.graph import Rules, rule_table
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from abele.graph import Opaque, map_tensors
-from abele.torch_private import Operator, operator_name, schema
+from abele.base.torch_private import Operator, operator_name, schema
+from abele.ir.graph import Opaque, map_tensors
 
 
 def _is_written(argument: torch.Argument) -> bool:

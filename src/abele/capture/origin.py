@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from abele import torch_private
+from abele.base import torch_private
 
 _NOT_THE_USER = {"torch", "abele", "poptorch", "popart", "popdist", "contextlib", "functools"}
 

@@ -4,21 +4,35 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from operator import getitem
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
-from abele import torch_private
+from abele.base import torch_private
+from abele.base.torch_private import Operator
 from abele.capture import mutation, shapes
 from abele.capture.canonical import CANONICAL
 from abele.capture.origin import Origins
 from abele.capture.tape import Level, Tape
-from abele.capture.traced import Traced, made_active, outlived
+from abele.capture.traced import (
+    Traced,
+    active_reader,
+    constant_values,
+    left_over_error,
+    made_active,
+)
 from abele.capture.views import View
 from abele.errors import CaptureError
-from abele.graph import Rules, add_input, declare_effect, map_tensors, stand_in, tensors_of, value
-from abele.torch_private import Operator
+from abele.ir.graph import (
+    Rules,
+    add_input,
+    declare_effect,
+    map_tensors,
+    stand_in,
+    tensors_of,
+    value,
+)
 
 aten = torch.ops.aten
 
@@ -304,7 +318,7 @@ class Recorder(torch_private.DispatchMode):
         if isinstance(tensor, Traced) and tensor.tape is self.tape:
             return tensor
         if id(tensor) not in self._lifted:
-            values = outlived(tensor)
+            values = constant_values(tensor)
             layout = torch.empty_like(values, device="meta", requires_grad=False)
             with self.tape.writing(self.tape.levels[:1]):
                 self.substitute(tensor, self._wrap(View(layout, self.tape.constant(values))))
@@ -327,6 +341,18 @@ class Recorder(torch_private.DispatchMode):
         tensor = torch_private.hollow_tensor(Traced, view.layout)
         tensor.view_record, tensor.tape, tensor.level = view, self.tape, self.tape.levels[-1]
         return tensor
+
+
+def active() -> Recorder | None:
+    """The recorder of the capture that this thread is in, if any."""
+    return cast(Recorder | None, active_reader())
+
+
+def current() -> Recorder:
+    recorder = active()
+    if recorder is None:
+        raise left_over_error()
+    return recorder
 
 
 def _placing(tensor: Tensor) -> tuple[Any, ...]:

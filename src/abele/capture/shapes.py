@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abele.graph import frozen, map_tensors, tensors_of
+from abele.ir.graph import frozen, map_tensors, tensors_of
 
 _LARGEST_TRIAL = 1 << 21
 _REMEMBERED = 20_000

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from abele.base.torch_private import without_gradient_hooks
 from abele.capture.recorder import Recorder
-from abele.graph import add_input, ancestors, calls, has_effect, value
+from abele.ir.graph import add_input, ancestors, calls, has_effect, value
 from abele.passes.simplify import simplify
-from abele.torch_private import without_gradient_hooks
 
 
 class Closure(NamedTuple):

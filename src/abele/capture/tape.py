@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from abele.capture.origin import Origin
-from abele.graph import (
+from abele.ir.graph import (
     Constant,
     add_input,
     add_node,

@@ -3,18 +3,22 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from abele import torch_private
+from abele.base import torch_private
 from abele.capture.tape import Level, Tape
 from abele.capture.views import View
 from abele.errors import CaptureError
-from abele.graph import map_tensors, stand_in
+from abele.ir.graph import map_tensors, stand_in
 
-if TYPE_CHECKING:
-    from abele.capture.recorder import Recorder
+
+class Reader(Protocol):
+    """What a traced tensor needs of a recorder."""
+
+    def data_of(self, tensor: Tensor, reader: str) -> Tensor: ...
+
 
 _thread = threading.local()
 
@@ -31,7 +35,9 @@ class Traced(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return func(*map_tensors(outlived, args), **map_tensors(outlived, kwargs or {}))
+        return func(
+            *map_tensors(constant_values, args), **map_tensors(constant_values, kwargs or {})
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(<unavailable>, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -40,7 +46,7 @@ class Traced(Tensor):
         return repr(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone() if active() else self
+        return self.clone() if active_reader() else self
 
     def __reduce_ex__(self, proto: Any) -> Any:
         # One that forward left in an attribute must not stop the module from being saved.
@@ -58,35 +64,28 @@ class Traced(Tensor):
         return self._data(".numpy()").numpy()
 
     def _data(self, reader: str) -> Tensor:
-        recorder = active()
-        return outlived(self) if recorder is None else recorder.data_of(self, reader)
+        recorder = active_reader()
+        return constant_values(self) if recorder is None else recorder.data_of(self, reader)
 
 
 Traced.__name__ = "Tensor"  # So that torch's messages about arguments read as in eager mode.
 
 
-def active() -> "Recorder | None":
+def active_reader() -> Reader | None:
     """The recorder of the capture that this thread is in, if any."""
     return getattr(_thread, "recorder", None)
 
 
-def current() -> "Recorder":
-    recorder = active()
-    if recorder is None:
-        raise _left_over()
-    return recorder
-
-
 @contextmanager
-def made_active(recorder: "Recorder | None") -> Iterator[None]:
-    outer, _thread.recorder = active(), recorder
+def made_active(recorder: Reader | None) -> Iterator[None]:
+    outer, _thread.recorder = active_reader(), recorder
     try:
         yield
     finally:
         _thread.recorder = outer
 
 
-def outlived(tensor: Tensor) -> Tensor:
+def constant_values(tensor: Tensor) -> Tensor:
     """The values of a tensor that a cache has kept from an earlier capture, if it is a constant."""
     if not isinstance(tensor, Traced):
         return tensor
@@ -94,10 +93,10 @@ def outlived(tensor: Tensor) -> Tensor:
     if tensor.level in tape.levels and tape.is_static(node := tensor.view_record.read(tape)):
         values: Tensor = tape.evaluate(node)
         return values
-    raise _left_over()
+    raise left_over_error()
 
 
-def _left_over() -> CaptureError:
+def left_over_error() -> CaptureError:
     return CaptureError(
         "This tensor was made while a model was being compiled, and holds no values. "
         "Return it from forward, or copy it into a buffer, to see what it holds at run time."

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from abele import ops
 from abele.capture.tape import Tape
 from abele.errors import CaptureError
-from abele.graph import stand_in
+from abele.ir.graph import stand_in
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ import onnx
 from onnx import helper
 from torch import Tensor
 
-from abele import torch_private
+from abele.base import torch_private
 from abele.capture import constant_value
-from abele.custom_ops.op import Attributes, CustomOp, Examples
+from abele.functional.custom.op import Attributes, CustomOp, Examples
 from abele.onnx import Interpreter, onnx_dtype, write_tensor
 from abele.onnx.registry import GRAPHCORE, find_op
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from abele.base.signals import signals_deferred
 from abele.devices.locks import Holder, Slot, slots_of
 from abele.errors import AbeleError
-from abele.signals import signals_deferred
 
 if TYPE_CHECKING:
     import torch

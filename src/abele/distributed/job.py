@@ -24,8 +24,8 @@ from torch import Tensor
 from abele.distributed.links import FOREVER, GlooLink, SharedLink, Terms
 from abele.distributed.native_sum import NativeSum
 from abele.errors import JobError
-from abele.graph import stand_in
-from abele.layout import Layout
+from abele.ir.graph import stand_in
+from abele.ir.layout import Layout
 
 STORE_VARIABLE = "ABELE_JOB_STORE"
 """Names the file in which the processes of a local job find each other, with no port to share."""

@@ -1,1 +1,1 @@
-"""Rewrites of the graph: tables of rules applied during capture, and passes run after it."""
+"""What works on a finished graph: simplifying it, and cutting it into segments."""

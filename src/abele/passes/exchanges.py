@@ -9,15 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from abele.base.torch_private import copy_each
 from abele.distributed import Job, current_job, job_of
 from abele.distributed.links import Terms
 from abele.distributed.native_sum import NativeSum
 from abele.errors import Fault
-from abele.layout import Layout
+from abele.ir.frame import Frame
+from abele.ir.layout import Layout
+from abele.ir.program import Cut
+from abele.ir.slots import Place
 from abele.passes.segments import CutTarget, Exchange, Planner
-from abele.program import Cut, Place
-from abele.runtime.frame import Frame
-from abele.torch_private import copy_each
 
 Combine = Callable[[list[Tensor]], list[Tensor]]
 

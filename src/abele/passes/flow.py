@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from abele.graph import calls, has_effect, inputs, outputs, stand_in, value
+from abele.ir.frame import Frame
+from abele.ir.graph import calls, has_effect, inputs, outputs, stand_in, value
+from abele.ir.program import Cut, Steps
+from abele.ir.slots import Place
 from abele.passes.segments import CutTarget, Planner
-from abele.program import Cut, Place, Steps
-from abele.runtime.frame import Frame
 
 RunSteps = Callable[[Steps, Sequence[Place]], None]
 

@@ -10,7 +10,7 @@ from operator import getitem
 from torch import fx
 
 from abele import ops
-from abele.graph import calls, is_pure
+from abele.ir.graph import calls, is_pure
 from abele.passes.simplify import simplify
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abele.graph import Constant, Opaque, add_input, calls, inputs, outputs, value
-from abele.program import Cut, Place, Role, Segment, Slot, Steps
-from abele.runtime.frame import Frame
-from abele.torch_private import Operator
+from abele.base.torch_private import Operator
+from abele.ir.frame import Frame
+from abele.ir.graph import Constant, Opaque, add_input, calls, inputs, outputs, value
+from abele.ir.program import Cut, Segment, Steps
+from abele.ir.slots import Place, Role, Slot
 
 PER_REPLICA = (0, 0, 1)
 

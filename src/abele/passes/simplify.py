@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from abele import ops
 from abele.errors import Fault
-from abele.graph import (
+from abele.ir.graph import (
     Constant,
     add_node,
     ancestors,

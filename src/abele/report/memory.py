@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import fx
 
-from abele.graph import calls, tensors_of, value
-from abele.program import Role, Slot
-from abele.runtime.frame import Frame
+from abele.ir.frame import Frame
+from abele.ir.graph import calls, tensors_of, value
+from abele.ir.slots import Role, Slot
 from abele.step import Step, names
 
 KINDS = WEIGHTS, OPTIMIZER, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from abele.atomic import replacing
 from abele.backends import Executable
 from abele.backends.auto import Chooser
+from abele.base.atomic import replacing
 from abele.errors import AbeleError
+from abele.ir.frame import Frame
 from abele.report import memory, page, trace
 from abele.report.profile import Profile, Span
-from abele.runtime.frame import Frame
 from abele.step import Step
 
 logger = logging.getLogger("abele")

@@ -4,15 +4,16 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from abele import torch_private
 from abele.backends import Executable
 from abele.backends.auto import Chooser
 from abele.backends.native.executable import SLICE
 from abele.backends.replay import Replay
-from abele.program import Cut, Phase, Place, Program, Steps
+from abele.base import torch_private
+from abele.base.signals import signals_deferred
+from abele.ir.frame import Frame
+from abele.ir.program import Cut, Phase, Program, Steps
+from abele.ir.slots import Place
 from abele.report import Profiler
-from abele.runtime.frame import Frame
-from abele.signals import signals_deferred
 
 
 def run_iterations(

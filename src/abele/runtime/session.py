@@ -13,18 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from abele import optim
 from abele.backends.auto import Chooser
 from abele.backends.gpu import GpuChooser, GpuFrame
+from abele.base.signals import signals_deferred
 from abele.devices import device_names
 from abele.errors import AbeleError
-from abele.program import Role, Slot
+from abele.ir.frame import Frame
+from abele.ir.slots import Role, Slot
 from abele.report import Profiler
-from abele.runtime.frame import Frame
 from abele.runtime.loop import run_iterations
 from abele.runtime.peers import Peers
-from abele.signals import signals_deferred
-from abele.step import Keep, Step, names
+from abele.step import Keep, Step, names, optim
 from abele.step.assembly import Stream
 
 

@@ -1,7 +1,7 @@
 """Makes a model's step (forward, gradients, accumulation, update) into a program."""
 
-from abele.layout import Layout
-from abele.passes.exceptions import checked_finite
+from abele.ir.layout import Layout
+from abele.rules.exceptions import checked_finite
 from abele.step.assembly import Step, capture_step
 from abele.step.model import (
     Accumulated,

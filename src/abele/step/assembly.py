@@ -16,14 +16,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from abele import optim, settings
+from abele.base import settings
 from abele.capture import enter_stage
 from abele.errors import CaptureError
-from abele.layout import Layout
+from abele.ir.layout import Layout
+from abele.ir.program import Phase, Program
+from abele.ir.slots import Role, Slot
 from abele.ops import guard
 from abele.passes.segments import PER_REPLICA, Planner
-from abele.program import Phase, Program, Role, Slot
-from abele.step import names, scaling, training
+from abele.step import names, optim, scaling, training
 from abele.step.body import Body
 from abele.step.model import Accumulated, Forward, Gradient, Keep, Model, Scaling, Updated
 

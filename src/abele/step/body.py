@@ -6,19 +6,19 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, fx
 
-from abele import settings
+from abele.base import settings
 from abele.capture import Recorder, Traced
-from abele.context import Context, within
-from abele.generator import Generator
-from abele.graph import inputs, value
-from abele.layout import Layout
-from abele.passes.bags import BAGS
-from abele.passes.bfloat16 import BFLOAT16
-from abele.passes.guards import GUARDS
-from abele.passes.half import HALF
-from abele.passes.random import RANDOM
+from abele.capture.context import Context, within
+from abele.capture.generator import Generator
+from abele.ir.graph import inputs, value
+from abele.ir.layout import Layout
 from abele.passes.recompute import recompute
 from abele.passes.simplify import simplify
+from abele.rules.bags import BAGS
+from abele.rules.bfloat16 import BFLOAT16
+from abele.rules.guards import GUARDS
+from abele.rules.half import HALF
+from abele.rules.random import RANDOM
 from abele.step import names
 
 

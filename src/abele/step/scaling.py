@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from abele import collectives, optim
-from abele.step import names
+from abele.functional import collectives
+from abele.step import names, optim
 from abele.step.body import Body
 
 _LARGEST_EXPONENT = 64

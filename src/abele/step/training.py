@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from abele import collectives, optim
 from abele.capture import checkpoint, scope
+from abele.capture.generator import round_stochastically
 from abele.errors import CaptureError
-from abele.generator import round_stochastically
-from abele.graph import stand_in
-from abele.layout import Layout
-from abele.passes.half import HALVES, widened
-from abele.step import names, scaling
+from abele.functional import collectives
+from abele.ir.graph import stand_in
+from abele.ir.layout import Layout
+from abele.rules.half import HALVES, widened
+from abele.step import names, optim, scaling
 from abele.step.body import Body
 from abele.step.model import Variable
 

@@ -142,7 +142,7 @@ def unknown_keywords(callee: Thing, keywords: list[str]) -> list[str]:
 
 def is_settings(thing: Thing) -> bool:
     """Whether it refuses to have an attribute of an unknown name set."""
-    from popart.tuning import Settings
+    from popart._config.tuning import Settings
 
     return thing.is_instance and issubclass(thing.value, Settings)
 
@@ -178,7 +178,7 @@ def _own_names(kind: type) -> set[str]:
 
 def _is_open(kind: type) -> bool:
     """Whether its instances make up methods. Those of `Options` make up only values."""
-    from poptorch._option_store import OptionStore
+    from poptorch._config.option_store import OptionStore
 
     return "__getattr__" in dir(kind) and not issubclass(kind, OptionStore)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from abele import custom_ops
-from abele.custom_ops.registry import namespace
+from abele.functional.custom.registry import namespace
 from abele_tools import poplar
 from abele_tools.check.findings import Finding, Place, Verdict
 from abele_tools.check.names import Names, argument

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.utils.data
 
+from poptorch._config.option_store import member, whole_number
 from poptorch._data.producer import Message
 from poptorch._data.regroup import Regrouped, Regrouping
 from poptorch._data.worker import COULD_NOT_START, Worker
 from poptorch._errors import Error
 from poptorch._logging import logger
-from poptorch._option_store import member, whole_number
 from poptorch.enums import SharingStrategy
 
 _FAILED_TO_START = "The AsynchronousDataAccessor worker thread failed to start"

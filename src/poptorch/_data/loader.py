@@ -5,12 +5,12 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from poptorch._config.option_store import member, whole_number
 from poptorch._data.accessor import AsynchronousDataAccessor, rows_in
 from poptorch._data.regroup import Regrouped, Regrouping
 from poptorch._data.share import ShareSampler
 from poptorch._errors import Error
 from poptorch._logging import logger
-from poptorch._option_store import member, whole_number
 from poptorch.enums import DataLoaderMode
 from poptorch.options import Options
 

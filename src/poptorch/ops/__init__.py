@@ -1,8 +1,5 @@
 """Operations that a model may use inside an executor. Each also works in plain PyTorch."""
 
-from poptorch._blocks import BeginBlock, Block, BlockFunction, removeBlocks
-from poptorch._custom_op import custom_op
-from poptorch._multi_conv import MultiConv
 from poptorch.ops._annotations import (
     Attribute,
     NameScope,
@@ -15,6 +12,8 @@ from poptorch.ops._annotations import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
+from poptorch.ops._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptorch.ops._custom_op import custom_op
 from poptorch.ops._flow import CPU, cond, for_loop
 from poptorch.ops._indexing import (
     ctc_beam_search_decoder,
@@ -23,6 +22,7 @@ from poptorch.ops._indexing import (
     fps,
     nearest,
 )
+from poptorch.ops._multi_conv import MultiConv
 
 __all__ = [
     "CPU",

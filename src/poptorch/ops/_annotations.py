@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from abele import capture, printing
-from poptorch._dialect import current_dialect, isRunningOnIpu, one_operation
+from abele import capture
+from abele.ops import printing
 from poptorch._errors import Error
 from poptorch._structures import tensors_in
+from poptorch._trace.dialect import current_dialect, isRunningOnIpu, one_operation
 from poptorch.enums import MatMulSerializationMode, OverlapMode
 
 Structure = TypeVar("Structure")

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abele import control, host
-from poptorch._dialect import current_dialect, one_operation
+from abele.functional import control, host
 from poptorch._errors import Error
+from poptorch._trace.dialect import current_dialect, one_operation
 
 Body = Callable[..., Tensor | Sequence[Tensor]]
 

@@ -7,9 +7,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from abele import ctc, geometry, slicing
-from poptorch._dialect import one_operation
+from abele.functional import geometry, slicing
+from abele.ops import ctc
 from poptorch._errors import Error
+from poptorch._trace.dialect import one_operation
 
 
 @one_operation

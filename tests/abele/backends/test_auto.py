@@ -9,8 +9,8 @@ from torch import nn
 from waiting import eventually
 
 import poptorch
-from abele import settings
 from abele.backends import auto, native
+from abele.base import settings
 from abele.errors import AbeleError
 
 

@@ -14,9 +14,10 @@ import poptorch
 from abele.backends.gpu.lowering import FAULT, lower
 from abele.backends.replay import as_function
 from abele.capture import trace
-from abele.graph import inputs
+from abele.ir.graph import inputs
+from abele.ir.program import Segment
+from abele.ir.slots import Role, Slot
 from abele.ops import guard
-from abele.program import Role, Segment, Slot
 
 CPU = torch.device("cpu")
 

@@ -6,7 +6,7 @@ from stepping import assert_like_eager, session_for
 
 from abele.capture import constant_value, current, rewrite, scope, trace
 from abele.errors import CaptureError
-from abele.graph import calls
+from abele.ir.graph import calls
 
 aten = torch.ops.aten
 

@@ -12,8 +12,9 @@ import torch
 from click.testing import CliRunner
 from waiting import eventually, is_running
 
-from abele import cli, devices
+from abele import devices
 from abele.errors import AbeleError
+from abele_tools import cli
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@ import torch
 from stepping import compiled, nodes_of, run, session_for
 from torch.nn import functional
 
-from abele import collectives
 from abele.capture import checkpoint, rewrite
-from abele.graph import calls, tensors_of, value
-from abele.printing import Style, printed
+from abele.functional import collectives
+from abele.ir.graph import calls, tensors_of, value
+from abele.ops.printing import Style, printed
 
 aten = torch.ops.aten
 

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from abele import optim
 from abele.errors import AbeleError
 from abele.runtime.session import Session
-from abele.step import Forward, Input, Layout, Model, Output, Variable, capture_step, names
+from abele.step import Forward, Input, Layout, Model, Output, Variable, capture_step, names, optim
 
 
 def counting(layout):

@@ -11,15 +11,16 @@ from math import prod
 import torch
 from torch import Tensor, fx
 
-from abele import settings, torch_private
 from abele.backends import Timing
 from abele.backends.gpu.lowering import FAULT, OnHost, lower
 from abele.backends.replay import as_function
+from abele.base import settings, torch_private
+from abele.base.signals import signals_deferred
 from abele.errors import Fault
-from abele.graph import calls, inputs, outputs, value
-from abele.program import Place, Program, Role, Segment
-from abele.runtime.frame import Frame
-from abele.signals import signals_deferred
+from abele.ir.frame import Frame
+from abele.ir.graph import calls, inputs, outputs, value
+from abele.ir.program import Program, Segment
+from abele.ir.slots import Place, Role
 
 logger = logging.getLogger("abele")
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from abele.program import Slot
-from abele.runtime.frame import Frame
+from abele.ir.frame import Frame
+from abele.ir.slots import Slot
 
 
 class GpuFrame(Frame):

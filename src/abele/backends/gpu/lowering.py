@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abele import ops, recurrent, torch_private
+from abele import ops
+from abele.base import torch_private
+from abele.base.torch_private import Operator
 from abele.capture import rewrite
-from abele.graph import (
+from abele.ir.graph import (
     Opaque,
     Rules,
     add_input,
@@ -25,8 +27,9 @@ from abele.graph import (
     stand_in,
     value,
 )
-from abele.program import Role, Segment, Slot
-from abele.torch_private import Operator
+from abele.ir.program import Segment
+from abele.ir.slots import Role, Slot
+from abele.ops import recurrent
 
 aten = torch.ops.aten
 

@@ -15,7 +15,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from abele import settings
+from abele.base import settings
 from abele.errors import AbeleError
 
 SIZE_LIMIT = 512 << 20

@@ -10,7 +10,7 @@ from abele.backends.native import cache, toolchain
 from abele.backends.native.kernels import library
 from abele.backends.native.source import Source
 from abele.errors import CompilerError
-from abele.program import Program
+from abele.ir.program import Program
 
 _INCLUDE = Path(__file__).parent / "include"
 

@@ -18,10 +18,11 @@ from abele.backends.native.loading import Library, openmp, pages, return_freed_m
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import ARENA, Flag, Source, Step
 from abele.backends.native.tasks import Check, Fallback
+from abele.base.signals import signals_deferred
 from abele.errors import Fault
-from abele.program import Cut, Phase, Place
-from abele.runtime.frame import Frame
-from abele.signals import signals_deferred
+from abele.ir.frame import Frame
+from abele.ir.program import Cut, Phase
+from abele.ir.slots import Place
 
 SLICE = 0.05
 """The seconds after which `run_iterations` returns, as in runtime.cpp."""

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.tasks import Dense, Fallback
 from abele.errors import AbeleError
-from abele.program import Place
-from abele.runtime.frame import Frame
+from abele.ir.frame import Frame
+from abele.ir.slots import Place
 
 
 class TorchCall:

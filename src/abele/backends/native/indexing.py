@@ -8,10 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from abele.backends.native.expressions import Expr
+from typing import Any
 
 
 class Axis:
@@ -48,7 +45,8 @@ class Clamped:
 class Lookup:
     """A position that depends on data. It is clamped, so no data can reach outside a buffer."""
 
-    expr: Expr
+    expr: Any
+    """An expression, which this module never looks inside."""
     high: int
     low: int = 0
 

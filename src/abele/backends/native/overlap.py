@@ -16,7 +16,8 @@ from math import ceil, log2, prod
 from typing import NamedTuple
 
 from abele.backends.native.source import Flag, Step
-from abele.program import Program, Role
+from abele.ir.program import Program
+from abele.ir.slots import Role
 
 LEAST_GAIN = 1.0
 """The estimated speed-up, over units in turn on all the threads, from which they overlap."""

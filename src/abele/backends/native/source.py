@@ -10,7 +10,6 @@ from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
-from abele import settings
 from abele.backends.native.emit import Function, emit
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel
@@ -18,7 +17,9 @@ from abele.backends.native.lowering import lower
 from abele.backends.native.memory import Use, aligned, allocate, barriers
 from abele.backends.native.schedule import schedule
 from abele.backends.native.tasks import Call, Check, Fallback, Task
-from abele.program import Phase, Program, Role
+from abele.base import settings
+from abele.ir.program import Phase, Program
+from abele.ir.slots import Role
 
 ARENA = -1
 """In place of a slot's number."""

@@ -14,7 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from abele import settings
+from abele.base import settings
 from abele.errors import CompilerError
 
 TIME_LIMIT = 600.0

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele import control
 from abele.capture import constant_value
+from abele.functional import control
 from abele.onnx.evaluation import Body, Call
 from abele.onnx.ops.common import axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op

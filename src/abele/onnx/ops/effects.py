@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from abele import printing
 from abele.errors import Fault
-from abele.graph import declare_effect
+from abele.ir.graph import declare_effect
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import choice
 from abele.onnx.registry import graphcore_op
-from abele.ops import define
-from abele.tensor_ids import GRADIENT
+from abele.ops import define, printing
+from abele.step.tensor_ids import GRADIENT
 
 
 @graphcore_op("CopyVarUpdate", has_effect=True, stores=(0,), widens=False)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abele import slicing
+from abele.functional import slicing
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import along, axis_of, choice, wrapped
 from abele.onnx.registry import Ints, graphcore_op, onnx_op

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abele import ctc
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import choice
 from abele.onnx.registry import ONNX, graphcore_op, onnx_op
 from abele.onnx.tensors import dtype_name, spaced, torch_dtype
-from abele.passes.half import at_least_float
+from abele.ops import ctc
+from abele.rules.half import at_least_float
 
 _SMALLEST_HALF = 6.104e-5
 

@@ -10,7 +10,7 @@ from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import axis_of, padded
 from abele.onnx.registry import GRAPHCORE, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced, torch_dtype
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @onnx_op("BatchNormalization", stores=(3, 4))

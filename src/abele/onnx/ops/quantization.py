@@ -8,7 +8,7 @@ from abele.onnx.ops.unary import converted
 from abele.onnx.ops.windows import conv
 from abele.onnx.registry import Ints, onnx_op
 from abele.onnx.tensors import torch_dtype
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @onnx_op("QuantizeLinear", since=10, widens=False)

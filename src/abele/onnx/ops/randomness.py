@@ -7,7 +7,7 @@ from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import onnx_dtype, spaced, torch_dtype
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @onnx_op("RandomNormal", is_random=True)

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abele import control
+from abele.functional import control
 from abele.onnx.ops.common import choice
 from abele.onnx.ops.control import Trip
 from abele.onnx.ops.indexing import reverse_sequence
 from abele.onnx.registry import Floats, graphcore_op, onnx_op
-from abele.passes.half import at_least_float
-from abele.recurrent import RECURRENT
+from abele.ops.recurrent import RECURRENT
+from abele.rules.half import at_least_float
 
 Activation = Callable[[Tensor], Tensor]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import axes_of, axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 

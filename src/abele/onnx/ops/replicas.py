@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from abele import collectives
-from abele.context import step_context
+from abele.capture.context import step_context
+from abele.functional import collectives
 from abele.onnx.ops.common import choice, padded
 from abele.onnx.registry import Ints, graphcore_op
 

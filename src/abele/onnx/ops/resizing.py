@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abele.onnx.ops.common import along, axes_of, choice
 from abele.onnx.registry import Floats, Ints, onnx_op
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abele import geometry
+from abele.functional import geometry
 from abele.onnx.ops.common import along, choice
 from abele.onnx.ops.windows import Window
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.ops import guard
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @onnx_op("GridSample", since=16)

@@ -7,7 +7,7 @@ from torch import Tensor
 from abele.onnx.ops.common import axis_of
 from abele.onnx.registry import onnx_op
 from abele.onnx.tensors import torch_dtype
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @onnx_op("DFT", since=20)

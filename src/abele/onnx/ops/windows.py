@@ -11,7 +11,7 @@ from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import along, padded
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced
-from abele.passes.half import at_least_float
+from abele.rules.half import at_least_float
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from waiting import eventually, is_running
 
 from abele.backends import native
 from abele.backends.native import cache, toolchain
-from abele.cli import main
 from abele.errors import CompilerError
+from abele_tools.cli import main
 
 KEY = "0" * 32
 

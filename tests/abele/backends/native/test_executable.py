@@ -12,8 +12,9 @@ from abele import ops
 from abele.backends import native
 from abele.capture import trace
 from abele.errors import AbeleError, CompilerError, Fault
-from abele.graph import declare_effect
-from abele.program import Phase, Place, Program, Role, Segment
+from abele.ir.graph import declare_effect
+from abele.ir.program import Phase, Program, Segment
+from abele.ir.slots import Place, Role
 
 HERE = Place(0, 0, 0)
 MESSAGE = 'Bad "label" */ \\ é'

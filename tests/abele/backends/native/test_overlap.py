@@ -18,7 +18,8 @@ import popart
 import poptorch
 from abele.backends.native import overlap
 from abele.backends.native.source import Flag, Step
-from abele.program import Phase, Program, Role, Segment, Slot
+from abele.ir.program import Phase, Program, Segment
+from abele.ir.slots import Role, Slot
 
 ROWS, WIDTH = 3, 8
 

@@ -8,7 +8,7 @@ from native_support import assert_matches_eager, load, plan
 from random_graphs import random_step
 
 from abele.backends.native import fusion
-from abele.program import Place
+from abele.ir.slots import Place
 
 SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:8").split(":")))
 BATCH = 8

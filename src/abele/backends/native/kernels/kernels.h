@@ -158,7 +158,7 @@ struct Recurrence {
   long steps, batch, hidden;
 };
 
-// The operators of abele/recurrent.py, on dense tensors. `shared` is scratch memory, the same for
+// The operators of abele/ops/recurrent.py, on dense tensors. `shared` is scratch memory, the same for
 // all threads. There may be barriers inside.
 void recurrent_forward(const Team& team, const Recurrence& shape, const float* inputs,
                        const float* initial, const float* weight, const float* bias, float* states,

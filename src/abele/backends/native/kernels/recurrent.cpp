@@ -1,4 +1,4 @@
-// The time loop of a recurrent layer. abele/recurrent.py has the equations and the layouts.
+// The time loop of a recurrent layer. abele/ops/recurrent.py has the equations and the layouts.
 #include "gemm.h"
 #include "simd.h"
 

@@ -30,9 +30,10 @@ from abele.backends.native.lowering import (
 from abele.backends.native.lowering.table import lowering_of
 from abele.backends.native.tasks import Dense, Fallback, Task
 from abele.backends.native.values import Strided, Value
-from abele.graph import calls, has_effect, inputs, outputs, tensors_of, value
-from abele.passes.bfloat16 import bfloat16_product
-from abele.program import Role, Segment, Slot
+from abele.ir.graph import calls, has_effect, inputs, outputs, tensors_of, value
+from abele.ir.program import Segment
+from abele.ir.slots import Role, Slot
+from abele.rules.bfloat16 import bfloat16_product
 
 FAMILIES = (
     activations,

@@ -8,8 +8,8 @@ from torch import nn
 
 import poptorch
 from abele.backends import native
-from abele.passes.bfloat16 import bfloat16_product
-from abele.recurrent import RECURRENT
+from abele.ops.recurrent import RECURRENT
+from abele.rules.bfloat16 import bfloat16_product
 
 random = torch.Generator().manual_seed(0)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from abele.backends.native.kernels import library
-from abele.recurrent import recurrent, recurrent_backward
+from abele.ops.recurrent import recurrent, recurrent_backward
 
 PRODUCTS = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 

@@ -1,0 +1,72 @@
+"""Writes files so that a reader, or a crash, finds either the old one or all of the new."""
+
+import fcntl
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from abele.base.signals import signals_deferred
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, and its permissions, if the block succeeds."""
+    with replacing_together() as new_file:
+        yield new_file(path)
+
+
+@contextmanager
+def replacing_together() -> Iterator[Callable[[Path], BinaryIO]]:
+    """A function that makes such files. None takes its place until all are on the disk."""
+    begun: list[tuple[BinaryIO, Path, Path]] = []
+
+    def new_file(path: Path) -> BinaryIO:
+        if path.exists() and not path.is_file():  # A pipe or a device must stay one.
+            return cleanup.enter_context(path.open("wb"))
+        path = path.resolve()
+        prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"
+        _remove_abandoned(path.parent, prefix)
+        partial = path.with_name(f"{prefix}.{uuid.uuid4().hex}.partial")
+        cleanup.callback(partial.unlink, missing_ok=True)
+        file = cleanup.enter_context(partial.open("xb"))
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if path.is_file():
+            shutil.copymode(path, partial)
+        begun.append((file, partial, path))
+        return file
+
+    with ExitStack() as cleanup:
+        yield new_file
+        for file, _, _ in begun:
+            file.flush()
+            os.fsync(file.fileno())
+        with signals_deferred():
+            for _, partial, path in begun:
+                partial.replace(path)
+        for folder in {path.parent for _, _, path in begun}:
+            _sync_names(folder)
+
+
+def _sync_names(folder: Path) -> None:
+    """Make renames outlast a power cut, as the caller may now delete an older checkpoint."""
+    with suppress(OSError):  # Not every file system can, and the files are in place.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Delete what killed writers of one file left. A live writer locks its own before it writes."""
+    for partial in folder.glob(f"{prefix}.*.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            if partial.stat().st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()

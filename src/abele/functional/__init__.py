@@ -1,0 +1,1 @@
+"""Torch functions for a captured model to call: loops, collectives, layers that need help."""

@@ -1,0 +1,1 @@
+"""Runs the custom ops that a program supplies. `abele.custom_ops` is their public face."""

@@ -1,0 +1,1 @@
+"""The contract between capture and the backends: graphs, slots, programs and their memory."""

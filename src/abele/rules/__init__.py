@@ -1,0 +1,1 @@
+"""Tables of rules that capture applies, each recording some ATen operators as others."""

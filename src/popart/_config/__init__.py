@@ -1,0 +1,1 @@
+"""What a session is told: options, patterns, data flow, optimizers and devices."""

@@ -1,0 +1,1 @@
+"""Carries a step's inputs and anchors between NumPy and the engine."""

@@ -1,0 +1,1 @@
+"""Builds, checks, transforms and stores ONNX models."""

@@ -1,0 +1,1 @@
+"""Sessions, and the checkpoints and executables that they save."""

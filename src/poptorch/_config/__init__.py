@@ -1,0 +1,1 @@
+"""What `Options` is made of: the store, its groups, strategies and option files."""

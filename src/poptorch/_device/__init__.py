@@ -1,0 +1,1 @@
+"""What the options mean for a run: devices, batching, seeds, caching and timing."""

@@ -1,0 +1,1 @@
+"""Reads a torch optimizer for the engine, and keeps its settings and state in step."""
