@@ -18,6 +18,7 @@ from abele.rules.bags import BAGS
 from abele.rules.bfloat16 import BFLOAT16
 from abele.rules.guards import GUARDS
 from abele.rules.half import HALF
+from abele.rules.optimizers import FOREACH
 from abele.rules.random import RANDOM
 from abele.step import names
 
@@ -26,7 +27,7 @@ class Body:
     """Code run under `recording` reads slots as tensors; those that it changes are written back."""
 
     def __init__(self, layout: Layout) -> None:
-        self.recorder = Recorder(RANDOM, BAGS, GUARDS, BFLOAT16, HALF)
+        self.recorder = Recorder(FOREACH, RANDOM, BAGS, GUARDS, BFLOAT16, HALF)
         self.layout = layout
         self.reads: dict[str, Traced] = {}
         self.writes: dict[str, fx.Node] = {}
