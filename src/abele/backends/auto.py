@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from abele.backends import Executable, Looping, native
+from abele.backends import Executable, native
 from abele.backends.replay import Replay
 from abele.base import settings
 from abele.errors import CompilerError
@@ -135,12 +135,12 @@ class Chooser:
         self._code = source, library
 
     @property
-    def mileage(self) -> float:
-        """How far a reproducible run is on its way to native code. A resumed run sets it."""
+    def replay_seconds(self) -> float:
+        """The estimate that times a reproducible run's move to native code. Resuming sets it."""
         return self._estimated if self.native is None else WORTH_WAITING
 
-    @mileage.setter
-    def mileage(self, seconds: float) -> None:
+    @replay_seconds.setter
+    def replay_seconds(self, seconds: float) -> None:
         self._estimated = seconds
 
     def executable(self) -> Executable:
@@ -152,10 +152,6 @@ class Chooser:
         if self._replay is None:
             self._replay = Replay(self._program, self._frame)
         return self._replay
-
-    def looping(self) -> Looping | None:
-        """That executable, if it can run the iterations of a program without cuts by itself."""
-        return self.native
 
     def replayed(self, seconds: float) -> None:
         """Note that one more iteration has been replayed."""

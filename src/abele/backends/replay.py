@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from abele.backends import Timing
+from abele.backends import Executable, Timing
 from abele.base import torch_private
 from abele.base.torch_private import Operator
 from abele.ir.frame import Frame
@@ -31,7 +31,7 @@ _IN_PLACE = {
 _FRESH = {*_IN_PLACE, aten.mm.default, aten.addmm.default, aten.bmm.default}
 
 
-class Replay:
+class Replay(Executable):
     def __init__(self, program: Program, frame: Frame) -> None:
         self._frame = frame
         self._segments = program.segments

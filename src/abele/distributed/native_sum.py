@@ -6,12 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from abele.distributed.links import STRIDE, SharedLink, Terms
-
-_Settle = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+from abele.ir import interface
 
 
 class NativeSum:
-    """The structure Sum of sums.h, for float32 `terms`.
+    """An `interface.Sum`, for float32 `terms`.
 
     `settle(tag)` finishes a meeting that native code cannot, and raises if the job has failed.
     """
@@ -28,14 +27,21 @@ class NativeSum:
                 errors.append(error)
             return len(errors)
 
-        callback = _Settle(settle_quietly)
+        callback = interface.Settle(settle_quietly)
         begin = terms.share.storage_offset() - terms.total.storage_offset()
-        fields = [np.asarray(link.counters).ctypes.data, STRIDE, link.rank, link.size]
-        fields += [terms.rows.data_ptr(), len(terms.total), begin, begin + len(terms.share)]
-        fields += [tag, ctypes.cast(callback, ctypes.c_void_p).value or 0, 0]
-        table = np.array(fields, dtype=np.uint64)
-        self._errors, self._in_use = errors, (table, callback, link, terms)
-        self.address: int = table.ctypes.data
+        structure = interface.Sum(
+            counters=np.asarray(link.counters).ctypes.data,
+            line=STRIDE,
+            rank=link.rank,
+            size=link.size,
+            rows=terms.rows.data_ptr(),
+            length=len(terms.total),
+            share=interface.Span(begin, begin + len(terms.share)),
+            tag=tag,
+            settle=ctypes.cast(callback, ctypes.c_void_p).value,
+        )
+        self._errors, self._in_use = errors, (structure, callback, link, terms)
+        self.address = ctypes.addressof(structure)
 
     def raise_any_error(self) -> None:
         if self._errors:

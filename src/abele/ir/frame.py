@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abele.ir import interface
 from abele.ir.slots import Place, Slot
 
 _NOTHING = torch.empty(0)
@@ -23,19 +24,20 @@ class Frame:
         self.slots = slots
         self.stacks: list[Tensor] = [_NOTHING] * len(slots)
         """Contiguous tensors, of any shape that has the right number of elements."""
-        self.table = np.zeros((len(slots), 4), dtype=np.int64)
+        self.table = np.zeros(len(slots), dtype=interface.Slot)
         """Each slot's address, then its bytes between iterations, micro-batches and replicas."""
         self.finished = np.zeros(1, dtype=np.int64)
         """How many iterations of this call are over. Whoever runs the loop advances it."""
         self.version = 0
         """Grows whenever anything but the program itself changes a slot of state."""
-        for row, slot in zip(self.table, slots, strict=True):
-            row[1:] = [step * prod(slot.shape) * slot.dtype.itemsize for step in slot.steps]
+        self._addresses = self.table["address"]
+        for axis, field in enumerate(("by_iteration", "by_micro_batch", "by_replica")):
+            self.table[field] = [s.steps[axis] * prod(s.shape) * s.dtype.itemsize for s in slots]
 
     def bind(self, index: int, stack: Tensor) -> None:
         """Put `stack` behind a slot."""
         self.stacks[index] = stack
-        self.table[index, 0] = stack.data_ptr()
+        self._addresses[index] = stack.data_ptr()
 
     def feed(self, index: int, tensor: Tensor) -> None:
         """Give an input slot the caller's tensor for one call."""

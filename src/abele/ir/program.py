@@ -68,6 +68,10 @@ class Phase:
     micro_batches: int = 1
     replicas: int = 1
 
+    @cached_property
+    def has_cuts(self) -> bool:
+        return any(isinstance(step, Cut) for step in self.steps)
+
 
 @dataclass(frozen=True)
 class Program:
@@ -79,4 +83,10 @@ class Program:
 
     @cached_property
     def has_cuts(self) -> bool:
-        return any(isinstance(step, Cut) for phase in self.phases for step in phase.steps)
+        return any(phase.has_cuts for phase in self.phases)
+
+    def pieces(self, index: int, iterations: int) -> int:
+        """How many pieces of a slot that many iterations use."""
+        micro_batches = max(phase.micro_batches for phase in self.phases)
+        last = iterations - 1, micro_batches - 1, max(phase.replicas for phase in self.phases) - 1
+        return 1 + sum(step * at for step, at in zip(self.slots[index].steps, last, strict=True))

@@ -14,15 +14,12 @@ import torch
 from torch import Tensor
 
 from abele.backends.auto import Chooser
-from abele.backends.gpu import GpuChooser, GpuFrame
 from abele.base.signals import signals_deferred
-from abele.devices import device_names
 from abele.errors import AbeleError
 from abele.ir.frame import Frame
-from abele.ir.slots import Role, Slot
 from abele.report import Profiler
-from abele.runtime.loop import run_iterations
 from abele.runtime.peers import Peers
+from abele.runtime.runner import Runner
 from abele.step import Keep, Step, names, optim
 from abele.step.assembly import Stream
 
@@ -51,8 +48,7 @@ class Session:
 
     def __init__(self, step: Step, progress: bool = True) -> None:
         self.step = step
-        self.frame = Frame(step.program.slots)
-        self.chooser = Chooser(step.program, self.frame, progress)
+        self._runner = Runner(step.program, step.fixed, progress, step.layout.iterations)
         self.profiler: Profiler | None = None
         self._peers = Peers(step) if step.layout.processes > 1 else None
         self._lock = threading.RLock()
@@ -70,13 +66,15 @@ class Session:
             for weight in step.trained
             for which, power in optim.scale_powers(rules[weight]).items()
         ]
-        with torch.inference_mode(False):
-            for index, slot in enumerate(step.program.slots):
-                if index in step.fixed:
-                    self.frame.bind(index, step.fixed[index])
-                elif slot.role in (Role.STATE, Role.SCRATCH):
-                    self.frame.bind(index, self._new_stack(slot))
         self.write(names.SEED, torch.tensor(secrets.randbits(31)))
+
+    @property
+    def frame(self) -> Frame:
+        return self._runner.frame
+
+    @property
+    def chooser(self) -> Chooser:
+        return self._runner.chooser
 
     @property
     def backend(self) -> str:
@@ -85,28 +83,15 @@ class Session:
 
     def prepare(self) -> None:
         """Compile now whatever the first run would wait for, unless a GPU is yet to be leased."""
-        if self.frame.device.type != "cpu" or "cpu" in (device_names() or ["cpu"]):
-            self.chooser.prepare()
+        self._runner.prepare()
 
     def move_to(self, device: torch.device) -> None:
         """Keep the state on `device` and run there. Every session starts on the CPU."""
-        old, program = self.frame, self.step.program
-        if device == old.device:
-            return
-        on_gpu = device.type != "cpu"
-        frame = GpuFrame(program.slots, device) if on_gpu else Frame(program.slots)
-        with self._lock, torch.inference_mode(False):
-            for index, slot in enumerate(program.slots):
-                if slot.role in (Role.STATE, Role.SCRATCH):
-                    frame.bind(index, old.stacks[index].to(device))
-                elif on_gpu:
-                    size = (self._pieces(slot, self.step.layout.iterations), *slot.shape)
-                    frame.bind(index, torch.zeros(size, dtype=slot.dtype, device=device))
-            chooser = self.chooser.succeeded_by(GpuChooser if on_gpu else Chooser, frame)
-            if self.profiler is not None:
-                self.profiler.follow(frame, chooser)
-            self.chooser = chooser
-            self.frame = frame
+        if device != self._runner.frame.device:
+            with self._lock:
+                self._runner.move_to(device)
+                if self.profiler is not None:
+                    self.profiler.follow(self.frame, self.chooser)
 
     def profile_into(self, folder: Path | None) -> None:
         """Keep a profile of the session in `folder`, if there is one."""
@@ -116,7 +101,7 @@ class Session:
 
     def close(self) -> None:
         """Stop any compilation that is going on in the background, and finish any profile."""
-        self.chooser.close()
+        self._runner.close()
         if self.profiler is not None:
             self.profiler.write()
 
@@ -136,7 +121,7 @@ class Session:
         `on_progress` is called between updates: after each one, or each 50 ms of native code.
         """
         self.check_process()
-        frame, step = self.frame, self.step
+        frame, step = self._runner.frame, self.step
         count = min(iterations or step.layout.iterations, step.layout.iterations)
         with self._lock:
             if self._running:
@@ -162,7 +147,7 @@ class Session:
                 self._running = threading.get_ident()
                 if self._peers:
                     self._peers.before_call(self._stack)
-                run_iterations(step.program, frame, self.chooser, count, self.profiler, on_progress)
+                self._runner.run(count, on_progress, self.profiler)
                 if self._peers:
                     self._peers.after_call(self._stack)
                 for number in unfinished:
@@ -231,7 +216,7 @@ class Session:
             for slot in (name, names.committed(name)):
                 if slot == name or self.holds(slot):
                     self._stack(slot).copy_(value.detach())
-            self.frame.version += 1
+            self._runner.frame.version += 1
 
     def set_hypers(self, hypers: Sequence[optim.Hyper], loss_scale: float = 1.0) -> None:
         """Give each group of weights its hyper-parameters."""
@@ -280,20 +265,10 @@ class Session:
                 ratio = float(torch.tensor(float(loss_scale))) / old
                 self.write(slot, self.read(slot).double() * ratio**power)
 
-    def _new_stack(self, slot: Slot) -> Tensor:
-        replicas = self.step.layout.replicas if slot.steps[2] else 1
-        shape = slot.shape if replicas == 1 else (replicas, *slot.shape)
-        return torch.zeros(shape, dtype=slot.dtype, device="cpu")
-
-    def _pieces(self, slot: Slot, iterations: int) -> int:
-        """How many pieces of a slot that many iterations use."""
-        counts = (iterations, self.step.layout.accumulation, self.step.layout.replicas)
-        return 1 + sum(step * (count - 1) for step, count in zip(slot.steps, counts, strict=True))
-
     def _geometry(self, iterations: int) -> _Geometry:
-        slots, layout = self.frame.slots, self.step.layout
+        slots, layout = self.step.program.slots, self.step.layout
         entries = [
-            (index, self._pieces(slots[index], iterations) * prod(slots[index].shape))
+            (index, self.step.program.pieces(index, iterations) * prod(slots[index].shape))
             for index in self._inputs
         ]
         exits = []
@@ -311,7 +286,7 @@ class Session:
 
     def _stack(self, name: str) -> Tensor:
         index = self.step.index[name]
-        slot, stack = self.frame.slots[index], self.frame.stacks[index]
+        slot, stack = self.step.program.slots[index], self._runner.frame.stacks[index]
         return stack.unsqueeze(0) if stack.shape == slot.shape else stack
 
     def _settled(self, name: str) -> Tensor:
@@ -321,7 +296,7 @@ class Session:
 
     def _check_stream(self, index: int, size: int, tensor: Tensor) -> None:
         """Native code would run past the end of a caller's tensor that is not as promised."""
-        slot = self.frame.slots[index]
+        slot = self.step.program.slots[index]
         usable = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
         if tensor.dtype != slot.dtype or tensor.numel() != size or not usable:
             raise AbeleError(

@@ -47,6 +47,7 @@ class Snapshot(NamedTuple):
     """Those of a `torch.optim` optimizer. One from `poptorch.optim` pickles its own."""
     random_state: tuple[list[int], bool] | None
     mileage: float
+    """The chooser's `replay_seconds`, by the key that files have for it."""
 
     @classmethod
     def take(
@@ -65,7 +66,7 @@ class Snapshot(NamedTuple):
             link.values if link else None,
             link.moments() if link and not isinstance(link.optimizer, optim.Optimizer) else None,
             (executable.random.words(), executable.random.chosen) if random else None,
-            executable.session.chooser.mileage,
+            executable.session.chooser.replay_seconds,
         )
 
     def restore_position(self, executable: Executable) -> None:
@@ -73,7 +74,7 @@ class Snapshot(NamedTuple):
         seed = getattr(executable.options, "random_seed", None)
         if self.random_state and seed == getattr(self.options, "random_seed", None):
             executable.random.replace(*self.random_state)
-        executable.session.chooser.mileage = self.mileage
+        executable.session.chooser.replay_seconds = self.mileage
 
 
 def write_export(filename: FileName, executable: Executable, snapshot: Snapshot | None) -> None:

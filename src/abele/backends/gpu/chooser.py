@@ -27,7 +27,8 @@ class GpuChooser(Chooser):
 
     def prepare(self) -> None:
         if self._gpu is None:
-            self._gpu = GpuExecutable(self._program, self._frame, fused=self.mode == "native")
+            fused, looping = self.mode == "native", self.mode != "replay"
+            self._gpu = GpuExecutable(self._program, self._frame, fused, looping)
             self._since = time.monotonic()
 
     def executable(self) -> GpuExecutable:
@@ -36,8 +37,5 @@ class GpuChooser(Chooser):
         free = not (self.reproducible or torch.are_deterministic_algorithms_enabled())
         due = self.mode == "auto" and free and time.monotonic() - self._since > WORTH_FUSING
         if due and not self._gpu.fused:
-            self._gpu = GpuExecutable(self._program, self._frame, fused=True)
+            self._gpu = GpuExecutable(self._program, self._frame, fused=True, looping=True)
         return self._gpu
-
-    def looping(self) -> GpuExecutable | None:
-        return None if self.mode == "replay" else self._gpu

@@ -11,7 +11,7 @@ from math import prod
 import torch
 from torch import Tensor, fx
 
-from abele.backends import Timing
+from abele.backends import Executable, Timing
 from abele.backends.gpu.lowering import FAULT, OnHost, lower
 from abele.backends.replay import as_function
 from abele.base import settings, torch_private
@@ -29,13 +29,16 @@ _SLICE = 0.1
 _WARM_UP = 2
 """Iterations that run before a graph is recorded, so that every library has set itself up."""
 
-Runner = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+_Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
-class GpuExecutable:
-    """Runs `program` on a frame whose stacks stay where they are, with Inductor if `fused`."""
+class GpuExecutable(Executable):
+    """Runs `program` on a frame whose stacks stay where they are, with Inductor if `fused`.
 
-    def __init__(self, program: Program, frame: Frame, fused: bool) -> None:
+    If `looping`, it runs the iterations of a program without cuts by itself.
+    """
+
+    def __init__(self, program: Program, frame: Frame, fused: bool, looping: bool) -> None:
         self.fused = fused
         self._program, self._frame = program, frame
         self._segments, self._messages = lower(program.segments, program.slots, frame.device)
@@ -46,7 +49,7 @@ class GpuExecutable:
         self._fault = torch.zeros((), dtype=torch.int32, device=frame.device)
         self._counter = torch.zeros(1, dtype=torch.int64, device=frame.device)
         self._streamed = [i for i, slot in enumerate(program.slots) if slot.steps[0]]
-        self._window = None if program.has_cuts else self._one_iteration()
+        self._window = self._one_iteration() if looping and not program.has_cuts else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._recordable = not any(map(_needs_host, self._segments))
         self._runs = 0
@@ -58,8 +61,10 @@ class GpuExecutable:
             if FAULT in self._segments[index].writes:
                 self._raise_any_fault()
 
-    def run_iterations(self, stop: int) -> None:
+    def run_iterations(self, stop: int) -> bool:
         """Run iterations from `frame.finished` towards `stop`, for about a tenth of a second."""
+        if self._window is None:
+            return False
         finished = self._frame.finished
         count = min(self._chunk, stop - finished.item())
         with signals_deferred(), torch.cuda.device(self._frame.device):
@@ -74,6 +79,7 @@ class GpuExecutable:
         self._runs += count
         if self._runs > _WARM_UP:
             self._chunk = max(1, int(_SLICE * count / (time.perf_counter() - start)))
+        return True
 
     def set_profiling(self, enabled: bool) -> None:
         """Kernels on a GPU are not timed one by one: torch.profiler does that."""
@@ -142,7 +148,7 @@ def _needs_host(segment: Segment) -> bool:
     return any(isinstance(node.target, OnHost) for node in calls(segment.graph))
 
 
-def _replayed(segment: Segment) -> Runner:
+def _replayed(segment: Segment) -> _Launch:
     function = as_function(segment)
 
     def run(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
@@ -152,7 +158,7 @@ def _replayed(segment: Segment) -> Runner:
     return run
 
 
-def _fused(segment: Segment, device: torch.device) -> Runner:
+def _fused(segment: Segment, device: torch.device) -> _Launch:
     """Compile with the state updated in place, so that no kernel is spent on storing it."""
     graph = copy.deepcopy(segment.graph)
     held = dict(zip(segment.reads, inputs(graph), strict=True))

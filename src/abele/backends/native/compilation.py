@@ -10,6 +10,7 @@ from abele.backends.native import cache, toolchain
 from abele.backends.native.kernels import library
 from abele.backends.native.source import Source
 from abele.errors import CompilerError
+from abele.ir import interface
 from abele.ir.program import Program
 
 _INCLUDE = Path(__file__).parent / "include"
@@ -53,6 +54,7 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
 
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
     result, objects, jobs = folder / "program.so", [], []
+    (folder / "interface.h").write_text(interface.header())
     for number, text in enumerate(source.files(min(toolchain.cores(), _MOST_FILES))):
         file = folder / f"program{number}.cpp"
         file.write_text(text)
@@ -81,7 +83,7 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
 
 
 def _compiling(file: Path, target: Path, flags: Sequence[str]) -> list[str | Path]:
-    includes = [f"-I{folder}" for folder in (_INCLUDE, library.DIRECTORY)]
+    includes = [f"-I{folder}" for folder in (_INCLUDE, library.DIRECTORY, target.parent)]
     return [*flags, *_COMMON_FLAGS, *toolchain.target_flags(), *includes, "-c", file, "-o", target]
 
 
@@ -108,11 +110,10 @@ def _key(*texts: str) -> str:
 
 @remembered
 def _headers() -> str:
-    return "\0".join(
-        _read(path)
-        for folder in (_INCLUDE, library.DIRECTORY)
-        for path in sorted(folder.glob("*.h"))
-    )
+    paths = [
+        path for folder in (_INCLUDE, library.DIRECTORY) for path in sorted(folder.glob("*.h"))
+    ]
+    return "\0".join([interface.header(), *map(_read, paths)])
 
 
 def _read(path: Path) -> str:

@@ -1,37 +1,45 @@
 """A built program, bound to a frame."""
 
+import ctypes
 import time
 from collections.abc import Sequence
 from itertools import accumulate, count
 from math import sqrt
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from abele.backends import Timing, Turn
+from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
-from abele.backends.native.kernels.library import THREAD_SCRATCH
 from abele.backends.native.lanes import Lanes
-from abele.backends.native.loading import Library, openmp, pages, return_freed_memory
+from abele.backends.native.loading import Library, address_of, openmp, pages, return_freed_memory
 from abele.backends.native.overlap import Planner
-from abele.backends.native.source import ARENA, Flag, Source, Step
+from abele.backends.native.source import Source, Step
 from abele.backends.native.tasks import Check, Fallback
 from abele.base.signals import signals_deferred
 from abele.errors import Fault
+from abele.ir import interface
 from abele.ir.frame import Frame
-from abele.ir.program import Cut, Phase
+from abele.ir.interface import ARENA, Flag
+from abele.ir.program import Cut
 from abele.ir.slots import Place
-
-SLICE = 0.05
-"""The seconds after which `run_iterations` returns, as in runtime.cpp."""
 
 _BARRIER_LOAD = 0.05
 """An estimate of what each thread adds to a barrier, in the units of `Kernel.load`."""
 
-_SCRATCH, _TIMINGS = 8, 9
-"""Fields of runtime.cpp's Program that change."""
+
+class Entry(NamedTuple):
+    """How other native code runs a program: `long status = function(program, threads, stop)`.
+
+    That is `abele_run_iterations` of `abele.ir.interface`. The caller sets the frame's `finished`
+    and the addresses in its `table`, and gives any status of zero or more to `raise_fault`.
+    """
+
+    function: int
+    program: int
+    threads: int
 
 
 class _Stretch(NamedTuple):
@@ -42,8 +50,10 @@ class _Stretch(NamedTuple):
     threads: int
 
 
-class NativeExecutable:
+class NativeExecutable(Executable):
     """Runs `source`, as built into the library at `library_path`, on `frame`."""
+
+    slice = interface.SLICE
 
     def __init__(self, source: Source, library_path: Path, frame: Frame) -> None:
         self._source, self._frame = source, frame
@@ -51,7 +61,8 @@ class NativeExecutable:
         self.arena_bytes = source.arena_bytes
         self._arena = pages(source.arena_bytes)
         self._scratch = pages(0)
-        self._timings = np.zeros((len(source.steps), 2), dtype=np.int64)
+        self._timings = np.zeros(len(source.steps), dtype=interface.Timing)
+        self._profiling = False
         self._torch_calls = {
             number: TorchCall(step.task, self._arena, source.offsets, frame)
             for number, step in enumerate(source.steps)
@@ -71,19 +82,23 @@ class NativeExecutable:
         ]
         self._cuts = [x for phase in source.phases for x in phase.steps if isinstance(x, Cut)]
         self._sums = np.zeros(len(self._cuts), dtype=np.uint64)
-        self._tables = self._make_tables()
-        steps, arguments, phases, spans = (table.ctypes.data for table in self._tables)
-        fields = [steps, arguments, frame.table.ctypes.data, phases, spans, len(source.phases)]
-        fields += [
-            frame.finished.ctypes.data,
-            self._arena.data_ptr(),
-            0,
-            0,
-            self._sums.ctypes.data,
-            *(openmp() or (0, 0, 0)),
-        ]
-        self._program = np.array(fields, dtype=np.uint64)
-        self._address = self._program.ctypes.data
+        self._arguments = np.array(
+            [argument for step in source.steps for argument in step.arguments], interface.Argument
+        )
+        steps, phases, spans = self._tables = self._make_tables()
+        self._program = interface.Program(
+            steps=ctypes.addressof(steps),
+            arguments=self._arguments.ctypes.data,
+            slots=frame.table.ctypes.data,
+            phases=ctypes.addressof(phases),
+            spans=ctypes.addressof(spans),
+            phase_count=len(phases),
+            finished=frame.finished.ctypes.data,
+            arena=self._arena.data_ptr(),
+            sums=self._sums.ctypes.data,
+            **openmp(),
+        )
+        self._address = ctypes.addressof(self._program)
         self._most_threads = 0
         self.lanes: Lanes | None = None
         """How micro-batches overlapped when last they ran, if they did."""
@@ -100,36 +115,45 @@ class NativeExecutable:
             else:
                 self._run_torch(part, place)
 
-    def run_iterations(self, stop: int) -> None:
-        """Run iterations of a program without cuts, from `frame.finished` towards `stop`.
-
-        It returns early, between two iterations, after about 50 ms.
-        """
-        if self._version != self._frame.version:
-            self._run_prologues()
-        if self._torch_calls:
-            self._iterate_in_python(stop)
-        elif self._overlappable is not None and (lanes := self._arranged(stop)):
-            self._run_lanes(lanes, stop, len(self._source.phases))
-        else:
-            self._check(
-                self._library.run_iterations(self._address, self._threads(self._useful), stop)
-            )
-
-    def run_through_cuts(self, stop: int) -> bool:
-        """The same for a program with cuts, if native code can make them all. Say whether so."""
+    def run_iterations(self, stop: int) -> bool:
+        """Run iterations towards `stop` for about a `slice`, unless a step or cut needs Python."""
+        if self.calls_python:
+            return False
+        if not self._cuts:
+            self._iterate(stop)
+            return True
         sums = [found for cut in self._cuts if (found := cut.natively(self._frame))]
-        if self._torch_calls or len(sums) < len(self._cuts):
+        if len(sums) < len(self._cuts):
             return False
         self._sums[:] = [each.address for each in sums]
         with signals_deferred():  # Python runs in the middle of an update when a peer is late.
-            self.run_iterations(stop)
+            self._iterate(stop)
             for each in sums:
                 each.raise_any_error()
         return True
 
-    def overlap_first_phase(self) -> bool:
+    def entry(self) -> Entry | None:
+        """Get ready for calls from other native code, unless the program has cuts or needs Python.
+
+        The entry holds while this object lives and `frame.version` stays as it is. Its threads suit
+        `torch.get_num_threads()` as it is now, and its micro-batches do not overlap.
+        """
+        if self.calls_python or self._cuts:
+            return None
+        if self._version != self._frame.version:
+            self._run_prologues()
+        function = address_of(self._library.run_iterations)
+        return Entry(function, self._address, self._threads(self._useful))
+
+    def raise_fault(self, status: int) -> None:
+        """Raise the `Fault` that a status from native code stands for, if any."""
+        if status >= 0 and isinstance(task := self._source.steps[status].task, Check):
+            raise Fault(task.message)
+
+    def run_first_phase(self) -> bool:
         """Run the next iteration's first phase, if its micro-batches overlap. Say whether so."""
+        if self._overlappable is None:
+            return False
         lanes = self._arranged(1)
         if lanes is not None:
             if self._version != self._frame.version:
@@ -145,7 +169,8 @@ class NativeExecutable:
         """Start timing each kernel from zero, or stop. While it is on, threads meet after each."""
         if enabled:
             self._timings[:] = 0
-        self._program[_TIMINGS] = self._timings.ctypes.data if enabled else 0
+        self._program.timings = self._timings.ctypes.data if enabled else None
+        self._profiling = enabled
 
     def profile(self) -> list[Timing]:
         """Each kernel that ran while profiling was on, in the program's order."""
@@ -156,6 +181,16 @@ class NativeExecutable:
             )
             if calls
         ]
+
+    def _iterate(self, stop: int) -> None:
+        if self._version != self._frame.version:
+            self._run_prologues()
+        if self._overlappable is not None and (lanes := self._arranged(stop)):
+            self._run_lanes(lanes, stop, len(self._source.phases))
+        else:
+            self.raise_fault(
+                self._library.run_iterations(self._address, self._threads(self._useful), stop)
+            )
 
     def _overlappable_segment(self) -> int | None:
         """The first phase's segment, if that is all of it, needs no Python, and has parts."""
@@ -173,7 +208,7 @@ class NativeExecutable:
             planner = Planner(source.program, index, source.steps[begin : span.end])
             arrangement = planner.choose(threads, iterations)
             common = source.lasting_bytes if begin == span.main else 0
-            memory = self._tables[1], self._arena.data_ptr(), common
+            memory = self._arguments, self._arena.data_ptr(), common
             self.lanes = (
                 Lanes(arrangement, threads, source, begin, *memory) if arrangement else None
             )
@@ -184,7 +219,7 @@ class NativeExecutable:
     def _run_lanes(self, lanes: Lanes, stop: int, phases: int) -> None:
         self._threads(lanes.threads)
         first = self._frame.finished.item()
-        self._check(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
+        self.raise_fault(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
 
     def _varies(self, begin: int, end: int) -> bool:
         slots = {slot for step in self._source.steps[begin:end] for slot, _ in step.arguments}
@@ -203,29 +238,43 @@ class NativeExecutable:
             begin = number + 1
         return parts[:-1]
 
-    def _make_tables(self) -> list[np.ndarray]:
-        """Rows of the structures Step, Argument, Phase and Span of runtime.cpp."""
+    def _make_tables(self) -> list[Any]:
+        """The arrays of steps, phases and spans that `interface.Program` points to."""
         source = self._source
         starts = accumulate((len(step.arguments) for step in source.steps), initial=0)
         steps = [
-            (s.function, s.flags, n, len(s.arguments))
+            interface.Step(
+                function=s.function,
+                flags=s.flags,
+                first_argument=n,
+                argument_count=len(s.arguments),
+            )
             for s, n in zip(source.steps, starts, strict=False)
         ]
-        arguments = [argument for step in source.steps for argument in step.arguments]
         phases, spans, cuts = [], list[tuple[int, int]](), count()
         for phase in source.phases:
-            phases.append((phase.micro_batches, phase.replicas, len(spans), len(phase.steps)))
+            phases.append(
+                interface.Phase(
+                    micro_batches=phase.micro_batches,
+                    replicas=phase.replicas,
+                    first_span=len(spans),
+                    span_count=len(phase.steps),
+                )
+            )
             spans += [
-                (self._begins[x], source.spans[x].end) if isinstance(x, int) else (-1, next(cuts))
+                (self._begins[x], source.spans[x].end)
+                if isinstance(x, int)
+                else (interface.SUM, next(cuts))
                 for x in phase.steps
             ]
-        return [np.array(rows, dtype=np.int64) for rows in (steps, arguments, phases, spans)]
+        tables = (interface.Step, steps), (interface.Phase, phases), (interface.Span, spans)
+        return [(structure * len(rows))(*rows) for structure, rows in tables]
 
     def _threads(self, useful: int) -> int:
         threads = min(useful, torch.get_num_threads()) if useful > 1 and openmp() else 1
         if threads > self._most_threads:
-            self._scratch = pages(threads * THREAD_SCRATCH * torch.float32.itemsize)
-            self._program[_SCRATCH], self._most_threads = self._scratch.data_ptr(), threads
+            self._scratch = pages(threads * interface.THREAD_SCRATCH * torch.float32.itemsize)
+            self._program.scratch, self._most_threads = self._scratch.data_ptr(), threads
         return threads
 
     def _run_prologues(self) -> None:
@@ -239,38 +288,16 @@ class NativeExecutable:
 
     def _run_stretch(self, stretch: _Stretch, place: Place) -> None:
         threads = self._threads(stretch.threads)
-        self._check(
+        self.raise_fault(
             self._library.run_steps(self._address, threads, stretch.begin, stretch.end, *place)
         )
 
     def _run_torch(self, number: int, place: Place) -> None:
         start = time.perf_counter_ns()
         self._torch_calls[number](place)
-        if self._program[_TIMINGS]:
-            self._timings[number] += (time.perf_counter_ns() - start, 1)
-
-    def _iterate_in_python(self, stop: int) -> None:
-        finished, deadline = self._frame.finished, time.monotonic() + SLICE
-        first, *rest = self._source.phases
-        for iteration in range(int(finished[0]), stop):
-            self._run_phase(first, iteration)
-            if rest:
-                with signals_deferred():
-                    for phase in rest:
-                        self._run_phase(phase, iteration)
-            finished[0] = iteration + 1
-            if time.monotonic() > deadline:
-                break
-
-    def _run_phase(self, phase: Phase, iteration: int) -> None:
-        for micro_batch in range(phase.micro_batches):
-            for index in (step for step in phase.steps if isinstance(step, int)):
-                for replica in range(phase.replicas):
-                    self.run_segment(index, Place(iteration, micro_batch, replica))
-
-    def _check(self, failed: int) -> None:
-        if failed >= 0 and isinstance(task := self._source.steps[failed].task, Check):
-            raise Fault(task.message)
+        if self._profiling:
+            self._timings["nanoseconds"][number] += time.perf_counter_ns() - start
+            self._timings["calls"][number] += 1
 
 
 def _useful_threads(steps: Sequence[Step]) -> int:

@@ -1,7 +1,9 @@
 """An arrangement of overlapping micro-batches, as the memory and tables that lanes.h walks."""
 
+import ctypes
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +11,8 @@ from abele.backends import Turn
 from abele.backends.native.loading import pages
 from abele.backends.native.memory import aligned
 from abele.backends.native.overlap import Arrangement
-from abele.backends.native.source import ARENA, Source
-
-_SYNC_BYTES = 1024
-"""The room for a lane's `Sync`, and the units whose turns are timed, as in lanes.h."""
-_TIMED_UNITS = 64
+from abele.backends.native.source import Source
+from abele.ir import interface
 
 
 class Lanes:
@@ -40,23 +39,35 @@ class Lanes:
         self.arena_bytes = self._arenas.numel()
         """The working memory of all the units in flight but one."""
         copies = np.repeat(arguments[None], count, 0)
-        own = (arguments[:, 0] == ARENA) & (arguments[:, 1] >= common)
+        own = (arguments["slot"] == interface.ARENA) & (arguments["offset"] >= common)
         for number, copy in enumerate(copies[1:]):
-            copy[own, 1] += self._arenas.data_ptr() + number * size - common - arena
-        self._times = np.zeros((_TIMED_UNITS, arrangement.stages, 2, 2), dtype=np.int64)
-        self._syncs = pages(count * _SYNC_BYTES)
-        self._tables = [np.array(list(self._lanes()), np.int64), self._gates(), copies, self._times]
-        fields = [table.ctypes.data for table in self._tables]
-        fields += [self._syncs.data_ptr(), len(arguments), begin, arrangement.bounds[-1], threads]
-        fields += [arrangement.groups, arrangement.stages, arrangement.iterations]
-        self._overlap = np.array(fields, dtype=np.uint64)
-        self.address: int = self._overlap.ctypes.data
+            copy["offset"][own] += self._arenas.data_ptr() + number * size - common - arena
+        self._times = np.zeros((interface.TIMED_UNITS, arrangement.stages, 2), dtype=interface.Span)
+        syncs = pages(count * interface.SYNC_BYTES)
+        lanes, gates = (interface.Lane * count)(*self._lanes()), self._gates()
+        overlap = interface.Overlap(
+            lanes=ctypes.addressof(lanes),
+            gates=gates.ctypes.data,
+            arguments=copies.ctypes.data,
+            times=self._times.ctypes.data,
+            syncs=syncs.data_ptr(),
+            lane_count=count,
+            argument_count=len(arguments),
+            first_step=begin,
+            step_count=len(gates),
+            threads=threads,
+            groups=arrangement.groups,
+            stages=arrangement.stages,
+            iterations=arrangement.iterations,
+        )
+        self._in_use = overlap, lanes, gates, copies, syncs
+        self.address = ctypes.addressof(overlap)
 
     def turns(self) -> list[Turn]:
         """When the first units ran, the last time that they were profiled."""
         groups, stages = self.arrangement.groups, self.arrangement.stages
         found = []
-        for unit, stage, backward in np.argwhere(self._times[..., 0]).tolist():
+        for unit, stage, backward in np.argwhere(self._times["begin"]).tolist():
             start, end = self._times[unit, stage, backward].tolist()
             lane = f"Stage {stage}" if stages > 1 else "Replicas"
             lane += f", group {unit % groups}" * (groups > 1)
@@ -67,7 +78,7 @@ class Lanes:
             found.append(Turn(lane, name, start / 1e9, (end - start) / 1e9))
         return found
 
-    def _lanes(self) -> Iterator[tuple[int, ...]]:
+    def _lanes(self) -> Iterator[Any]:
         arrangement = self.arrangement
         pieces = list(pairwise(arrangement.bounds))
         count = arrangement.groups * arrangement.stages
@@ -75,12 +86,12 @@ class Lanes:
         for lane, threads in enumerate(pairwise(firsts)):
             stage = lane % arrangement.stages
             backward = pieces[-1 - stage] if stage < arrangement.stages - 1 else (0, 0)
-            yield *threads, *pieces[stage], *backward
+            yield interface.Lane(threads=threads, forward=pieces[stage], backward=backward)
 
     def _gates(self) -> np.ndarray:
-        gates = np.zeros((self.arrangement.bounds[-1], 3), dtype=np.int64)
+        gates = np.zeros(self.arrangement.bounds[-1], dtype=interface.Gate)
         for before, distance, after, _ in self.arrangement.waits:
-            column = int(distance > 1)
-            gates[before, column] = max(gates[before, column], after)
-            gates[after - 1, 2] = True
+            needed = gates["own" if distance > 1 else "previous"]
+            needed[before] = max(needed[before], after)
+            gates["awaited"][after - 1] = True
         return gates

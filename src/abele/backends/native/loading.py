@@ -6,12 +6,14 @@ import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abele.backends.native.memory import aligned
 from abele.errors import CompilerError
+from abele.ir import interface
 
 _HUGE_PAGE = 1 << 21
 
@@ -34,9 +36,13 @@ class Library:
             raise CompilerError(f"{path} was built from another program. Compile this one again.")
         self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
         self.run_lanes = handle.abele_run_lanes
-        for function, numbers in (self.run_steps, 6), (self.run_iterations, 2), (self.run_lanes, 4):
-            function.argtypes = [ctypes.c_void_p, *[ctypes.c_long] * numbers]
-            function.restype = ctypes.c_long
+        for name, parameters in interface.FUNCTIONS.items():
+            function = getattr(handle, name)
+            function.argtypes, function.restype = list(parameters.values()), interface.Long
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _unload(handle: int) -> None:
@@ -44,16 +50,17 @@ def _unload(handle: int) -> None:
 
 
 @cache
-def openmp() -> tuple[int, ...]:
-    """The addresses of the OpenMP functions that runtime.cpp calls, or none if PyTorch has none."""
+def openmp() -> dict[str, int]:
+    """PyTorch's OpenMP functions, if it has any, as fields of `interface.Program`."""
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
         with suppress(OSError, AttributeError):
             handle = ctypes.CDLL(str(path))
-            functions = handle.GOMP_parallel, handle.omp_get_thread_num, handle.omp_get_num_threads
-            return tuple(
-                ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions
-            )
-    return ()
+            return {
+                "parallel": address_of(handle.GOMP_parallel),
+                "thread_number": address_of(handle.omp_get_thread_num),
+                "thread_count": address_of(handle.omp_get_num_threads),
+            }
+    return {}
 
 
 def return_freed_memory() -> None:

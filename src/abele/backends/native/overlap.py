@@ -15,7 +15,8 @@ from itertools import accumulate, pairwise
 from math import ceil, log2, prod
 from typing import NamedTuple
 
-from abele.backends.native.source import Flag, Step
+from abele.backends.native.source import Step
+from abele.ir.interface import Flag
 from abele.ir.program import Program
 from abele.ir.slots import Role
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import IntFlag
 from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
@@ -18,24 +17,14 @@ from abele.backends.native.memory import Use, aligned, allocate, barriers
 from abele.backends.native.schedule import schedule
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 from abele.base import settings
+from abele.ir.interface import ARENA, Flag
 from abele.ir.program import Phase, Program
 from abele.ir.slots import Role
-
-ARENA = -1
-"""In place of a slot's number."""
 
 _OPENING = '#include "elements.h"\n#include "kernels.h"\n#include "runtime.h"\n\nnamespace abele {'
 _SIGNATURE = "(const Team& team, char* const* a)"
 _LEAST_FILE = 10_000
 """The characters of code that repay starting another compiler."""
-
-
-class Flag(IntFlag):
-    """How a step is run. runtime.cpp has the same values."""
-
-    BARRIER = 1
-    SHARED = 2
-    CHECK = 4
 
 
 class Step(NamedTuple):

@@ -1,5 +1,6 @@
 """Slots, places, faults, prologues and operators left to PyTorch."""
 
+import ctypes
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from abele.errors import AbeleError, CompilerError, Fault
 from abele.ir.graph import declare_effect
 from abele.ir.program import Phase, Program, Segment
 from abele.ir.slots import Place, Role
+from abele.runtime.loop import run_in_python
 
 HERE = Place(0, 0, 0)
 MESSAGE = 'Bad "label" */ \\ é'
@@ -58,9 +60,14 @@ def loaded_with(x, **options):
     return load(program, dict(enumerate(stacks)))
 
 
+def advance(executable, frame, stop):
+    if not executable.run_iterations(stop):
+        run_in_python(executable._source.program, frame, executable, stop)
+
+
 def finish(executable, frame, stop):
     while frame.finished[0] < stop:
-        executable.run_iterations(stop)
+        advance(executable, frame, stop)
 
 
 def totals(x):
@@ -96,8 +103,26 @@ class TestIterations:
         program = accumulating(1, 1, through)
         slots = tuple(replace(slot, steps=(0, 0, 0)) for slot in program.slots)
         executable, frame, _ = load(replace(program, slots=slots), {2: torch.ones(3)})
-        executable.run_iterations(1 << 60)
+        advance(executable, frame, 1 << 60)
         assert 0 < frame.finished[0] < 1 << 60
+
+
+def test_other_native_code_can_run_the_program_through_its_entry():
+    x = torch.rand(3, 1, 1, 3)
+    x[2, 0, 0, 1] = -1
+    executable, frame, _ = loaded_with(x)
+    address, program, threads = executable.entry()
+    function = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p, *[ctypes.c_long] * 2)(address)
+    while frame.finished[0] < 2:
+        executable.raise_fault(function(program, threads, 2))
+    with pytest.raises(Fault, match="Bad"):
+        executable.raise_fault(function(program, threads, 3))
+    assert frame.finished[0] == 2
+    torch.testing.assert_close(frame.stacks[0], totals(x)[1, 0])
+
+
+def test_a_program_that_needs_python_has_no_entry():
+    assert loaded_with(torch.ones(1, 1, 1, 3), through=watch).executable.entry() is None
 
 
 def test_the_code_is_the_same_for_every_layout():

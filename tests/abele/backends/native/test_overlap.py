@@ -17,7 +17,8 @@ from torch import nn
 import popart
 import poptorch
 from abele.backends.native import overlap
-from abele.backends.native.source import Flag, Step
+from abele.backends.native.source import Step
+from abele.ir.interface import Flag
 from abele.ir.program import Phase, Program, Segment
 from abele.ir.slots import Role, Slot
 

@@ -1,16 +1,7 @@
 // Runs the micro-batches of a program's first phase at the same time, on shares of the team.
-// overlap.py explains the scheme and its words, and lanes.py fills these structures.
+// overlap.py explains the scheme and its words, and lanes.py fills in the Overlap.
 // This is a part of runtime.cpp, which includes it once it has defined what is used here.
 
-constexpr long kSyncBytes = 1024, kTimedUnits = 64;
-
-struct Lane {
-  Span threads, forward, backward;
-};
-// The steps that the unit before, and the same replica's unit before, must have done first.
-struct Gate {
-  long previous, own, awaited;  // `awaited`: whether a later unit waits for this step.
-};
 // There are as many arenas as lanes, so one of these serves the lane and the arena of its number.
 struct alignas(kSyncBytes) Sync {
   Barrier barrier;
@@ -18,16 +9,7 @@ struct alignas(kSyncBytes) Sync {
 };
 static_assert(sizeof(Sync) == kSyncBytes);
 
-struct Overlap {
-  const Lane* lanes;
-  const Gate* gates;
-  const Argument* arguments;  // A copy of the program's for each arena.
-  Span* times;                // By unit, stage and pass.
-  Sync* syncs;
-  long argument_count, first_step, step_count, threads, groups, stages, iterations;
-
-  long lane_count() const { return groups * stages; }
-};
+Sync& sync_of(const Overlap& overlap, long number) { return ((Sync*)overlap.syncs)[number]; }
 
 // One thread's way through the units of some iterations.
 class Runner {
@@ -41,7 +23,7 @@ class Runner {
     const Span threads = overlap.lanes[lane_].threads;
     team_.rank = all.rank - threads.begin;
     team_.size = threads.end - threads.begin;
-    team_.shared = &overlap.syncs[lane_].barrier;
+    team_.shared = &sync_of(overlap, lane_).barrier;
   }
 
   // One forward, one backward, with as many units between them as there are later stages.
@@ -58,8 +40,8 @@ class Runner {
   void take_turn(long unit, Span piece, long pass) {
     if (piece.begin == piece.end) return;
     if (piece.begin) await(unit, piece.begin);
-    else await(unit - overlap_.lane_count(), overlap_.step_count);
-    program_.arguments = overlap_.arguments + unit % overlap_.lane_count() * overlap_.argument_count;
+    else await(unit - overlap_.lane_count, overlap_.step_count);
+    program_.arguments = overlap_.arguments + unit % overlap_.lane_count * overlap_.argument_count;
     const long batch = unit / phase_.replicas;
     const Place place{iteration_ + batch / phase_.micro_batches, batch % phase_.micro_batches,
                       unit % phase_.replicas};
@@ -78,7 +60,7 @@ class Runner {
     announce(unit, piece.end);
   }
 
-  long* progress(long unit) const { return &overlap_.syncs[unit % overlap_.lane_count()].progress; }
+  long* progress(long unit) const { return &sync_of(overlap_, unit % overlap_.lane_count).progress; }
   long mark(long unit, long steps) const { return (earlier_ + unit) * overlap_.step_count + steps; }
 
   void announce(long unit, long steps) const {

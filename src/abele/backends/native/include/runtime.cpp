@@ -1,60 +1,18 @@
 // Walks the tables of steps, with a team of threads that all run the same code.
-// executable.py fills these structures, and source.py has the same flags.
+// interface.h is written at each build from abele/ir/interface.py, and executable.py fills it in.
 #include "runtime.h"
 
+#include "interface.h"
 #include "vec.h"
 
-namespace abele {
+namespace abele::runtime {
 namespace {
 
-constexpr long kBarrier = 1, kShared = 2, kCheck = 4;
-constexpr long kNoFault = -1, kJobFailed = -2;
-constexpr long kSlice = 50'000'000;  // Nanoseconds after which Python gets to see signals.
+static_assert(kScratchFloats >= kThreadScratch);
 
-struct Step {
-  long function, flags, first_argument, argument_count;
-};
-struct Argument {
-  long slot, offset;  // A negative slot is the arena.
-};
-struct Slot {
-  char* address;
-  long by_iteration, by_micro_batch, by_replica;
-};
 struct Place {
   long iteration, micro_batch, replica;
 };
-struct Span {
-  long begin, end;  // In a phase, a negative `begin` stands for the sum whose number is `end`.
-};
-struct Phase {
-  long micro_batches, replicas, first_span, span_count;
-};
-struct Timing {
-  long nanoseconds, calls;
-};
-
-struct Sum;
-
-struct Program {
-  const Step* steps;
-  const Argument* arguments;
-  const Slot* slots;
-  const Phase* phases;
-  const Span* spans;
-  long phase_count;
-  long* finished;
-  char* arena;
-  float* scratch;
-  Timing* timings;  // Null unless profiling.
-  Sum* const* sums;
-  // PyTorch's OpenMP runtime, so that its threads are the only ones.
-  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
-  int (*thread_number)();
-  int (*thread_count)();
-};
-
-struct Overlap;
 
 // One call from Python: some steps at one place, or whole iterations.
 struct Job {
@@ -85,7 +43,7 @@ struct WithoutDenormals {
 };
 
 char* address(const Program& program, Argument argument, const Place& place) {
-  if (argument.slot < 0) return program.arena + argument.offset;
+  if (argument.slot == kArena) return program.arena + argument.offset;
   const Slot& slot = program.slots[argument.slot];
   return slot.address + place.iteration * slot.by_iteration +
          place.micro_batch * slot.by_micro_batch + place.replica * slot.by_replica;
@@ -127,7 +85,7 @@ long run_phases(const Program& program, const Team& team, Span phases, long iter
     for (long micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
       for (long i = 0; i < phase->span_count; ++i) {
         const Span span = program.spans[phase->first_span + i];
-        if (span.begin < 0) {
+        if (span.begin == kSum) {
           if (!add_up(*program.sums[span.end], team)) return kJobFailed;
           continue;
         }
@@ -158,7 +116,7 @@ long run_overlapped(Job& job, const Team& team, long& next) {
 }
 
 long run_iterations(Job& job, const Team& team) {
-  const long deadline = now() + kSlice;
+  const long deadline = now() + kSliceNanoseconds;
   // OpenMP may give fewer threads than the lanes were made for.
   const bool overlaps = job.overlap && job.overlap->threads == team.size;
   for (long next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
@@ -175,7 +133,7 @@ long run_iterations(Job& job, const Team& team) {
 
 void work(Job& job, int rank, int size) {
   [[maybe_unused]] const WithoutDenormals mode;
-  const Team team{rank, size, &job.barrier, job.program.scratch + rank * kThreadScratch};
+  const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats};
   const bool iterates = job.span.begin == job.span.end;
   const long fault =
       iterates ? run_iterations(job, team) : run_span(job.program, team, job.span, job.place);
@@ -194,32 +152,25 @@ long launch(Job job, long threads) {
 
 }  // namespace
 
-#pragma GCC visibility push(default)
 extern "C" {
 
-const char* abele_digest() { return kDigest; }
+__attribute__((visibility("default"))) const char* abele_digest() { return kDigest; }
 
-// Each returns the number of the check that failed, kJobFailed or kNoFault.
-long abele_run_steps(const void* program, long threads, long begin, long end, long iteration,
+long abele_run_steps(const Program* program, long threads, long begin, long end, long iteration,
                      long micro_batch, long replica) {
-  const Place place{iteration, micro_batch, replica};
-  return launch({*(const Program*)program, {begin, end}, place, 0}, threads);
+  return launch({*program, {begin, end}, {iteration, micro_batch, replica}, 0}, threads);
 }
 
-long abele_run_iterations(const void* program, long threads, long stop) {
-  const Program& self = *(const Program*)program;
-  return launch({self, {0, 0}, {*self.finished, 0, 0}, stop}, threads);
+long abele_run_iterations(const Program* program, long threads, long stop) {
+  return launch({*program, {0, 0}, {*program->finished, 0, 0}, stop}, threads);
 }
 
-// The same with the first phase in lanes, and only the first `phases` of each iteration.
-long abele_run_lanes(const void* program, const void* lanes, long first, long stop, long phases) {
-  const Overlap& overlap = *(const Overlap*)lanes;
-  for (long i = 0; i < overlap.lane_count(); ++i) overlap.syncs[i].progress = 0;
-  return launch({*(const Program*)program, {0, 0}, {first, 0, 0}, stop, &overlap, phases},
-                overlap.threads);
+long abele_run_lanes(const Program* program, const Overlap* overlap, long first, long stop,
+                     long phases) {
+  for (long i = 0; i < overlap->lane_count; ++i) sync_of(*overlap, i).progress = 0;
+  return launch({*program, {0, 0}, {first, 0, 0}, stop, overlap, phases}, overlap->threads);
 }
 
 }
-#pragma GCC visibility pop
 
-}  // namespace abele
+}  // namespace abele::runtime

@@ -2,16 +2,6 @@
 // distributed/links.py does the same in Python, and each process may be using either.
 #pragma once
 
-struct Sum {
-  long* counters;  // For each process, a line with its count of meetings and then two tags.
-  long line, rank, size;
-  float* rows;  // One for each process's term, then one for the total.
-  long length, begin, end;  // Of a row, and this process's share of it.
-  long tag;
-  long (*settle)(long tag);  // Python finishes a meeting, and says whether the job has failed.
-  long failed;
-};
-
 // Returns whether the job has failed. A peer that is late, or has another tag, is Python's to judge.
 long meet(const Sum& sum, long tag) {
   constexpr long kPatience = 2'000'000;
@@ -42,10 +32,10 @@ bool meet_as_team(Sum& sum, const Team& team, long tag) {
 bool add_up(Sum& sum, const Team& team) {
   if (!meet_as_team(sum, team, sum.tag)) return false;
   const long length = sum.length, size = sum.size;
-  const Range part = team.share(sum.end - sum.begin, W);
+  const Range part = team.share(sum.share.end - sum.share.begin, W);
   for (long i = part.begin; i < part.end; i += W) {
     const int n = part.end - i < W ? part.end - i : W;
-    float* column = sum.rows + sum.begin + i;
+    float* column = sum.rows + sum.share.begin + i;
     vf total = load(column, n);
     for (long peer = 1; peer < size; ++peer) total += load(column + peer * length, n);
     store(column + size * length, total, n);

@@ -9,8 +9,6 @@ DIRECTORY = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC")
 """How to compile the sources, beside the choice of processor."""
 
-THREAD_SCRATCH = 1 << 19
-"""The floats that `Team::scratch` points to."""
 
 MAX_TAPS = 1024
 """The most positions that a convolution's kernel may have."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from abele.backends.native.kernels import library
+from abele.ir import interface
 
 TARGETS = {"native": ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]}
 if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512":
@@ -48,7 +49,7 @@ class Kernels:
         self.library = ctypes.CDLL(folder / "kernels.so")
 
     def __call__(self, name, sizes, tensors, threads):
-        scratch = torch.full((threads, library.THREAD_SCRATCH), torch.nan)
+        scratch = torch.full((threads, interface.THREAD_SCRATCH), torch.nan)
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         call = Call(
             (ctypes.c_long * len(sizes))(*sizes),

@@ -1,0 +1,159 @@
+"""The structures, constants and functions that Python and native code share.
+
+This is their only description: `header` writes the C++ that `backends/native/include/runtime.cpp`
+is compiled with. Every field is a `long` or an address, and Python gives both as integers.
+"""
+
+import ctypes
+from collections.abc import Mapping
+from enum import IntFlag
+from typing import Any
+
+Long = ctypes.c_long
+
+ARENA = -1
+"""In place of a slot's number."""
+SUM = -1
+"""In place of a span's `begin`, in a phase. Its `end` is then the number of a `Sum`."""
+NO_FAULT, JOB_FAILED = -1, -2
+"""What a function returns, unless it is the number of the step whose check failed."""
+SLICE = 0.05
+"""The seconds after which a run of iterations returns, so that Python gets to see signals."""
+THREAD_SCRATCH = 1 << 19
+"""The floats of a program's `scratch` that each thread has."""
+SYNC_BYTES = 1024
+"""The room that each lane has for its barrier and its progress."""
+TIMED_UNITS = 64
+"""How many of the units that overlap have their turns timed."""
+
+
+class Flag(IntFlag):
+    """How a step is run."""
+
+    BARRIER = 1
+    SHARED = 2
+    CHECK = 4
+
+
+_structures: list[Any] = []
+
+
+def _structure(name: str, **fields: Any) -> Any:
+    # With `__slots__`, a field that does not exist cannot be set.
+    members = {"_fields_": list(fields.items()), "__slots__": ()}
+    _structures.append(type(name, (ctypes.Structure,), members))
+    return _structures[-1]
+
+
+def _to(target: str) -> type:
+    """The address of a C++ `target`."""
+    return type(f"Pointer<{target}>", (ctypes.c_void_p,), {})
+
+
+Step = _structure("Step", function=Long, flags=Long, first_argument=Long, argument_count=Long)
+Argument = _structure("Argument", slot=Long, offset=Long)
+Slot = _structure(
+    "Slot", address=_to("char"), by_iteration=Long, by_micro_batch=Long, by_replica=Long
+)
+Span = _structure("Span", begin=Long, end=Long)
+Phase = _structure("Phase", micro_batches=Long, replicas=Long, first_span=Long, span_count=Long)
+Timing = _structure("Timing", nanoseconds=Long, calls=Long)
+
+Settle = ctypes.CFUNCTYPE(Long, Long)
+"""Given a tag, Python finishes a meeting of processes, and says whether the job has failed."""
+Sum = _structure(
+    "Sum",
+    counters=_to("long"),  # For each process, a line with its count of meetings and then two tags.
+    line=Long,
+    rank=Long,
+    size=Long,
+    rows=_to("float"),  # One for each process's term, then one for the total.
+    length=Long,  # Of a row.
+    share=Span,  # The part of a row that this process adds up.
+    tag=Long,
+    settle=_to("long(long)"),  # A `Settle`.
+    failed=Long,
+)
+
+Program = _structure(
+    "Program",
+    steps=_to("const Step"),
+    arguments=_to("const Argument"),
+    slots=_to("const Slot"),
+    phases=_to("const Phase"),
+    spans=_to("const Span"),
+    phase_count=Long,
+    finished=_to("long"),
+    arena=_to("char"),
+    scratch=_to("float"),
+    timings=_to("Timing"),  # Null unless profiling.
+    sums=_to("Sum* const"),
+    # PyTorch's OpenMP runtime, so that its threads are the only ones.
+    parallel=_to("void(void (*)(void*), void*, unsigned threads, unsigned flags)"),
+    thread_number=_to("int()"),
+    thread_count=_to("int()"),
+)
+
+Lane = _structure("Lane", threads=Span, forward=Span, backward=Span)
+Gate = _structure(
+    "Gate",
+    previous=Long,  # The steps that the unit before must have done first.
+    own=Long,  # The same for the same replica's unit before.
+    awaited=Long,  # Whether a later unit waits for this step.
+)
+Overlap = _structure(
+    "Overlap",
+    lanes=_to("const Lane"),
+    gates=_to("const Gate"),
+    arguments=_to("const Argument"),  # A copy of the program's for each arena.
+    times=_to("Span"),  # By unit, stage and pass.
+    syncs=_to("void"),  # SYNC_BYTES for each lane.
+    lane_count=Long,
+    argument_count=Long,
+    first_step=Long,
+    step_count=Long,
+    threads=Long,
+    groups=Long,
+    stages=Long,
+    iterations=Long,
+)
+
+_PROGRAM = _to("const Program")
+FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
+    # Some steps at one place.
+    "abele_run_steps": {"program": _PROGRAM}
+    | dict.fromkeys(("threads", "begin", "end", "iteration", "micro_batch", "replica"), Long),
+    # Whole iterations, from `*program->finished` towards `stop`, for up to a SLICE.
+    "abele_run_iterations": {"program": _PROGRAM, "threads": Long, "stop": Long},
+    # The same with the first phase in lanes, and only the first `phases` of each iteration.
+    "abele_run_lanes": {"program": _PROGRAM, "overlap": _to("const Overlap")}
+    | dict.fromkeys(("first", "stop", "phases"), Long),
+}
+"""The parameters of each function of a built program. All return a `Long`."""
+
+
+def header() -> str:
+    """All of the above in C++."""
+    constants = {
+        "Arena": ARENA,
+        "Sum": SUM,
+        "NoFault": NO_FAULT,
+        "JobFailed": JOB_FAILED,
+        "SliceNanoseconds": round(SLICE * 1e9),
+        "ScratchFloats": THREAD_SCRATCH,
+        "SyncBytes": SYNC_BYTES,
+        "TimedUnits": TIMED_UNITS,
+    } | {name.title(): flag.value for name, flag in Flag.__members__.items()}
+    lines = ["#pragma once", "namespace abele::runtime {", "template <class T> using Pointer = T*;"]
+    lines += [f"constexpr long k{name} = {number};" for name, number in constants.items()]
+    for structure in _structures:
+        name, fields = structure.__name__, _declared(dict(structure._fields_))
+        lines.append(f"struct {name} {{ {'; '.join(fields)}; }};")
+        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(structure)});")
+    exported = 'extern "C" __attribute__((visibility("default"))) long'
+    lines += [f"{exported} {name}({', '.join(_declared(of))});" for name, of in FUNCTIONS.items()]
+    return "\n".join([*lines, "}\n"])
+
+
+def _declared(types: Mapping[str, Any]) -> list[str]:
+    return [f"{'long' if kind is Long else kind.__name__} {name}" for name, kind in types.items()]
