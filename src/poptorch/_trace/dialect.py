@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from abele import ops
 from abele.base import torch_private
-from abele.capture import Traced, checkpoint, constant_value, current
+from abele.capture import Traced, current
+from abele.functional.substitutes import call_substituted, torch_patched
 from abele.ir.graph import map_tensors, tensors_of
 from poptorch._errors import Error
 from poptorch._structures import rebuild
@@ -98,13 +99,13 @@ class Dialect(TorchFunctionMode):
             self._pair(real, twin)
 
     @contextmanager
-    def speaking(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
+        """Make torch behave in this thread as PopTorch's models expect."""
         with (
             _in_force(self),
             torch_private.announced_as_compiling(),
             torch_private.unvalidated_distributions(),
-            torch_private.checkpoints_marked(checkpoint),
-            torch_private.causal_masks_detected(lambda mask: constant_value(mask) is not None),
+            torch_patched(),
             self,
         ):
             yield
@@ -148,18 +149,12 @@ class Dialect(TorchFunctionMode):
         if func is not Tensor.view:  # It would reinterpret the bits as another dtype.
             args = tuple(_translated(item, func is Tensor.to) for item in args)
             kwargs = {key: _translated(item, key == "device") for key, item in kwargs.items()}
-        result = call_mixed(func, partial(self._call, func), args, kwargs)
+        result = call_mixed(func, partial(call_substituted, self._substitutes, func), args, kwargs)
         if func in LOSS_FUNCTIONS:
             return self.losses.mark(result)
         if any(x.dtype in _HELD for x in tensors_of(result)):
             return rebuild(result, map(held, tensors_of(result)))
         return result
-
-    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for table in self._substitutes:
-            if func in table and (result := table[func](*args, **kwargs)) is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
 
 
 class _OnHost(TorchFunctionMode):

@@ -88,7 +88,7 @@ class Tracer:
             trapping(variables)
             if self._options.Precision.floating_point_exceptions
             else nullcontext(),
-            dialect.speaking(),
+            dialect.applied(),
         ):
             result = self._module(*args, **kwargs)
         result = opened(result)
