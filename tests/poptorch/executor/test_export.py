@@ -124,7 +124,9 @@ def test_a_seeded_run_changes_backend_at_the_same_update(path, monkeypatch):
         batch(),
     )
     executor(x)
-    monkeypatch.setattr(auto, "WORTH_WAITING", 2.5 * executor._executable.session.chooser.replay_seconds)
+    monkeypatch.setattr(
+        auto, "WORTH_WAITING", 2.5 * executor._executable.session.chooser.replay_seconds
+    )
     executor.save(path)
     for each in (executor, poptorch.load(path)):
         assert [(each(x), backend_of(each))[1] for _ in range(3)] == ["replay", "replay", "native"]
