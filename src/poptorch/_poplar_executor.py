@@ -223,18 +223,18 @@ class PoplarExecutor:
     def copyWeightsToHost(self) -> None:
         """Copy the executor's weights and buffers into the module, if it is attached."""
         with self._lock:
-            mirror = self._compiled().mirror
+            host_weights = self._compiled().host_weights
             if self._attachment.attached:
-                mirror.pull()
+                host_weights.pull()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Do that if training has changed them since the last copy, and say whether it had."""
-        return self._executable is not None and self._executable.mirror.refresh()
+        return self._executable is not None and self._executable.host_weights.refresh()
 
     def copyWeightsToDevice(self) -> None:
         """Replace the executor's weights and buffers by the module's."""
         with self._lock:
-            self._compiled().mirror.push()
+            self._compiled().host_weights.push()
             self._note_push()
 
     def copyNamedBuffersToDevice(self) -> None:
@@ -401,9 +401,9 @@ class PoplarExecutor:
         executable.start()
         if own is not None:
             executor = weakref.ref(self)
-            own.mirror = executable.mirror
-            own.mirror.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
-            own.mirror.on_copy = own.count_copy
+            own.host_weights = executable.host_weights
+            own.host_weights.on_read = lambda: getattr(executor(), "copyWeightsToHost", None)
+            own.host_weights.on_copy = own.count_copy
 
     def _resume(self, export: Export, saved: Snapshot) -> None:
         self._export, self._groupings = export, saved.groupings
@@ -466,4 +466,4 @@ def _let_go(executable: Executable, attachment: Attachment, wrapping: Wrapping |
     finally:
         attachment.release()
     if wrapping is not None:
-        wrapping.mirror = None
+        wrapping.host_weights = None

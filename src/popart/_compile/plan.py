@@ -88,7 +88,7 @@ class Plan:
         for id, held in self.weights.held.items():
             if held.slot and id not in types:
                 types[id] = TensorType.of(self.engine.read(held.slot)[0])
-        for each in self.main.traffic.anchors:
+        for each in self.main.transfers.anchors:
             types[each.id] = TensorType(
                 torch_dtype(np_dtype_to_tensor_dtype(each.dtype)), each.shape
             )

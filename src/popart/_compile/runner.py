@@ -11,7 +11,7 @@ from abele.runtime.session import Session
 from abele.step import names
 from popart._compile.network import Network
 from popart._config.dataflow import AnchorReturnType
-from popart._io.streams import Array, Stream, Traffic
+from popart._io.streams import Array, Stream, Transfers
 from popart.enums import AnchorReturnTypeId
 from popart.tensorinfo import numpy_type
 
@@ -45,7 +45,7 @@ class Runner:
         weights = frozenset(interpreter.initializers)
         offered = weights.union(interpreter.inputs)
         streams = [self._anchor(id, art) for id, art in anchors.items()]
-        self.traffic = Traffic(layout.iterations, inputs, streams, offered, weights, prefetch)
+        self.transfers = Transfers(layout.iterations, inputs, streams, offered, weights, prefetch)
 
     def compute(
         self, inputs: Sequence[Tensor], batches: int, into: Mapping[int, Tensor]
@@ -53,7 +53,7 @@ class Runner:
         """See `streams.Compute`."""
         outputs = self.engine.run(inputs, batches, into)
         results = {}
-        for stream in self.traffic.anchors:
+        for stream in self.transfers.anchors:
             if stream.output is None:
                 results[stream.id] = self._scalar(stream.id, batches)
             elif stream.output not in into:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from popart._io.streams import Array, Compute, Stream, Traffic, is_shareable
+from popart._io.streams import Array, Compute, Stream, Transfers, is_shareable
 from popart.enums import AnchorReturnTypeId
 from popart.errors import popart_exception, popart_runtime_error
 from popart.log import getLogger
@@ -19,15 +19,15 @@ _log = getLogger("session")
 class IStepIO:
     """The base of `PyStepIO` and `PyStepIOCallback`."""
 
-    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+    def drive(self, transfers: Transfers, compute: Compute, first_run: bool) -> None:
         """Carry out one run."""
         raise NotImplementedError
 
 
 class _Connection(NamedTuple):
-    """A `PyStepIO`'s arrays, checked against one `traffic`, and flat."""
+    """A `PyStepIO`'s arrays, checked against one `transfers`, and flat."""
 
-    traffic: Traffic
+    transfers: Transfers
     inputs: list[Tensor | tuple[Stream, Array]]
     """A tensor on the array's memory, if every run uses all of it as it is."""
     into: dict[int, Tensor]
@@ -54,14 +54,14 @@ class PyStepIO(IStepIO):
         """Whether a session's first run insists on arrays of exactly its size."""
         self._checks_sizes, self._connection = enable, None
 
-    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+    def drive(self, transfers: Transfers, compute: Compute, first_run: bool) -> None:
         connection = self._connection
-        if connection is None or connection.traffic is not traffic:
-            connection = self._connection = self._connect(traffic, first_run)
+        if connection is None or connection.transfers is not transfers:
+            connection = self._connection = self._connect(transfers, first_run)
         inputs = [
             self._next(*each) if isinstance(each, tuple) else each for each in connection.inputs
         ]
-        results = compute(inputs, traffic.batches, connection.into)
+        results = compute(inputs, transfers.batches, connection.into)
         for stream, flat in connection.copied:
             values = stream.returned(results[stream.id])
             flat[self._advance("output", stream, flat)] = values.reshape(-1)
@@ -70,26 +70,26 @@ class PyStepIO(IStepIO):
         # In a copy, the connection would no longer share the memory of the arrays.
         return self.__dict__ | {"_connection": None}
 
-    def _connect(self, traffic: Traffic, first_run: bool) -> _Connection:
-        for id in self._inputs.keys() - traffic.model_inputs:
+    def _connect(self, transfers: Transfers, first_run: bool) -> _Connection:
+        for id in self._inputs.keys() - transfers.model_inputs:
             raise popart_runtime_error(
                 f"The tensor '{id}'  has been provided as one of the inputs to the stepIO, "
                 "but it is not an input of the model."
             )
-        if first_run and (unused := sorted(traffic.initializers.intersection(self._inputs))):
+        if first_run and (unused := sorted(transfers.initializers.intersection(self._inputs))):
             _log.warn(
                 f"The arrays for {unused} are not used, as those are initializers and not streamed "
                 "inputs. To change them, call writeWeights and weightsFromHost."
             )
         exact = first_run and self._checks_sizes
-        sources = [self._array("input", self._inputs, each, exact) for each in traffic.inputs]
-        targets = [self._array("output", self._outputs, each, exact) for each in traffic.anchors]
-        connection = _Connection(traffic, [], {}, [])
-        for stream, flat in zip(traffic.inputs, sources, strict=True):
+        sources = [self._array("input", self._inputs, each, exact) for each in transfers.inputs]
+        targets = [self._array("output", self._outputs, each, exact) for each in transfers.anchors]
+        connection = _Connection(transfers, [], {}, [])
+        for stream, flat in zip(transfers.inputs, sources, strict=True):
             is_ready = self._fits("input", stream, flat)
             connection.inputs.append(stream.tensor(flat) if is_ready else (stream, flat))
         are_apart = not _any_shared(sources, targets)
-        for stream, flat in zip(traffic.anchors, targets, strict=True):
+        for stream, flat in zip(transfers.anchors, targets, strict=True):
             is_ready = are_apart and stream.period == 1 and self._fits("output", stream, flat)
             if is_ready and stream.output is not None:
                 connection.into[stream.output] = stream.tensor(flat)
@@ -148,20 +148,22 @@ class PyStepIOCallback(IStepIO):
         self._input, self._input_complete = input_callback, input_complete_callback
         self._output, self._output_complete = output_callback, output_complete_callback
 
-    def drive(self, traffic: Traffic, compute: Compute, first_run: bool) -> None:
+    def drive(self, transfers: Transfers, compute: Compute, first_run: bool) -> None:
         totals: dict[str, Array] = {}
-        upcoming: dict[str, list[Array]] = {stream.id: [] for stream in traffic.inputs}
+        upcoming: dict[str, list[Array]] = {stream.id: [] for stream in transfers.inputs}
         with ThreadPoolExecutor(1, "popart-prefetch") as prefetcher:
-            for batch in range(traffic.batches):
-                self._fetch(traffic, upcoming, prefetch=False)
-                inputs = [each.tensor(np.concatenate(upcoming[each.id])) for each in traffic.inputs]
+            for batch in range(transfers.batches):
+                self._fetch(transfers, upcoming, prefetch=False)
+                inputs = [
+                    each.tensor(np.concatenate(upcoming[each.id])) for each in transfers.inputs
+                ]
                 upcoming = {id: [] for id in upcoming}
-                is_last = batch == traffic.batches - 1
+                is_last = batch == transfers.batches - 1
                 prefetching = None
-                if traffic.prefetch and not is_last:
-                    prefetching = prefetcher.submit(self._fetch, traffic, upcoming, prefetch=True)
+                if transfers.prefetch and not is_last:
+                    prefetching = prefetcher.submit(self._fetch, transfers, upcoming, prefetch=True)
                 results = compute(inputs, 1, {})
-                for stream in traffic.anchors:
+                for stream in transfers.anchors:
                     if (
                         due := _due(stream, results[stream.id], totals, batch, is_last)
                     ) is not None:
@@ -169,10 +171,10 @@ class PyStepIOCallback(IStepIO):
                 if prefetching:
                     prefetching.result()
 
-    def _fetch(self, traffic: Traffic, pieces: dict[str, list[Array]], prefetch: bool) -> None:
+    def _fetch(self, transfers: Transfers, pieces: dict[str, list[Array]], prefetch: bool) -> None:
         """Ask for the pieces that one batch still lacks."""
-        for stream in traffic.inputs:
-            while len(pieces[stream.id]) < prod(stream.leading) // traffic.batches:
+        for stream in transfers.inputs:
+            while len(pieces[stream.id]) < prod(stream.leading) // transfers.batches:
                 given = self._input(stream.id, prefetch)
                 declined = given is None or (prefetch and stream.shape and not np.ndim(given))
                 if declined and prefetch:

@@ -78,7 +78,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Transfers:
     """Everything that one run moves."""
 
     batches: int

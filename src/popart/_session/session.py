@@ -78,7 +78,7 @@ class Session:
         """An array for each anchor: [batches, micro-batches, replicas, ...], less leading ones."""
         return {
             each.id: np.zeros([*(n for n in each.leading if n > 1), *each.shape], each.dtype)
-            for each in self._plan.main.traffic.anchors
+            for each in self._plan.main.transfers.anchors
         }
 
     def getInfo(self, id: str) -> TensorInfo:
@@ -152,7 +152,7 @@ class Session:
         if self._is_synthetic:
             runner.engine.run([])
         else:
-            stepio.drive(runner.traffic, runner.compute, first_run=self._nanoseconds is None)
+            stepio.drive(runner.transfers, runner.compute, first_run=self._nanoseconds is None)
         self._nanoseconds = time.perf_counter_ns() - start
         if runner is not self._plan.main:
             randomness.copy(runner.engine, self._engine)

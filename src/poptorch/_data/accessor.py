@@ -81,10 +81,10 @@ class AsynchronousDataAccessor:
             self._worker.announce(self._epoch)
         while not self._finished:
             message, self._pending = self._pending or self._worker.receive(), None
-            if message.parcel is None:
+            if message.packed is None:
                 self._finished = message.epoch == self._epoch
                 continue
-            item = self._worker.unpack(message.parcel, self._epoch)
+            item = self._worker.unpack(message.packed, self._epoch)
             if message.epoch == self._epoch:
                 return list(item) if type(item) is tuple else item
         raise StopIteration
@@ -92,7 +92,7 @@ class AsynchronousDataAccessor:
     def _first_message(self) -> Message:
         try:
             message = self._worker.receive()
-            if message.parcel is None:
+            if message.packed is None:
                 raise Error("The dataset is empty, or has too few items for one batch.")
         except Error as error:
             self._worker.stop(error.message)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from poptorch._data.ring import Parcel, Ring
+from poptorch._data.ring import PackedItem, Ring
 
 GRACE_SECONDS = 3.0
 _WORKER_DIED = "A DataLoader worker exited unexpectedly. It was killed or out of memory."
@@ -31,7 +31,7 @@ class Message(NamedTuple):
     """An item of `epoch`, the traceback of a failure, or with neither, the end of the epoch."""
 
     epoch: int
-    parcel: Parcel | None = None
+    packed: PackedItem | None = None
     failure: str | None = None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 _ALIGNMENT = 64
 
 
-class Parcel(NamedTuple):
+class PackedItem(NamedTuple):
     """An item on its way: all but its tensors, and the slot's memory if that has been replaced."""
 
     slot: int
@@ -68,7 +68,7 @@ class Ring:
         """Whether `put` can be called."""
         return not self.indices_mem[self._next_slot]
 
-    def put(self, item: Any) -> Parcel:
+    def put(self, item: Any) -> PackedItem:
         """Copy the item's tensors into the next slot, which grows if it has to."""
         slot, file = self._next_slot, io.BytesIO()
         packer = _Packer(file)
@@ -81,12 +81,12 @@ class Ring:
             place.within(self._memory[slot]).copy_(tensor.detach())
         self.indices_mem[slot] = True
         self._next_slot = (slot + 1) % len(self.indices_mem)
-        return Parcel(slot, file.getvalue(), new_memory)
+        return PackedItem(slot, file.getvalue(), new_memory)
 
-    def take(self, parcel: Parcel) -> Any:
+    def take(self, packed: PackedItem) -> Any:
         """The item, with tensors of its own. Its slot is free again."""
-        if parcel.new_memory is not None:
-            self._memory[parcel.slot] = parcel.new_memory
-        item = _Unpacker(parcel.pickled, self._memory[parcel.slot]).load()
-        self.indices_mem[parcel.slot] = False
+        if packed.new_memory is not None:
+            self._memory[packed.slot] = packed.new_memory
+        item = _Unpacker(packed.pickled, self._memory[packed.slot]).load()
+        self.indices_mem[packed.slot] = False
         return item

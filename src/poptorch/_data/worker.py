@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from poptorch._data.producer import GRACE_SECONDS, Message, Plan, produce
-from poptorch._data.ring import Parcel, Ring
+from poptorch._data.ring import PackedItem, Ring
 from poptorch._errors import Error
 from poptorch._logging import logger
 from poptorch.enums import SharingStrategy
@@ -81,10 +81,10 @@ class Worker:
             self.raise_if_failed()
         return message
 
-    def unpack(self, parcel: Parcel, epoch: int) -> Any:
-        """The item in `parcel`. The process learns of the free slot, and of the `epoch`."""
+    def unpack(self, packed: PackedItem, epoch: int) -> Any:
+        """The item in `packed`. The process learns of the free slot, and of the `epoch`."""
         try:
-            item = self._data_buffers.take(parcel)
+            item = self._data_buffers.take(packed)
         except BaseException as error:
             self.stop(f"An item from the loading process could not be read: {error!r}")
             raise
@@ -117,7 +117,7 @@ class Worker:
     def _read(self) -> Message:
         self._reading = True
         message: Message = self._connection.recv()
-        self._reading = message.parcel is not None
+        self._reading = message.packed is not None
         if message.failure:
             return message._replace(failure=f"The data loading process failed:\n{message.failure}")
         return message

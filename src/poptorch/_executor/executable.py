@@ -17,7 +17,7 @@ from poptorch._device.batching import Batching, layout_of, pieces_of
 from poptorch._device.caching import use_cache
 from poptorch._device.random_state import RandomState
 from poptorch._errors import Error
-from poptorch._executor.host import Mirror
+from poptorch._executor.host import HostWeights
 from poptorch._optimizer.link import OptimizerLink
 from poptorch._optimizer.omissions import warn_of_omissions
 from poptorch._optimizer.state import OptimizerState
@@ -26,7 +26,7 @@ from poptorch._trace.arguments import Arguments, Template
 from poptorch._trace.grouping import Grouping
 from poptorch._trace.hooks import compile_hooks
 from poptorch._trace.tracing import Tracer
-from poptorch._trace.variables import Modes, find_homes
+from poptorch._trace.variables import Modes, find_variables
 from poptorch.options import Options
 from poptorch.profiling import report_folder
 
@@ -46,28 +46,28 @@ class Executable:
     ):
         self.template, self.options, self._link = template, options, link
         self.attached = False
-        self.homes = find_homes(module, groupings)
+        self.variables = find_variables(module, groupings)
         self.modes = Modes.of(module)
         self.clock: tuple[int, int, int, int] | None = None
         """The fields of a `timing.Clock` for the latest call."""
         self._named_buffers = self._updatable_buffers()
         self._batching = Batching(options)
         reading = link.reading_to_compile() if link else None
-        optimizer = reading.for_engine(self.homes, options) if reading else None
+        optimizer = reading.for_engine(self.variables, options) if reading else None
         self.anchors = Anchors(options, optimizer)
-        variables = {name: home.describe() for name, home in self.homes.items()}
-        tracer = Tracer(module, self.homes, template, options, self.anchors, link is not None)
+        described = {name: host.describe() for name, host in self.variables.items()}
+        tracer = Tracer(module, self.variables, template, options, self.anchors, link is not None)
         with compile_hooks():
-            model = Model(tracer, variables, self._inputs())
+            model = Model(tracer, described, self._inputs())
             step = capture_step(model, layout_of(options), optimizer)
-        warn_of_omissions(self.homes, step, reading)
+        warn_of_omissions(self.variables, step, reading)
         self.devices = tracer.devices
         self._results = tracer.results
         self.session = Session(step, options.show_compilation_progress_bar)
-        self.mirror = Mirror(self.homes, self.session)
+        self.host_weights = HostWeights(self.variables, self.session)
         self.random = RandomState(self.session, getattr(options, "random_seed", None))
         self._optimizer = (
-            OptimizerState(self.session, self.homes, tracer.half_loss) if link else None
+            OptimizerState(self.session, self.variables, tracer.half_loss) if link else None
         )
 
     def prepare(self) -> None:
@@ -85,7 +85,7 @@ class Executable:
     def attach(self, device: torch.device) -> None:
         """Bring all state from the host to `device`."""
         self.session.move_to(device)
-        self.mirror.push()
+        self.host_weights.push()
         self.random.push()
         if self._link:
             self._link.attach()
@@ -93,7 +93,7 @@ class Executable:
 
     def detach(self) -> None:
         """Bring to the host what a later `attach` needs."""
-        self.mirror.refresh()
+        self.host_weights.refresh()
         self.random.words()
         if self._link:
             self._link.detach()
@@ -101,7 +101,7 @@ class Executable:
         self.attached = False
 
     def close(self) -> None:
-        self.mirror.refresh()
+        self.host_weights.refresh()
         if self._link:
             self._link.close()
         self.session.close()
@@ -109,7 +109,7 @@ class Executable:
     def take_loaded_state(self) -> None:
         """Put to use what the optimizer's `load_state_dict` has brought, if anything."""
         if self._link and self._link.has_loaded:
-            self.mirror.refresh()
+            self.host_weights.refresh()
             self._link.take_loaded()
 
     def run(self, arguments: Arguments) -> Any:
@@ -139,7 +139,7 @@ class Executable:
                 "No buffers are updatable. List them with Options.updatableNamedBuffers(), or copy "
                 "everything with copyWeightsToDevice()."
             )
-        self.mirror.push(self._named_buffers)
+        self.host_weights.push(self._named_buffers)
 
     def changed_variables(self) -> dict[str, Tensor]:
         """Every replica's value of what `forward` changes, which the module has no room for."""
@@ -170,10 +170,10 @@ class Executable:
             self.random.moved = True
             return
         # A handler must not find the weights that it fetched earlier beside newer moments.
-        with _UNGUARDED if self.mirror.stale else signals_deferred():
+        with _UNGUARDED if self.host_weights.stale else signals_deferred():
             self.random.moved = True
             self._link.mark_stale()
-            self.mirror.mark_stale()
+            self.host_weights.mark_stale()
 
     def _inputs(self) -> list[Input]:
         template, inputs = self.template, []
@@ -186,7 +186,7 @@ class Executable:
 
     def _updatable_buffers(self) -> list[str]:
         wanted = list(self.options._Popart.options.get("updatableNamedBuffers", ()))
-        buffers = [name for name, home in self.homes.items() if not home.is_parameter]
+        buffers = [name for name, host in self.variables.items() if not host.is_parameter]
         if unknown := [name for name in wanted if name not in buffers]:
             raise Error(
                 f"updatableNamedBuffers lists {unknown}, but the model's buffers are {buffers}."

@@ -29,6 +29,8 @@ from poptorch._trace.variables import Modes
 from poptorch.options import Options
 
 _KIND, _PICKLE = "poptorch", "pickle"
+_KEYS = {"replay_seconds": "mileage"}
+"""The fields of a snapshot that files hold under another name."""
 _DTYPES = {str(item): item for item in vars(torch).values() if isinstance(item, torch.dtype)}
 
 
@@ -46,21 +48,20 @@ class Snapshot(NamedTuple):
     moments: dict[str, Tensor] | None
     """Those of a `torch.optim` optimizer. One from `poptorch.optim` pickles its own."""
     random_state: tuple[list[int], bool] | None
-    mileage: float
-    """The chooser's `replay_seconds`, by the key that files have for it."""
+    replay_seconds: float
 
     @classmethod
     def take(
         cls, model: nn.Module, executable: Executable, link: OptimizerLink | None, random: bool
     ) -> "Snapshot":
-        executable.mirror.refresh()
+        executable.host_weights.refresh()
         executable.take_loaded_state()
         return cls(
             model,
             executable.options,
             executable.template.hollowed(),
             executable.modes,
-            {name: home.grouping for name, home in executable.homes.items()},
+            {name: variable.grouping for name, variable in executable.variables.items()},
             executable.changed_variables(),
             link.optimizer if link else None,
             link.values if link else None,
@@ -69,19 +70,26 @@ class Snapshot(NamedTuple):
             executable.session.chooser.replay_seconds,
         )
 
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Snapshot":
+        return cls(*(fields[_KEYS.get(name, name)] for name in cls._fields))
+
+    def fields(self) -> dict[str, Any]:
+        return {_KEYS.get(name, name): item for name, item in self._asdict().items()}
+
     def restore_position(self, executable: Executable) -> None:
         """Make a new executable draw the numbers, and use the backend, that the old one would."""
         seed = getattr(executable.options, "random_seed", None)
         if self.random_state and seed == getattr(self.options, "random_seed", None):
             executable.random.replace(*self.random_state)
-        executable.session.chooser.replay_seconds = self.mileage
+        executable.session.chooser.replay_seconds = self.replay_seconds
 
 
 def write_export(filename: FileName, executable: Executable, snapshot: Snapshot | None) -> None:
     """Save the native code, what the arguments are like, and the snapshot or else the options."""
     session, pickled = executable.session, io.BytesIO()
     try:
-        torch.save(snapshot._asdict() if snapshot else {"options": executable.options}, pickled)
+        torch.save(snapshot.fields() if snapshot else {"options": executable.options}, pickled)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Error(
             f"The model cannot be pickled: {error}. Define its classes and functions at the top "
@@ -138,7 +146,7 @@ class Export:
                 f"The model in '{self.name}' cannot be unpickled: {error}. Its classes must be "
                 "importable under the names that they had when it was saved."
             ) from error
-        saved = Snapshot(**fields)
+        saved = Snapshot.from_fields(fields)
         saved.modes.apply(saved.model)
         return saved
 

@@ -24,7 +24,7 @@ from abele.runtime.session import Session
 from abele.step import names
 from poptorch._errors import Error, translated_errors
 from poptorch._logging import backend_logger, logger
-from poptorch._trace.variables import Home
+from poptorch._trace.variables import HostVariable
 
 _PROPERTIES = "shape dtype device layout ndim requires_grad grad grad_fn is_leaf is_cpu is_meta"
 _NEEDS_NO_VALUES = {
@@ -41,15 +41,17 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-class Mirror:
+class HostWeights:
     """The module's tensors and the session's copies of them."""
 
-    def __init__(self, homes: Mapping[str, Home], session: Session):
-        self._homes, self._session = homes, session
+    def __init__(self, variables: Mapping[str, HostVariable], session: Session):
+        self._variables, self._session = variables, session
         step = session.step
-        self._changing = [name for name in homes if name in step.trained or name in step.changed]
-        self._steady = homes.keys() - self._changing
-        self._tensors = {name: home.tensor for name, home in homes.items()}
+        self._changing = [
+            name for name in variables if name in step.trained or name in step.changed
+        ]
+        self._steady = variables.keys() - self._changing
+        self._tensors = {name: host.tensor for name, host in variables.items()}
         """Where a pull goes. It follows the module, but only while the host is up to date."""
         self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self._set_aside: dict[str, Tensor] = {}
@@ -66,7 +68,7 @@ class Mirror:
 
     def push(self, chosen: Iterable[str] | None = None) -> None:
         """Copy the host's tensors to the session."""
-        wanted = list(self._homes if chosen is None else chosen)
+        wanted = list(self._variables if chosen is None else chosen)
         for name in wanted:
             if self._present(name) is None:
                 raise Error(f"{self._misfit(name)}. Call destroy() and compile it again.")
@@ -75,8 +77,8 @@ class Mirror:
             backend_logger.info("Writing weights from host to IPU memory")
         with signals_deferred():
             for name in wanted:
-                home = self._homes[name]
-                self._session.write(names.variable(name), home.for_replicas(home.tensor.detach()))
+                host = self._variables[name]
+                self._session.write(names.variable(name), host.for_replicas(host.tensor.detach()))
             self.on_copy()
 
     def pull(self) -> None:
@@ -87,13 +89,17 @@ class Mirror:
                 self._follow_module()
             self._give_back_memory()
             for name in self._changing:
-                home, slot, tensor = self._homes[name], names.variable(name), self._tensors[name]
+                host, slot, tensor = (
+                    self._variables[name],
+                    names.variable(name),
+                    self._tensors[name],
+                )
                 if tensor.shape != self._shapes[name]:
                     continue
-                if home.grouping is None:
+                if host.grouping is None:
                     self._session.read_into(slot, tensor)
                 else:
-                    tensor.copy_(home.for_host(self._session.read(slot)))
+                    tensor.copy_(host.for_host(self._session.read(slot)))
             self._unwatch()
             self.on_copy()
 
@@ -119,7 +125,9 @@ class Mirror:
         """Keep the training if the user has changed something. Otherwise a push is to undo it."""
         if not self.stale:
             return
-        replaced = any(home.tensor is not self._tensors[name] for name, home in self._homes.items())
+        replaced = any(
+            host.tensor is not self._tensors[name] for name, host in self._variables.items()
+        )
         if self._touched or replaced:
             self.refresh()
         else:
@@ -131,16 +139,16 @@ class Mirror:
 
     def _present(self, name: str) -> Tensor | None:
         """The tensor that the module has under a name, if it still fits the session."""
-        found = self._homes[name].find()
+        found = self._variables[name].find()
         return found if found is not None and found.shape == self._shapes[name] else None
 
     def _misfit(self, name: str) -> str:
-        found = self._homes[name].find()
+        found = self._variables[name].find()
         now = "has been removed" if found is None else f"now has the shape {list(found.shape)}"
         return f"{name} {now}, but the model was compiled for {list(self._shapes[name])}"
 
     def _follow_module(self) -> None:
-        for name in self._homes:
+        for name in self._variables:
             if (found := self._present(name)) is not None:
                 if not isinstance(found, Traced):  # Another thread is compiling the module.
                     self._tensors[name] = found
@@ -180,7 +188,7 @@ class Mirror:
         _release(tensor, self._on_touch)
 
     def _lend_memory(self, name: str, tensor: Tensor) -> None:
-        if type(tensor) not in _ORDINARY or self._homes[name].grouping or tensor.is_inference():
+        if type(tensor) not in _ORDINARY or self._variables[name].grouping or tensor.is_inference():
             return
         live = self._session.live(names.variable(name))
         if (live.device, live.dtype, live.shape) == (tensor.device, tensor.dtype, tensor.shape):
@@ -194,7 +202,7 @@ class Mirror:
 
 
 class _Stale:
-    """Mixed into the class of a host tensor whose next use a `Mirror` must hear of."""
+    """Mixed into the class of a host tensor whose next use a `HostWeights` must hear of."""
 
     __slots__ = ()
 
@@ -257,7 +265,7 @@ class Wrapping:
                 "Model has already been wrapped in 'poptorch.trainingModel'. Call model.destroy() "
                 "on the model to unwrap before wrapping again."
             )
-        self.mirror: Mirror | None = None
+        self.host_weights: HostWeights | None = None
         self.copies = 0
         """How often weights have gone between the module and its trainer."""
         self._ended = False
@@ -268,8 +276,8 @@ class Wrapping:
         self.wrap()
 
     def refresh(self) -> None:
-        if self.mirror is not None:
-            self.mirror.refresh()
+        if self.host_weights is not None:
+            self.host_weights.refresh()
 
     def count_copy(self) -> None:
         self.copies += 1
@@ -290,7 +298,7 @@ class Wrapping:
 
     def end(self) -> None:
         self.unwrap()
-        self.mirror, self._ended = None, True
+        self.host_weights, self._ended = None, True
 
 
 def wrapping_of(module: nn.Module) -> Wrapping | None:

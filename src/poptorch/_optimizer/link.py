@@ -10,7 +10,7 @@ from torch import Tensor
 from abele.base import torch_private
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
-from poptorch._optimizer.log import Remarks, described
+from poptorch._optimizer.log import OptimizerWarnings, described
 from poptorch._optimizer.reader import Reading, Values, read_optimizer
 from poptorch._optimizer.state import OptimizerState, Tensors, refusal
 
@@ -27,7 +27,7 @@ class OptimizerLink:
         self.values = self.reading.values
         """What updates use: the reading's, unless a loaded state has brought others."""
         self._lock = lock
-        self._remarks = Remarks(optimizer, relaxed)
+        self._warnings = OptimizerWarnings(optimizer, relaxed)
         self._compiled: Reading | None = None
         self._state: OptimizerState | None = None
         self._attached = self._started = False
@@ -37,7 +37,7 @@ class OptimizerLink:
         self._loaded_settings: Mapping[str, float] = {}
         self._overruled: object = None
         """A loaded state whose settings a later `set` has replaced."""
-        self._remarks.check(optimizer, self.reading.kind)
+        self._warnings.check(optimizer, self.reading.kind)
         self._logged: list[str] = []
         self._description = described(optimizer, self.reading)
 
@@ -46,13 +46,13 @@ class OptimizerLink:
         if self._compiled is not None:
             reading.check_replaces(self._compiled)
             if optimizer is not self.optimizer and not reading.groups_like(self._compiled):
-                self._remarks.say(
+                self._warnings.warn(
                     "The new optimizer groups the parameters differently, but each stays in the "
                     "group that it was compiled in. Call destroy() to compile again."
                 )
         elif optimizer is not self.optimizer:
             self._moments = None
-        self._remarks.check(optimizer, reading.kind)
+        self._warnings.check(optimizer, reading.kind)
         self.optimizer, self.reading, self._overruled = optimizer, reading, _loaded(optimizer)
         self._description = described(optimizer, reading)
         self._use(reading.values, {})
@@ -62,7 +62,7 @@ class OptimizerLink:
 
     def reading_to_compile(self) -> Reading:
         """The reading, with any `param_groups` that have been loaded since it was made."""
-        self._remarks.check_moments(self.optimizer)
+        self._warnings.check_moments(self.optimizer)
         loaded = _loaded(self.optimizer)
         if loaded is not None and loaded is not self._overruled:
             self.reading = read_optimizer(self.optimizer)

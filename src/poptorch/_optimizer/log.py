@@ -27,7 +27,7 @@ _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momen
 """What torch's schedulers keep in an optimizer's groups. They also wrap its `step`."""
 
 
-class Remarks:
+class OptimizerWarnings:
     """Warns, once for each message, of what an executor ignores in the optimizers given to it."""
 
     def __init__(self, first: torch.optim.Optimizer, relaxed: bool):
@@ -38,7 +38,7 @@ class Remarks:
 
     def check(self, optimizer: torch.optim.Optimizer, kind: str) -> None:
         if type(optimizer) not in KINDS[kind]:
-            self.say(
+            self.warn(
                 "Poptorch does not run Python optimizer code directly, so "
                 f"{type(optimizer).__name__} acts as {kind}."
             )
@@ -57,19 +57,19 @@ class Remarks:
 
     def check_moments(self, optimizer: torch.optim.Optimizer) -> None:
         if next(tensors_of(optimizer.state), None) is not None:
-            self.say(
+            self.warn(
                 "The optimizer has moments from step() on the host, which an executor does not "
                 "use. To resume training, load the state of a poptorch.optim optimizer."
             )
 
-    def say(self, message: str, level: int = logging.WARNING) -> None:
+    def warn(self, message: str, level: int = logging.WARNING) -> None:
         if message not in self._said:
             self._said.add(message)
             logger.log(level, "%s", message)
 
     def _unexpected(self, what: str, kind: str, names: Iterable[str]) -> None:
         if listed := sorted(names):
-            self.say(
+            self.warn(
                 f"Ignoring unexpected {what} in {kind.upper()} optimizer: {listed}", self._level
             )
 

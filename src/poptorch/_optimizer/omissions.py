@@ -6,12 +6,14 @@ from abele.base import torch_private
 from abele.step import Step
 from poptorch._logging import logger
 from poptorch._optimizer.reader import Reading
-from poptorch._trace.variables import Home
+from poptorch._trace.variables import HostVariable
 
 
-def warn_of_omissions(homes: Mapping[str, Home], step: Step, reading: Reading | None) -> None:
+def warn_of_omissions(
+    variables: Mapping[str, HostVariable], step: Step, reading: Reading | None
+) -> None:
     """`reading` is that of the optimizer that `step` was compiled for, if it trains."""
-    _warn_of_shared_memory(homes, {*step.trained, *step.changed})
+    _warn_of_shared_memory(variables, {*step.trained, *step.changed})
     if reading is None:
         return
     if not step.trained:
@@ -19,7 +21,7 @@ def warn_of_omissions(homes: Mapping[str, Home], step: Step, reading: Reading | 
             "The loss has no gradient for any parameter of the optimizer, so nothing is trained. "
             "Look for detach(), no_grad() or requires_grad=False on the way to it."
         )
-    own = {id(home.tensor) for home in homes.values()}
+    own = {id(host.tensor) for host in variables.values()}
     strangers = [x for group in reading.members for x in group if id(x) not in own]
     if shapes := [list(x.shape) for x in strangers if x.requires_grad]:
         logger.warning(
@@ -29,7 +31,9 @@ def warn_of_omissions(homes: Mapping[str, Home], step: Step, reading: Reading | 
             len(shapes),
             shapes[0],
         )
-    hooked = [name for name in step.trained if torch_private.has_gradient_hooks(homes[name].tensor)]
+    hooked = [
+        name for name in step.trained if torch_private.has_gradient_hooks(variables[name].tensor)
+    ]
     if hooked:
         logger.warning(
             "The gradient hooks of these parameters are not run: %s. To make a hook part of the "
@@ -38,10 +42,10 @@ def warn_of_omissions(homes: Mapping[str, Home], step: Step, reading: Reading | 
         )
 
 
-def _warn_of_shared_memory(homes: Mapping[str, Home], changing: set[str]) -> None:
+def _warn_of_shared_memory(variables: Mapping[str, HostVariable], changing: set[str]) -> None:
     by_address: dict[int, list[str]] = {}
-    for name, home in homes.items():
-        if address := home.tensor.data_ptr():
+    for name, host in variables.items():
+        if address := host.tensor.data_ptr():
             by_address.setdefault(address, []).append(name)
     for names in by_address.values():
         if len(names) > 1 and not changing.isdisjoint(names):

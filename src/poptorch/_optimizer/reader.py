@@ -14,7 +14,7 @@ from abele.step import optim as engine
 from poptorch import optim
 from poptorch._errors import Error
 from poptorch._logging import logger
-from poptorch._trace.variables import Home
+from poptorch._trace.variables import HostVariable
 from poptorch.options import Options
 
 # AdamW comes before Adam, which it inherits from.
@@ -53,12 +53,14 @@ class Reading:
     def values(self) -> Values:
         return Values(self.hypers, self.loss_scale)
 
-    def for_engine(self, homes: Mapping[str, Home], options: Options) -> engine.Optimizer:
+    def for_engine(
+        self, variables: Mapping[str, HostVariable], options: Options
+    ) -> engine.Optimizer:
         group_of = {id(x): number for number, group in enumerate(self.members) for x in group}
         trainable = {
-            name: home.tensor
-            for name, home in homes.items()
-            if home.is_parameter and home.tensor.requires_grad
+            name: host.tensor
+            for name, host in variables.items()
+            if host.is_parameter and host.tensor.requires_grad
         }
         groups = {name: group_of[id(x)] for name, x in trainable.items() if id(x) in group_of}
         if left_out := [name for name in trainable if name not in groups]:

@@ -22,7 +22,7 @@ from poptorch._optimizer_names import (
     agrees,
     settings_of,
 )
-from poptorch._trace.variables import Home
+from poptorch._trace.variables import HostVariable
 
 Tensors = dict[str, Tensor]
 
@@ -30,13 +30,13 @@ Tensors = dict[str, Tensor]
 class OptimizerState:
     """Reads and writes one session's optimizer by PopART's names."""
 
-    def __init__(self, session: Session, homes: Mapping[str, Home], half_loss: bool):
+    def __init__(self, session: Session, variables: Mapping[str, HostVariable], half_loss: bool):
         step = session.step
         assert step.optimizer is not None
-        self.session, self._homes, self._optimizer = session, homes, step.optimizer
+        self.session, self._variables, self._optimizer = session, variables, step.optimizer
         self._scale_name = LOSS_SCALES[half_loss]
         self._slots = {
-            moment_id(step.optimizer.rules[weight], which, weight): (slot, homes[weight])
+            moment_id(step.optimizer.rules[weight], which, weight): (slot, variables[weight])
             for weight in step.trained
             for which, slot in session.moments(weight).items()
         }
@@ -44,7 +44,7 @@ class OptimizerState:
     def moments(self) -> Tensors:
         """A copy of `ipu_state`."""
         read = self.session.read
-        found = {name: home.for_host(read(slot)) for name, (slot, home) in self._slots.items()}
+        found = {name: host.for_host(read(slot)) for name, (slot, host) in self._slots.items()}
         if self._optimizer.auto_scale:
             found[UPDATE_FACTOR] = torch.tensor(2.0 ** int(read(names.SCALE_EXPONENT)[0]))
         return found
@@ -65,7 +65,7 @@ class OptimizerState:
         """Why a saved state cannot be that of this model and optimizer, if it cannot."""
         for name in settings:
             _, specific, weight = name.partition(SPECIFIC)
-            if specific and weight not in self._homes:
+            if specific and weight not in self._variables:
                 return f"it has {name}, but the model has no parameter {weight}"
         for name, tensor in moments.items():
             weight = name.partition("___")[2]
@@ -74,7 +74,7 @@ class OptimizerState:
                     return f"its {name} has the shape {list(tensor.shape)} instead of {shape}"
             elif name == UPDATE_FACTOR:
                 continue
-            elif weight not in self._homes:
+            elif weight not in self._variables:
                 return f"it has {name}, but the model has no parameter {weight}"
             elif weight in self.session.step.trained:
                 return f"it has {name}, which this optimizer does not keep"
@@ -88,8 +88,8 @@ class OptimizerState:
         _warn("The optimizer's state lacks these, which keep their values", used - {*moments})
         _warn("These parts of the optimizer's state are not used", moments.keys() - used)
         for name in self._slots.keys() & moments.keys():
-            slot, home = self._slots[name]
-            self.session.write(slot, home.for_replicas(moments[name]))
+            slot, host = self._slots[name]
+            self.session.write(slot, host.for_replicas(moments[name]))
         if UPDATE_FACTOR in used & moments.keys():
             exponent = math.frexp(float(moments[UPDATE_FACTOR]))[1] - 1
             self.session.write(names.SCALE_EXPONENT, torch.tensor(exponent))
@@ -146,9 +146,9 @@ class OptimizerState:
                 yield setting.name + SPECIFIC + weight, setting, self._optimizer.groups[weight]
 
     def _shape(self, name: str) -> list[int]:
-        slot, home = self._slots[name]
+        slot, host = self._slots[name]
         step = self.session.step
-        rows = [max(home.grouping.rows) + 1] if home.grouping else []
+        rows = [max(host.grouping.rows) + 1] if host.grouping else []
         return [*rows, *step.program.slots[step.index[slot]].shape]
 
 

@@ -20,7 +20,7 @@ from poptorch._trace.arguments import Template
 from poptorch._trace.dialect import Dialect, held, returned
 from poptorch._trace.holders import opened
 from poptorch._trace.placement import Placement
-from poptorch._trace.variables import Home, substituted
+from poptorch._trace.variables import HostVariable, substituted
 from poptorch.options import Options
 
 
@@ -53,13 +53,13 @@ class Tracer:
     def __init__(
         self,
         module: nn.Module,
-        homes: Mapping[str, Home],
+        hosts: Mapping[str, HostVariable],
         template: Template,
         options: Options,
         anchors: Anchors,
         training: bool,
     ):
-        self._module, self._homes, self._template = module, homes, template
+        self._module, self._hosts, self._template = module, hosts, template
         self._options, self._training = options, training
         self._anchors = anchors
         self._outputs: list[Output] = []
@@ -68,21 +68,21 @@ class Tracer:
         self.half_loss = False
 
     def __call__(self, variables: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Forward:
-        recorder, homes = current(), self._homes
+        recorder, hosts = current(), self._hosts
         recorder.origins.layers = {id(layer): name for name, layer in self._module.named_modules()}
         # In inference, a normalisation layer in training mode leaves its statistics alone.
         twins = {
-            name: tensor.clone() if homes[name].is_statistic and not self._training else tensor
+            name: tensor.clone() if hosts[name].is_statistic and not self._training else tensor
             for name, tensor in variables.items()
         }
-        pairs = [(home.tensor, twins[name]) for name, home in homes.items()]
+        pairs = [(host.tensor, twins[name]) for name, host in hosts.items()]
         dialect = Dialect(pairs, self._options, self._training)
         self._name_variables(variables)
         inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
         args, kwargs = self._template.filled(inputs)
         placement = Placement(self._options, self._training)
         with (
-            substituted(self._module, homes, twins),
+            substituted(self._module, hosts, twins),
             placement.recording(),
             self._anchors.naming_results(self._module),
             trapping(variables)
@@ -141,8 +141,8 @@ class Tracer:
         if options.replication_factor == options.input_group_size or not options.broadcast_buffers:
             return
         for name, tensor in variables.items():
-            home = self._homes[name]
-            plain = not (home.is_parameter or home.is_statistic)
+            host = self._hosts[name]
+            plain = not (host.is_parameter or host.is_statistic)
             if plain and isinstance(tensor, Traced) and tensor.changed:
                 raise Error(
                     "PopTorch does not support broadcasting buffers. If your model is able to "

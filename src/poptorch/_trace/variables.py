@@ -18,8 +18,8 @@ from poptorch._trace.grouping import Grouping
 
 
 @dataclass
-class Home:
-    """Every place in a module that holds one tensor. There are several if it is tied."""
+class HostVariable:
+    """A parameter or buffer, by the places in a module that hold it: several, if it is tied."""
 
     is_parameter: bool
     is_statistic: bool
@@ -72,9 +72,11 @@ class Modes(NamedTuple):
             tensor.requires_grad_(self.requires_grad.get(name, tensor.requires_grad))
 
 
-def find_homes(module: nn.Module, groupings: Mapping[str, Grouping | None]) -> dict[str, Home]:
+def find_variables(
+    module: nn.Module, groupings: Mapping[str, Grouping | None]
+) -> dict[str, HostVariable]:
     """The parameters and buffers of `module`, each under the first of its names."""
-    by_identity: dict[int, tuple[str, Home]] = {}
+    by_identity: dict[int, tuple[str, HostVariable]] = {}
     tables = ((torch_private.own_parameters, True), (torch_private.own_buffers, False))
     for table_of, is_parameter in tables:
         for prefix, layer in module.named_modules():
@@ -88,7 +90,9 @@ def find_homes(module: nn.Module, groupings: Mapping[str, Grouping | None]) -> d
                         f"{name} belongs to a lazy module and has no shape yet. "
                         "Call the module once on the host before you wrap it."
                     )
-                found = by_identity.setdefault(id(tensor), (name, Home(is_parameter, is_statistic)))
+                found = by_identity.setdefault(
+                    id(tensor), (name, HostVariable(is_parameter, is_statistic))
+                )
                 found[1].places.append((table_of(layer), key))
                 found[1].grouping = groupings.get(name, found[1].grouping)
     return dict(by_identity.values())
@@ -96,7 +100,7 @@ def find_homes(module: nn.Module, groupings: Mapping[str, Grouping | None]) -> d
 
 @contextmanager
 def substituted(
-    module: nn.Module, homes: Mapping[str, Home], twins: Mapping[str, Tensor]
+    module: nn.Module, variables: Mapping[str, HostVariable], twins: Mapping[str, Tensor]
 ) -> Iterator[None]:
     """Put `twins` in place of the module's tensors, and leave the module as it was afterwards."""
     layers = list(module.modules())
@@ -108,14 +112,14 @@ def substituted(
     saved_tables = [dict(table) for table in tables]
     saved_attributes = [dict(vars(layer)) for layer in layers]
     try:
-        for name, home in homes.items():
-            if home.is_parameter:
+        for name, host in variables.items():
+            if host.is_parameter:
                 torch_private.mark_as_parameter(twins[name])
-            for table, key in home.places:
+            for table, key in host.places:
                 table[key] = twins[name]
         yield
-        for name, home in homes.items():
-            _check_still_there(name, home, twins[name])
+        for name, host in variables.items():
+            _check_still_there(name, host, twins[name])
         for layer, before in zip(layers, saved_attributes, strict=True):
             _warn_of_lost_state(layer, before)
     finally:
@@ -126,13 +130,13 @@ def substituted(
             _settle_attributes(vars(layer), before)
 
 
-def _check_still_there(name: str, home: Home, twin: Tensor) -> None:
-    kind = "Parameter" if home.is_parameter else "Buffer"
-    for table, key in home.places:
+def _check_still_there(name: str, host: HostVariable, twin: Tensor) -> None:
+    kind = "Parameter" if host.is_parameter else "Buffer"
+    for table, key in host.places:
         now = table.get(key)
         if now is None:
             raise Error(f"{kind} {name} is removed from the model when calling the forward method.")
-        if now is not twin and home.is_statistic:
+        if now is not twin and host.is_statistic:
             twin.copy_(now.detach())
         elif now is not twin:
             raise Error(
