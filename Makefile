@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: setup demo test bench lint
+.PHONY: setup demo test test-long test-all bench lint
 
 setup: .venv/installed
 
@@ -13,8 +14,14 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python examples/digits.py
 
+# ONNX's node cases are all long, and merely collecting them is slow.
 test: setup
-	$(BIN)/python -m pytest -q
+	$(PYTEST) -m "not long" --ignore=tests/abele/onnx/test_node_cases.py
+
+test-long: setup
+	$(PYTEST) -m long
+
+test-all: test test-long
 
 bench: setup
 	$(BIN)/python benchmarks/train.py

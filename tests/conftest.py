@@ -1,14 +1,35 @@
+import gc
+import os
 import signal
 
 import pytest
 import torch
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers inherit this. An idle thread of one must not spin on the core of another.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the modules and the collected tests from the garbage collector, which makes it quick."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
-    """Keep the tests away from the user's cache and device pool."""
+    """Keep the tests away from the user's cache and device pool. Workers share only the cache."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ABELE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ABELE_CACHE_DIR", str(shared / "kernel-cache"))
         patch.setenv("ABELE_POOL_DIR", str(tmp_path_factory.mktemp("pool")))
         patch.setenv("ABELE_BACKEND", "replay")
         yield
@@ -23,6 +44,15 @@ def interruptible():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def one_thread():
+    """For long runs of small steps, whose threads would mostly wait for a busy core."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=["replay", "native"])

@@ -21,8 +21,6 @@ def only_new_objects():
     """Hide everything older from the garbage collector, which makes it quick."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def holdings():

@@ -1,5 +1,7 @@
-"""A job's program, for the tests: `program.py TASK FOLDER [--fork]`."""
+"""A job's program, for the tests: `program.py TASK FOLDER`, or `program.py --serve`."""
 
+import gc
+import json
 import os
 import signal
 import sys
@@ -124,21 +126,28 @@ def misbehave(task):
         trainer(torch.ones(2))
 
 
-def fork_instances():
-    """Return in each instance. They share this process's imports, which are most of the work."""
+def fork_jobs():
+    """Run each job that stdin describes, and print its instances' statuses.
+
+    Returns in each instance. They share this process's imports, which are most of the work.
+    """
     torch.optim.SGD([torch.zeros(1)])
-    children = []
-    for rank in range(int(os.environ["WORLD_SIZE"])):
-        if not (child := os.fork()):
-            os.environ["RANK"] = str(rank)
-            return
-        children.append(child)
-    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+    gc.freeze()
+    for line in sys.stdin:
+        arguments, variables, errors = json.loads(line)
+        children = []
+        for rank in range(int(variables["WORLD_SIZE"])):
+            if not (child := os.fork()):
+                os.environ.update(variables, RANK=str(rank))
+                file = os.open(errors, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+                os.dup2(file, 1), os.dup2(file, 2)
+                return arguments
+            children.append(child)
+        print(*(os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children), flush=True)
     sys.exit()
 
 
 if __name__ == "__main__":
-    if "--fork" in sys.argv:
-        fork_instances()
-    task = {"train": train, "uneven": train_unevenly}.get(sys.argv[1])
-    task(Path(sys.argv[2])) if task else misbehave(sys.argv[1])
+    name, *rest = fork_jobs() if sys.argv[1] == "--serve" else sys.argv[1:]
+    task = {"train": train, "uneven": train_unevenly}.get(name)
+    task(Path(rest[0])) if task else misbehave(name)

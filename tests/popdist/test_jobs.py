@@ -1,7 +1,9 @@
 """Real jobs of several processes, all on this machine's loopback interface."""
 
+import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -43,14 +45,29 @@ def alone(tmp_path_factory):
     return torch.load(folder / "weights.pt")
 
 
-def run_forked(task, folder, size, local_size, replicas=1):
+@pytest.fixture(scope="module")
+def server():
+    """A process that forks the instances of each job."""
+    command, env = [sys.executable, PROGRAM, "--serve"], os.environ | {"OMP_NUM_THREADS": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, process_group=0, **pipes) as process:
+        yield process
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def run_forked(server):
     """Run a job with no launcher, and return its instances' exit statuses and errors."""
-    job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": local_size, "GLOO_SOCKET_IFNAME": "lo"}
-    job |= {"ABELE_JOB_STORE": folder / "store", "POPDIST_NUM_LOCAL_REPLICAS": replicas}
-    env = os.environ | {name: str(value) for name, value in job.items()} | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, PROGRAM, task, folder, "--fork"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    return list(map(int, done.stdout.split())), done.stderr
+
+    def run_forked(task, folder, size, local_size, replicas=1, backend="replay"):
+        job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": local_size, "GLOO_SOCKET_IFNAME": "lo"}
+        job |= {"ABELE_JOB_STORE": folder / "store", "POPDIST_NUM_LOCAL_REPLICAS": replicas}
+        variables = {name: str(value) for name, value in job.items()} | {"ABELE_BACKEND": backend}
+        request = [[task, str(folder)], variables, str(folder / "errors")]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        return list(map(int, server.stdout.readline().split())), (folder / "errors").read_text()
+
+    return run_forked
 
 
 def assert_trained(folder, expected, errors):
@@ -68,13 +85,15 @@ def test_poprun_reaches_the_same_weights(run, alone, tmp_path):
 @pytest.mark.parametrize(
     ("size", "local_size"), [(4, 4), (2, 1)], ids=["4x1", "2x2 as if on two machines"]
 )
-def test_any_split_of_the_replicas_reaches_the_same_weights(alone, tmp_path, size, local_size):
+def test_any_split_of_the_replicas_reaches_the_same_weights(
+    run_forked, alone, tmp_path, size, local_size
+):
     statuses, errors = run_forked("train", tmp_path, size, local_size, 4 // size)
     assert statuses == [0] * size, errors
     assert_trained(tmp_path, alone, errors)
 
 
-def test_native_sums_agree_with_pythons_and_wait_for_a_late_instance(tmp_path):
+def test_native_sums_agree_with_pythons_and_wait_for_a_late_instance(run_forked, tmp_path):
     weights = []
     for size in (1, 2, 4):
         (folder := tmp_path / str(size)).mkdir()
@@ -89,9 +108,8 @@ def test_native_sums_agree_with_pythons_and_wait_for_a_late_instance(tmp_path):
     ("task", "status", "text"),
     [("die", -9, "Instance 1 has ended"), ("stop", 1, "Instance 1 is ending while instance 0")],
 )
-def test_native_code_notices_a_lost_instance(tmp_path, monkeypatch, task, status, text):
-    monkeypatch.setenv("ABELE_BACKEND", "native")
-    statuses, errors = run_forked(task, tmp_path, 2, 2)
+def test_native_code_notices_a_lost_instance(run_forked, tmp_path, task, status, text):
+    statuses, errors = run_forked(task, tmp_path, 2, 2, backend="native")
     assert statuses == [1, status], errors
     assert text in errors
     assert "native_sum.py" in errors  # The traceback shows who was waiting.
@@ -106,7 +124,9 @@ def test_a_killed_instance_ends_the_job(run):
 
 
 @pytest.mark.parametrize("local_size", ["1", "2"], ids=["gloo", "shared memory"])
-def test_running_out_of_batches_fails_every_instance_without_a_launcher(tmp_path, local_size):
+def test_running_out_of_batches_fails_every_instance_without_a_launcher(
+    run_forked, tmp_path, local_size
+):
     statuses, errors = run_forked("stop", tmp_path, 2, local_size)
     assert statuses == [1, 1], errors
     assert "Instance 1 is ending while instance 0 is summing tensors" in errors

@@ -13,6 +13,8 @@ from onnx_support import compute, run_captured, run_eagerly
 from abele.onnx import Interpreter, TensorType, from_numpy, read_tensor, write_tensor
 from abele.onnx.graph import Reader, opset_versions
 
+pytestmark = pytest.mark.long
+
 EXPECTED_FAILURES = {
     r"(adagrad|adam|momentum|nesterov_momentum)": "a session's optimizer trains, not these ops",
     r"ai_onnx_ml_": "classical machine learning is not supported",

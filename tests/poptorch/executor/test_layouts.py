@@ -76,11 +76,16 @@ def check(name, layout, mean=True, mode=OutputMode.All, period=1, running=False)
     assert_same_weights(model, plain.model)
 
 
+# Native code is shared by layouts that differ only in their counts, but not by the rest.
+@pytest.mark.parametrize(
+    ("backend", "count"),
+    [("native", 1), ("replay", 2), pytest.param("replay", 8, marks=pytest.mark.long)],
+    indirect=["backend"],
+)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_random_layouts_match_a_plain_loop(name, backend):
+def test_random_layouts_match_a_plain_loop(name, backend, count):
     draw = random.Random(name)
-    # Native code is shared by layouts that differ only in their counts, but not by the rest.
-    for _ in range(8 if backend == "replay" else 1):
+    for _ in range(count):
         layout = draw.randint(1, 4), draw.randint(1, 3), draw.randint(1, 4)
         period = draw.choice([n for n in range(1, 5) if layout[0] % n == 0])
         mode = draw.choice(list(OutputMode))

@@ -158,7 +158,7 @@ def test_dropout_is_seeded_independent_and_the_same_on_both_backends(monkeypatch
     assert torch.equal(dropped(1) > 0, rows > 0)
 
 
-def test_the_demo_learns_the_digits(monkeypatch, capsys):
+def test_the_demo_learns_the_digits(monkeypatch, capsys, one_thread):
     monkeypatch.setenv("ABELE_BACKEND", "native")
     runpy.run_path(str(Path(__file__).parents[3] / "examples/digits.py"), run_name="__main__")
     accuracy = capsys.readouterr().out.partition("Test accuracy: ")[2].partition("%")[0]

@@ -72,6 +72,9 @@ class Kernels:
         torch.testing.assert_close(outputs, alone, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.fixture(scope="session", params=TARGETS)
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(name, marks=[pytest.mark.long] * (name != "native")) for name in TARGETS],
+)
 def kernels(request, tmp_path_factory):
     return Kernels(tmp_path_factory.mktemp("kernels"), TARGETS[request.param])
