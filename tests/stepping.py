@@ -3,6 +3,7 @@
 import torch
 
 from abele.ir.graph import calls, tensors_of
+from abele.runtime import training
 from abele.runtime.session import Session
 from abele.step import Forward, Gradient, Input, Layout, Model, Output, capture_step, optim
 
@@ -30,7 +31,7 @@ def session_for(function, *examples, gradients=False, replicas=1):
     optimizer = optim.Optimizer({}) if gradients else None
     step = capture_step(Model(forward, {}, inputs), Layout(replicas=replicas), optimizer)
     session = Session(step, progress=False)
-    session.set_hypers([])
+    training.set_hypers(session, [])
     session.random_state = [0]
     return session
 

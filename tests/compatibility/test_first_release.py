@@ -12,6 +12,8 @@ import torch
 
 import popart
 import poptorch
+from abele.base import container
+from abele.runtime.portable import program_digest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CONTINUATIONS = torch.load(FIXTURES / "continuations.pt")
@@ -35,6 +37,14 @@ def test_an_export_goes_on_as_it_did(name):
     trainer = poptorch.load(str(FIXTURES / f"{name}.poptorch"))
     losses = [trainer(*CONTINUATIONS[name]["batch"])[1].sum().item() for _ in range(3)]
     assert losses == pytest.approx(CONTINUATIONS[name]["losses"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", CONTINUATIONS)
+def test_an_export_compiles_to_the_program_that_it_names(name):
+    """Otherwise `load` warns of a changed model, and PopART refuses its own files."""
+    path = FIXTURES / f"{name}.poptorch"
+    step = poptorch.load(str(path))._executable.session.step
+    assert program_digest(step) == container.read(path, "poptorch").metadata["program"]
 
 
 def test_pickled_objects_open():

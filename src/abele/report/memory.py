@@ -9,8 +9,9 @@ from torch import fx
 
 from abele.ir.frame import Frame
 from abele.ir.graph import calls, tensors_of, value
-from abele.ir.slots import Role, Slot
-from abele.step import Step, names
+from abele.ir.slots import Role
+from abele.step import Step
+from abele.step.names import Kind
 
 KINDS = WEIGHTS, OPTIMIZER, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (
     "Weights and buffers",
@@ -21,13 +22,13 @@ KINDS = WEIGHTS, OPTIMIZER, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (
     "Constants and counters",
 )
 _BY_SLOT = {
-    "variable": WEIGHTS,
-    "committed": WEIGHTS,
-    "moment": OPTIMIZER,
-    "hyper": OPTIMIZER,
-    "accumulator": ACCUMULATORS,
-    "input": STREAMS,
-    "output": STREAMS,
+    Kind.VARIABLE: WEIGHTS,
+    Kind.COMMITTED: WEIGHTS,
+    Kind.MOMENT: OPTIMIZER,
+    Kind.HYPER: OPTIMIZER,
+    Kind.ACCUMULATOR: ACCUMULATORS,
+    Kind.INPUT: STREAMS,
+    Kind.OUTPUT: STREAMS,
 }
 
 
@@ -41,13 +42,17 @@ class Block(NamedTuple):
 
 def blocks(step: Step, frame: Frame, arena_bytes: int | None) -> list[Block]:
     """Everything in memory during a call. `arena_bytes` is native code's, or None on replay."""
-    found = []
-    for slot, stack in zip(frame.slots, frame.stacks, strict=True):
-        kind = ACTIVATIONS if slot.role is Role.SCRATCH else _BY_SLOT.get(names.kind(slot.name))
-        size = _stream_bytes(step, slot) if kind == STREAMS else stack.nbytes
-        name = slot.name.removeprefix(names.variable("")) or f"({slot.role.name.lower()})"
+    found, named = [], {index: name for name, index in step.index.items()}
+    for index, (slot, stack) in enumerate(zip(frame.slots, frame.stacks, strict=True)):
+        if name := named.get(index):
+            kind = _BY_SLOT.get(name.kind, OTHER)
+            label = str(name.parts[0] if name.kind is Kind.VARIABLE else name)
+        else:
+            kind = ACTIVATIONS if slot.role is Role.SCRATCH else OTHER
+            label = f"({slot.role.name.lower()})"
+        size = _stream_bytes(step, index) if kind == STREAMS else stack.nbytes
         dtype = str(slot.dtype).removeprefix("torch.")
-        found.append(Block(name, kind or OTHER, size, f"{dtype} {list(slot.shape)}"))
+        found.append(Block(label, kind, size, f"{dtype} {list(slot.shape)}"))
     if arena_bytes is not None:
         return [*found, Block("Native code's working memory", ACTIVATIONS, arena_bytes)]
     peak = max((peak_bytes(segment.graph) for segment in step.program.segments), default=0)
@@ -78,8 +83,6 @@ def peak_bytes(graph: fx.Graph) -> int:
     return peak
 
 
-def _stream_bytes(step: Step, slot: Slot) -> int:
-    layout = step.layout
-    counts = (layout.iterations, layout.accumulation, layout.replicas)
-    pieces = prod(count for count, stride in zip(counts, slot.steps, strict=True) if stride)
+def _stream_bytes(step: Step, index: int) -> int:
+    slot, pieces = step.program.slots[index], step.program.pieces(index, step.layout.iterations)
     return pieces * prod(slot.shape) * slot.dtype.itemsize

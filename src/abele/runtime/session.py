@@ -20,8 +20,9 @@ from abele.ir.frame import Frame
 from abele.report import Profiler
 from abele.runtime.peers import Peers
 from abele.runtime.runner import Runner
-from abele.step import Keep, Step, names, optim
+from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
+from abele.step.names import Name
 
 
 class _Exit(NamedTuple):
@@ -43,7 +44,7 @@ class Session:
 
     State is named as in `abele.step.names`. Each slot of it is read and written as a stack, with
     one piece for each replica if replicas can differ, and otherwise a single piece. The stack of a
-    grouped variable covers the replicas of every process.
+    grouped variable covers the replicas of every process. `training.py` sets the optimizer's state.
     """
 
     def __init__(self, step: Step, progress: bool = True) -> None:
@@ -59,13 +60,8 @@ class Session:
         self._outputs = [step.index[names.output_stream(i)] for i in range(len(step.outputs))]
         self._streams = self._inputs + self._outputs
         self._geometries: dict[int, _Geometry] = {}
-        self._hypers: Sequence[optim.Hyper] = ()
-        rules = step.optimizer.rules if step.optimizer else {}
-        self._scaled_moments = [
-            (names.moment(weight, which), power)
-            for weight in step.trained
-            for which, power in optim.scale_powers(rules[weight]).items()
-        ]
+        copies = {name: names.committed(name) for name in step.index}
+        self._committed = {name: copy for name, copy in copies.items() if copy in step.index}
         self.write(names.SEED, torch.tensor(secrets.randbits(31)))
 
     @property
@@ -146,10 +142,10 @@ class Session:
             try:
                 self._running = threading.get_ident()
                 if self._peers:
-                    self._peers.before_call(self._stack)
+                    self._peers.before_call(self.stack)
                 self._runner.run(count, on_progress, self.profiler)
                 if self._peers:
-                    self._peers.after_call(self._stack)
+                    self._peers.after_call(self.stack)
                 for number in unfinished:
                     index, shape, stream, is_whole = exits[number]
                     stack = frame.take(index, shape)
@@ -190,61 +186,39 @@ class Session:
         with self._lock, signals_deferred():
             yield
 
-    def live(self, name: str) -> Tensor:
+    def live(self, name: Name) -> Tensor:
         """The memory of the first replica's piece of a slot. Updates show in it until `move_to`."""
         return self._settled(name)[0]
 
-    def holds(self, name: str) -> bool:
+    def stack(self, name: Name) -> Tensor:
+        """The memory of this process's pieces of a slot, to be changed only through `write`."""
+        index = self.step.index[name]
+        slot, stack = self.step.program.slots[index], self._runner.frame.stacks[index]
+        return stack.unsqueeze(0) if stack.shape == slot.shape else stack
+
+    def holds(self, name: Name) -> bool:
         return name in self.step.index
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: Name) -> Tensor:
         """A copy of the stack in a slot of state."""
         with self._lock:
             gathered = self._peers.everyones.get(name) if self._peers else None
             return (self._settled(name) if gathered is None else gathered).to("cpu", copy=True)
 
-    def read_into(self, name: str, target: Tensor) -> None:
+    def read_into(self, name: Name, target: Tensor) -> None:
         """Copy the first replica's piece of a slot into `target`."""
         with self._lock:
             target.copy_(self._settled(name)[0])
 
-    def write(self, name: str, value: Tensor) -> None:
+    def write(self, name: Name, value: Tensor) -> None:
         """Set a slot of state from one piece for all replicas, or from a whole stack."""
         with self._lock:
             if self._peers:
                 value = self._peers.own_pieces(name, value.detach())
-            for slot in (name, names.committed(name)):
-                if slot == name or self.holds(slot):
-                    self._stack(slot).copy_(value.detach())
+            self.stack(name).copy_(value.detach())
+            if name in self._committed:
+                self.stack(self._committed[name]).copy_(value.detach())
             self._runner.frame.version += 1
-
-    def set_hypers(self, hypers: Sequence[optim.Hyper], loss_scale: float = 1.0) -> None:
-        """Give each group of weights its hyper-parameters."""
-        values = {names.hyper(group): hyper.pack() for group, hyper in enumerate(hypers)}
-        values[names.LOSS_SCALE] = torch.tensor(float(loss_scale))
-        with self.held():
-            self._hypers = hypers
-            self._rescale_moments(loss_scale)
-            for name in filter(self.holds, values):
-                self.write(name, values[name])
-
-    def moments(self, weight: str) -> Mapping[str, str]:
-        """The slot of each moment that the optimizer keeps for `weight`."""
-        slots = {which: names.moment(weight, which) for which in optim.MOMENTS}
-        return {which: slot for which, slot in slots.items() if self.holds(slot)}
-
-    def reset_moments(self) -> None:
-        """Start the optimizer afresh. The weights and hyper-parameters must have been set."""
-        optimizer = self.step.optimizer
-        if optimizer is None:
-            return
-        values = [optim.Values(*hyper.pack()) for hyper in self._hypers]
-        for weight in self.step.trained:
-            rule, hyper = optimizer.rules[weight], values[optimizer.groups.get(weight, 0)]
-            slot = names.variable(weight)
-            stack = self.read(slot) if slot in self.step.grouped else self._stack(slot)
-            for which, moment in rule.initial(stack, hyper).items():
-                self.write(names.moment(weight, which), moment)
 
     @property
     def random_state(self) -> list[int]:
@@ -257,13 +231,6 @@ class Session:
         for name, number in zip(_RANDOM, [*state, 0, 0], strict=False):
             if self.holds(name):
                 self.write(name, torch.tensor((number + 2**63) % 2**64 - 2**63))
-
-    def _rescale_moments(self, loss_scale: float) -> None:
-        """Bring the moments that are stored times the loss scale into line with a new one."""
-        for slot, power in self._scaled_moments:
-            if old := float(self._stack(names.LOSS_SCALE)[0]):
-                ratio = float(torch.tensor(float(loss_scale))) / old
-                self.write(slot, self.read(slot).double() * ratio**power)
 
     def _geometry(self, iterations: int) -> _Geometry:
         slots, layout = self.step.program.slots, self.step.layout
@@ -284,15 +251,9 @@ class Session:
             exits.append(_Exit(index, shape, stream, is_whole))
         return self._geometries.setdefault(iterations, (entries, exits))
 
-    def _stack(self, name: str) -> Tensor:
-        index = self.step.index[name]
-        slot, stack = self.step.program.slots[index], self._runner.frame.stacks[index]
-        return stack.unsqueeze(0) if stack.shape == slot.shape else stack
-
-    def _settled(self, name: str) -> Tensor:
+    def _settled(self, name: Name) -> Tensor:
         """A slot as the last finished update left it, even for a reader that interrupts a call."""
-        committed = names.committed(name)
-        return self._stack(committed if self.holds(committed) else name)
+        return self.stack(self._committed.get(name, name))
 
     def _check_stream(self, index: int, size: int, tensor: Tensor) -> None:
         """Native code would run past the end of a caller's tensor that is not as promised."""
@@ -307,9 +268,8 @@ class Session:
     def _roll_back(self) -> None:
         """Undo what the micro-batches of an unfinished update did to buffers and random state."""
         with signals_deferred():
-            for name in self.step.index:
-                if self.holds(names.committed(name)):
-                    self._stack(name).copy_(self._stack(names.committed(name)))
+            for name, committed in self._committed.items():
+                self.stack(name).copy_(self.stack(committed))
 
     def _gathered(self, stack: Tensor, stream: Stream) -> Tensor:
         layout = self.step.layout

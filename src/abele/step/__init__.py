@@ -2,7 +2,8 @@
 
 from abele.ir.layout import Layout
 from abele.rules.exceptions import checked_finite
-from abele.step.assembly import Step, capture_step
+from abele.step.assembly import Step
+from abele.step.capturing import capture_step
 from abele.step.model import (
     Accumulated,
     Forward,

@@ -1,34 +1,30 @@
 """Builds the program for a model: which phases an iteration has, and which replicas share what.
 
-With one micro-batch an update, the whole step is one graph. Otherwise a first phase accumulates
-gradients, a second updates, and a third commits the buffers that the first has changed.
-
-Replicas share one copy of the weights, moments and accumulators, and the update runs once, unless
-something can tell them apart. Then each has its own, and the update begins with an all-reduce.
-It does so too when other processes hold more replicas.
+A first phase runs each micro-batch. If an iteration has several, a last phase commits the buffers
+that the first has changed. Replicas share one copy of the variables unless something can tell them
+apart. `training_assembly.py` adds gradients and the update.
 """
 
-import threading
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from abele.base import settings
-from abele.capture import enter_stage
+from abele.capture import Traced, enter_stage
 from abele.errors import CaptureError
 from abele.ir.layout import Layout
 from abele.ir.program import Phase, Program
 from abele.ir.slots import Role, Slot
 from abele.ops import guard
 from abele.passes.segments import PER_REPLICA, Planner
-from abele.step import names, optim, scaling, training
+from abele.step import names, optim
 from abele.step.body import Body
-from abele.step.model import Accumulated, Forward, Gradient, Keep, Model, Scaling, Updated
+from abele.step.model import Forward, Keep, Model
+from abele.step.names import Kind, Name
 
-_capturing = threading.RLock()
+Bodies = list[tuple[Body, int, int]]
+"""Phases, each with its micro-batches and replicas."""
 
 
 @dataclass(frozen=True)
@@ -48,43 +44,39 @@ class Step:
 
     program: Program
     layout: Layout
-    optimizer: optim.Optimizer | None
-    index: Mapping[str, int]
-    """Slots by their names, which `abele.step.names` makes."""
+    index: Mapping[Name, int]
     fixed: Mapping[int, Tensor]
     """The contents of the slots that never change."""
     inputs: int
     outputs: tuple[Stream, ...]
-    trained: tuple[str, ...]
-    """The weights that the loss depends on and the optimizer has a rule for."""
     changed: frozenset[str]
     """The variables that `forward`, or a hook in its backward pass, changes."""
-    grouped: frozenset[str]
+    grouped: frozenset[Name]
     """The slots of the variables that have groups, and of their moments."""
+    optimizer: optim.Optimizer | None = None
+    trained: tuple[str, ...] = ()
+    """The weights that the loss depends on and the optimizer has a rule for."""
+    scaled_moments: tuple[tuple[Name, int], ...] = ()
+    """The moments that are stored times a power of the loss scale, with that power."""
     captured: tuple[float, float] = (0.0, 0.0)
     """When capture began, by `time.perf_counter`, and the seconds that it took."""
 
 
-def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None = None) -> Step:
-    """Run `model.forward` once and make the program of one iteration, with an update if asked."""
-    start = time.perf_counter()
-    with _capturing:
-        step = _Assembly(model, layout, optimizer).build()
-    seconds = time.perf_counter() - start
-    settings.debug(settings.TIMINGS, f"capture took {seconds:.3f} s")
-    return replace(step, captured=(start, seconds))
+class Assembly:
+    """Makes the step of a model that is not trained."""
 
+    differentiates = False
+    private_kinds: tuple[Kind, ...] = (Kind.VARIABLE,)
+    """The slots of which each replica has its own, if replicas are `private`."""
 
-class _Assembly:
-    def __init__(self, model: Model, layout: Layout, optimizer: optim.Optimizer | None) -> None:
-        self.model, self.layout, self.optimizer = model, layout, optimizer
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.model, self.layout = model, layout
         self.single = layout.accumulation * layout.all_replicas == 1
         self.private = False
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[Name, Stream] = {}
         self.forward = Forward(())
-        self.grads: dict[str, Tensor] = {}
-        self.counts = torch.zeros(2, dtype=torch.int64)
         self.changed: frozenset[str] = frozenset()
+        self._inputs = {names.input_stream(i): item for i, item in enumerate(model.inputs)}
 
     def build(self) -> Step:
         layout = self.layout
@@ -92,114 +84,48 @@ class _Assembly:
         with first.recording():
             self._micro_batch(first)
         bodies = [(first, layout.accumulation, layout.replicas)]
-        provisional = [name for name in first.writes if names.kind(name) in _PROVISIONAL]
+        provisional = [name for name in first.writes if name.kind in (Kind.VARIABLE, Kind.DRAWS)]
         if not self.single:
-            if self.optimizer is not None:
-                bodies.append((self._update(first), 1, layout.replicas if self.private else 1))
+            bodies += self._before_commit()
             if provisional:
                 bodies.append((self._commit(first, provisional), 1, layout.replicas))
         return self._plan(bodies, provisional)
 
     def _micro_batch(self, body: Body) -> None:
-        rules = self.optimizer.rules if self.optimizer else {}
-        variables = {
-            name: body.read(names.variable(name), variable.shape, variable.dtype)
-            for name, variable in self.model.variables.items()
-        }
-        weights = {name: variables[name].requires_grad_() for name in rules}
+        variables = self._variables(body)
         inputs = [
             body.read(names.input_stream(i), item.shape, item.dtype).requires_grad_(
                 item.requires_grad
             )
             for i, item in enumerate(self.model.inputs)
         ]
-        with torch.set_grad_enabled(self.optimizer is not None):
+        with torch.set_grad_enabled(self.differentiates):
             self.forward = self.model.forward(variables, inputs)
         enter_stage(None)
-        sources = [output.source for output in self.forward.outputs]
-        self.private = self.layout.all_replicas > 1 and (
-            any(variable.groups for variable in self.model.variables.values())
-            or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
-            or any(variables[name].changed for name in weights)
-            or bool(self.layout.processes > 1 and self.optimizer and self.optimizer.auto_scale)
-        )
-        for number, source in enumerate(sources):
+        self.private = self.layout.all_replicas > 1 and self._replicas_differ(variables)
+        for number, (source, _, _) in enumerate(self.forward.outputs):
             if isinstance(source, Tensor):
                 self._report(body, number, source)
-        if self.optimizer is not None:
-            self._backward(body, weights, self.optimizer)
-        elif not all(isinstance(source, Tensor) for source in sources):
-            raise CaptureError("Gradients and updated weights exist only in training.")
+        self._after_forward(body, variables)
         self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
 
-    def _backward(
-        self, body: Body, weights: Mapping[str, Tensor], optimizer: optim.Optimizer
-    ) -> None:
-        if self.forward.loss is None:
-            raise CaptureError("A model that is trained needs a loss.")
-        sources = dict(enumerate(output.source for output in self.forward.outputs))
-        watched = {n: item.tensor for n, item in sources.items() if isinstance(item, Gradient)}
-        tracked, scale = self.forward.tracked, scaling.loss_scale(body, optimizer)
-        wanted = [*weights.values(), *watched.values(), *tracked]
-        grads = training.differentiate(self.forward.loss, scale, wanted)
-        if optimizer.auto_scale:
-            steering = grads[-len(tracked) :] if tracked else grads[: len(weights)]
-            self.counts = scaling.count(body, optimizer.auto_scale, steering, not self.single)
-        for (number, tensor), grad in zip(watched.items(), grads[len(weights) :], strict=False):
-            self._report(body, number, torch.zeros_like(tensor) if grad is None else grad)
-        found = zip(weights, grads, strict=False)
-        self.grads = {name: grad for name, grad in found if grad is not None}
-        if not self.single:
-            self.grads = {
-                name: training.accumulate(body, name, grad, optimizer, self.layout)
-                for name, grad in self.grads.items()
-            }
-        for number, source in sources.items():
-            if isinstance(source, Accumulated):
-                zeros = torch.zeros_like(weights[source.weight])
-                self._report(body, number, self.grads.get(source.weight, zeros))
-            elif isinstance(source, Scaling):
-                self._report(body, number, scale if source is Scaling.SCALE else self.counts)
-        if self.single:
-            self._apply(body, self.grads, 1)
+    def _variables(self, body: Body) -> dict[str, Traced]:
+        return {
+            name: body.read(names.variable(name), variable.shape, variable.dtype)
+            for name, variable in self.model.variables.items()
+        }
 
-    def _update(self, first: Body) -> Body:
-        layout = self.layout
-        with Body(layout).recording() as body:
-            grads: Mapping[str, Tensor] = {
-                name: body.read(names.accumulator(name), like.shape, like.dtype)
-                for name, like in self.grads.items()
-            }
-            if self.private:
-                grads = training.reduce_over_replicas(grads, self.model.variables)
-            elif layout.processes > 1:
-                grads = training.reduce_over_processes(grads)
-            divisor = layout.summands
-            if layout.mean and layout.running_mean:
-                divisor = layout.all_replicas if self.private else layout.processes
-            self._apply(body, grads, divisor)
-        return body
+    def _replicas_differ(self, variables: Mapping[str, Traced]) -> bool:
+        return any(variable.groups for variable in self.model.variables.values())
 
-    def _apply(self, body: Body, grads: Mapping[str, Tensor], divisor: int) -> None:
-        assert self.optimizer is not None
-        usable = None
-        if auto := self.optimizer.auto_scale:
-            counts = self.counts if self.single else scaling.held_counts(body)
-            assert self.forward.loss is not None
-            seed = scaling.loss_scale(body, self.optimizer).to(self.forward.loss.dtype)
-            usable = scaling.adjust(body, auto, counts, [seed, *grads.values()], self.private)
-        new = training.update(body, self.optimizer, self.model.variables, grads, divisor, usable)
-        for number, (source, _, _) in enumerate(self.forward.outputs):
-            if not isinstance(source, Updated):
-                continue
-            weight, variable = names.variable(source.weight), self.model.variables[source.weight]
-            slot = names.moment(source.weight, source.moment) if source.moment else weight
-            if slot not in new and source.moment:
-                raise CaptureError(f"The optimizer keeps no {source.moment} for {source.weight}.")
-            tensor = new[slot] if slot in new else body.read(slot, variable.shape, variable.dtype)
-            self._report(body, number, tensor, by_update=not self.single)
+    def _after_forward(self, body: Body, variables: Mapping[str, Traced]) -> None:
+        if not all(isinstance(output.source, Tensor) for output in self.forward.outputs):
+            raise CaptureError("Gradients and updated weights exist only in training.")
 
-    def _commit(self, first: Body, provisional: list[str]) -> Body:
+    def _before_commit(self) -> Bodies:
+        return []
+
+    def _commit(self, first: Body, provisional: Sequence[Name]) -> Body:
         like = first.slots()
         with Body(self.layout).recording() as body:
             for name in provisional:
@@ -218,21 +144,21 @@ class _Assembly:
             layout.accumulation if every and not by_update else 1,
             layout.replicas if self.private or not by_update else 1,
         )
-        self.streams[number] = Stream(pieces, keep, period, summed)
+        self.streams[name] = Stream(pieces, keep, period, summed)
         if summed:
             tensor = _added(body.read(name, tensor.shape, tensor.dtype), tensor, number)
         body.write(name, tensor)
 
-    def _plan(self, bodies: list[tuple[Body, int, int]], provisional: list[str]) -> Step:
+    def _plan(self, bodies: Bodies, provisional: Sequence[Name]) -> Step:
         planner = Planner()
-        index: dict[str, int] = {}
+        index: dict[Name, int] = {}
         phases = []
         for body, micro_batches, replicas in bodies:
             for name, like in body.slots().items():
                 if name not in index:
                     role, steps = self._placement(name, provisional)
                     index[name] = planner.add(
-                        Slot(name, tuple(like.shape), like.dtype, role, steps)
+                        Slot(str(name), tuple(like.shape), like.dtype, role, steps)
                     )
             reads, writes = ([index[name] for name in side] for side in (body.reads, body.writes))
             phases.append(Phase(planner.steps(body.graph, reads, writes), micro_batches, replicas))
@@ -241,55 +167,37 @@ class _Assembly:
             for number in (step for step in phases[0].steps if isinstance(step, int)):
                 planner.segments[number] = replace(planner.segments[number], atomic=False)
         numbers = torch.arange(self.layout.replicas) + self.layout.first_replica
-        fixed = planner.constants | {index[names.REPLICA]: numbers}
-        if names.POSITION in index:
-            count = self.layout.accumulation * (1 if self.private else self.layout.replicas)
-            fixed[index[names.POSITION]] = torch.arange(1, count + 1, dtype=torch.float32)
         return Step(
             Program(tuple(planner.slots), tuple(planner.segments), tuple(phases)),
             self.layout,
-            self.optimizer,
             index,
-            fixed,
+            planner.constants | {index[names.REPLICA]: numbers},
             len(self.model.inputs),
-            tuple(self.streams[number] for number in range(len(self.streams))),
-            tuple(self.grads),
+            tuple(self.streams[names.output_stream(n)] for n in range(len(self.streams))),
             self.changed,
             frozenset(index).intersection(self._grouped_slots()),
         )
 
-    def _grouped_slots(self) -> Iterator[str]:
+    def _grouped_slots(self) -> Iterator[Name]:
         for name, variable in self.model.variables.items():
             if variable.groups:
-                yield names.variable(name)
-                yield from (names.moment(name, which) for which in optim.MOMENTS)
+                yield from self._slots_of(name)
 
-    def _placement(self, name: str, provisional: list[str]) -> tuple[Role, tuple[int, int, int]]:
-        kind, _, rest = name.partition("/")
+    def _slots_of(self, variable: str) -> list[Name]:
+        return [names.variable(variable)]
+
+    def _placement(
+        self, name: Name, provisional: Sequence[Name]
+    ) -> tuple[Role, tuple[int, int, int]]:
         layout = self.layout
-        if kind == "input":
-            replicas = 1 if self.model.inputs[int(rest)].broadcast else layout.replicas
-            return Role.INPUT, _steps((layout.iterations, layout.accumulation, replicas))
-        if kind == "output":
-            return Role.OUTPUT, _steps(self.streams[int(rest)].pieces)
-        if name == names.POSITION:
-            return Role.STATE, _steps(
-                (1, layout.accumulation, 1 if self.private else layout.replicas)
-            )
-        own = name in provisional or kind in (names.REPLICA, "committed")
-        own |= self.private and kind in _PRIVATE
+        if name.kind is Kind.INPUT:
+            replicas = 1 if self._inputs[name].broadcast else layout.replicas
+            return Role.INPUT, steps_through((layout.iterations, layout.accumulation, replicas))
+        if name.kind is Kind.OUTPUT:
+            return Role.OUTPUT, steps_through(self.streams[name].pieces)
+        own = name in provisional or name.kind in (Kind.REPLICA, Kind.COMMITTED)
+        own |= self.private and name.kind in self.private_kinds
         return Role.STATE, PER_REPLICA if own and layout.replicas > 1 else (0, 0, 0)
-
-
-_PROVISIONAL = ("variable", names.DRAWS)
-_PRIVATE = (
-    "variable",
-    "moment",
-    "accumulator",
-    names.ROUNDINGS,
-    names.SCALE_COUNTS,
-    *names.SCALE_STATE,
-)
 
 
 def _added(held: Tensor, term: Tensor, number: int) -> Tensor:
@@ -305,7 +213,7 @@ def _added(held: Tensor, term: Tensor, number: int) -> Tensor:
     return guard(total.to(dtype), total.to(dtype).long() == total, message)
 
 
-def _steps(pieces: tuple[int, int, int]) -> tuple[int, int, int]:
+def steps_through(pieces: tuple[int, int, int]) -> tuple[int, int, int]:
     """The steps through a stack of these dimensions. One of size 1 is shared."""
     iterations, micro_batches, replicas = pieces
     return (

@@ -21,6 +21,7 @@ from abele.rules.half import HALF
 from abele.rules.optimizers import FOREACH
 from abele.rules.random import RANDOM
 from abele.step import names
+from abele.step.names import Kind, Name
 
 
 class Body:
@@ -29,10 +30,10 @@ class Body:
     def __init__(self, layout: Layout) -> None:
         self.recorder = Recorder(FOREACH, RANDOM, BAGS, GUARDS, BFLOAT16, HALF)
         self.layout = layout
-        self.reads: dict[str, Traced] = {}
-        self.writes: dict[str, fx.Node] = {}
+        self.reads: dict[Name, Traced] = {}
+        self.writes: dict[Name, fx.Node] = {}
         self.graph = self.recorder.tape.graph
-        self._generators: dict[str, Generator] = {}
+        self._generators: dict[Name, Generator] = {}
 
     @contextmanager
     def recording(self) -> Iterator["Body"]:
@@ -42,22 +43,22 @@ class Body:
             yield self
             self._finish()
 
-    def read(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Traced:
+    def read(self, name: Name, shape: Sequence[int], dtype: torch.dtype) -> Traced:
         if name not in self.reads:
             self.reads[name] = self.recorder.input(shape, dtype)
         return self.reads[name]
 
-    def write(self, name: str, tensor: Tensor) -> None:
+    def write(self, name: Name, tensor: Tensor) -> None:
         self.writes[name] = self.recorder.node(tensor)
 
-    def generator(self, counter: str, stream: Tensor) -> Generator:
+    def generator(self, counter: Name, stream: Tensor) -> Generator:
         """A generator whose count, kept in the slot `counter`, grows each time that it is used."""
         if counter not in self._generators:
             seed, count = (self.read(name, (), torch.int64) for name in (names.SEED, counter))
             self._generators[counter] = Generator(seed, count, stream)
         return self._generators[counter]
 
-    def slots(self) -> dict[str, Tensor]:
+    def slots(self) -> dict[Name, Tensor]:
         """The shape and dtype of every slot that the body names."""
         placeholders = dict(zip(self.reads, inputs(self.graph), strict=True))
         return {name: value(node) for name, node in (placeholders | self.writes).items()}
@@ -67,7 +68,7 @@ class Body:
             if generator.draws:
                 self.write(counter, self.reads[counter] + 1)
         for name, tensor in self.reads.items():
-            if names.kind(name) == "variable" and tensor.changed and name not in self.writes:
+            if name.kind is Kind.VARIABLE and tensor.changed and name not in self.writes:
                 self.write(name, tensor)
         with self.recorder.paused():
             self.graph.output(tuple(self.writes.values()))

@@ -15,6 +15,7 @@ from abele.rules.half import HALVES, widened
 from abele.step import names, optim, scaling
 from abele.step.body import Body
 from abele.step.model import Variable
+from abele.step.names import Name
 
 
 def differentiate(loss: Tensor, scale: Tensor, wanted: Sequence[Tensor]) -> list[Tensor | None]:
@@ -73,7 +74,7 @@ def update(
     grads: Mapping[str, Tensor],
     divisor: int,
     usable: Tensor | None = None,
-) -> dict[str, Tensor]:
+) -> dict[Name, Tensor]:
     """Apply `grads`, less the loss scale and `divisor`, if `usable`. Returns the new slots."""
     with scope("update"):
         scale = scaling.loss_scale(body, optimizer) * divisor
@@ -120,7 +121,7 @@ def _moments_like(body: Body, rule: optim.Rule, variable: Variable) -> optim.Mom
     }
 
 
-def _store(body: Body, slot: str, x: Tensor, optimizer: optim.Optimizer) -> Tensor:
+def _store(body: Body, slot: Name, x: Tensor, optimizer: optim.Optimizer) -> Tensor:
     dtype = body.reads[slot].dtype
     if optimizer.stochastic_rounding and dtype in HALVES:
         # Every replica must round alike, so the stream is not a replica's own.

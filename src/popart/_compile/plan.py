@@ -10,6 +10,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from abele import step
 from abele.onnx import TensorType, torch_dtype
+from abele.runtime import training
 from abele.runtime.session import Session
 from abele.step import names, optim
 from abele.step.tensor_ids import MOMENT_PREFIXES, moment_id
@@ -114,7 +115,7 @@ class Plan:
             raise popart_runtime_error(f"New optimizer is not a valid replacement. {reason}")
         self.optimizer = copy.deepcopy(new)
         self.scalars.update(self._scalars())
-        self.engine.set_hypers(rules.hypers(new), new.getLossScalingVal())
+        training.set_hypers(self.engine, rules.hypers(new), new.getLossScalingVal())
 
     @cached_property
     def _forward_only(self) -> Runner:
@@ -200,14 +201,16 @@ class Plan:
         weights.to_device()
         if self.optimizer is None or engine.step.optimizer is None:
             return weights
-        engine.set_hypers(rules.hypers(self.optimizer), self.optimizer.getLossScalingVal())
-        engine.reset_moments()
+        training.set_hypers(
+            engine, rules.hypers(self.optimizer), self.optimizer.getLossScalingVal()
+        )
+        training.reset_moments(engine)
         if self.options.disableOptimizerStateTensorStreams:
             return weights
         moments = {
             moment_id(engine.step.optimizer.rules[id], moment, id): (slot, id)
             for id in engine.step.trained
-            for moment, slot in engine.moments(id).items()
+            for moment, slot in training.moment_slots(engine, id).items()
         }
         _check_saved_moments(weights.held, moments, engine.step.trained)
         for id, (slot, owner) in moments.items():

@@ -9,6 +9,7 @@ from torch import Tensor
 from abele.distributed import job_of
 from abele.onnx import from_numpy, spaced, to_numpy
 from abele.runtime.session import Session
+from abele.step.names import Name
 from popart._compile.network import Network
 from popart._io.stepio import check_type, writable
 from popart._io.streams import Array
@@ -22,7 +23,7 @@ class Held:
 
     value: Tensor
     """As a model file has it: with a first dimension for replica groups, if there are several."""
-    slot: str | None
+    slot: Name | None
     """Where the engine keeps it. None if it is frozen or unused."""
     settings: VariableSettings
     owner: str | None = None
@@ -34,7 +35,7 @@ class Held:
 class HostWeights:
     """Nothing here changes, or reaches the engine, until it is asked to."""
 
-    def __init__(self, network: Network, engine: Session, slots: Mapping[str, str]) -> None:
+    def __init__(self, network: Network, engine: Session, slots: Mapping[str, Name]) -> None:
         """`slots` says where the engine keeps those of the initializers that are state."""
         self._network, self._engine = network, engine
         self.held = {
@@ -42,7 +43,7 @@ class HostWeights:
             for id, value in network.interpreter.initializers.items()
         }
 
-    def add_state(self, id: str, slot: str, owner: str | None) -> None:
+    def add_state(self, id: str, slot: Name, owner: str | None) -> None:
         """Follow a slot of optimizer state. An initializer of the same id gives its first value."""
         settings = self.held[owner].settings if owner else VariableSettings()
         saved, held = self.held.get(id), Held(torch.empty(0), slot, settings, owner or "")

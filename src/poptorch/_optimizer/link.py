@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abele.base import torch_private
+from abele.runtime import training
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
 from poptorch._optimizer.log import OptimizerWarnings, described
@@ -71,14 +72,14 @@ class OptimizerLink:
     def compiled(self, state: OptimizerState) -> None:
         """Start to serve a session that was made for the present reading."""
         self._state, self._compiled, self._logged = state, self.reading, []
-        state.session.set_hypers(*self.values)
+        training.set_hypers(state.session, *self.values)
         self._log()
 
     def attach(self) -> None:
         """Give the session its moments. It must have its weights already."""
         assert self._state is not None
         if not self._started:
-            self._state.session.reset_moments()
+            training.reset_moments(self._state.session)
             self._inherit(self._state)
         elif self._moments is not None and not self.has_loaded:
             self._write(self._state, self._moments)
@@ -135,7 +136,7 @@ class OptimizerLink:
 
     def _use(self, values: Values, loaded_settings: Mapping[str, float]) -> None:
         if self._state is not None and values != self.values:
-            self._state.session.set_hypers(*values)
+            training.set_hypers(self._state.session, *values)
         self.values, self._loaded_settings = values, loaded_settings
 
     def _inherit(self, state: OptimizerState) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from abele.runtime import training
 from abele.runtime.session import Session
 from abele.step import names
 from abele.step import optim as engine
@@ -38,7 +39,7 @@ class OptimizerState:
         self._slots = {
             moment_id(step.optimizer.rules[weight], which, weight): (slot, variables[weight])
             for weight in step.trained
-            for which, slot in session.moments(weight).items()
+            for which, slot in training.moment_slots(session, weight).items()
         }
 
     def moments(self) -> Tensors:

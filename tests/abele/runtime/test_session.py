@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from abele.errors import AbeleError
+from abele.runtime import training
 from abele.runtime.session import Session
 from abele.step import Forward, Input, Layout, Model, Output, Variable, capture_step, names, optim
 
@@ -22,7 +23,7 @@ def counting(layout):
     scalar = Variable((), torch.float32)
     model = Model(forward, {"weight": scalar, "seen": scalar}, [Input((), torch.float32)])
     session = Session(capture_step(model, layout, optim.Optimizer({"weight": optim.Descent()})))
-    session.set_hypers([optim.Hyper(lr=1)])
+    training.set_hypers(session, [optim.Hyper(lr=1)])
     session.prepare()
     return session, [torch.ones(layout.iterations * layout.accumulation * layout.replicas)]
 
