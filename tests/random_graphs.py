@@ -123,7 +123,7 @@ class Maker:
         return F.avg_pool2d(x, self.random.choice((2, 3)), self.size(2), 1, self.size(2) == 2)
 
     def in_torch(self, x, pool):
-        return x.cumsum(-1) / x.shape[-1]
+        return x.logcumsumexp(-1)
 
     def step(self, length):
         """The new state, then some other results."""

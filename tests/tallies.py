@@ -37,8 +37,8 @@ class Tally(nn.Module):
 
 
 def sort(x):
-    """An operator that native code leaves to PyTorch."""
-    return torch.cat([x, -x]).sort().values
+    """Sorts, and ends with an operator that native code leaves to PyTorch."""
+    return torch.cat([x, -x]).sort().values.cummax(-1).values
 
 
 class TorchTally:

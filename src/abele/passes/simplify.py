@@ -61,7 +61,7 @@ def _fold(graph: fx.Graph) -> bool:
     edge = [
         node
         for node, result in known.items()
-        if node.all_input_nodes
+        if not (isinstance(node.target, Constant) or _is_formula(node))
         and isinstance(result, Tensor)
         and any(user not in known for user in node.users)
     ]
@@ -69,6 +69,11 @@ def _fold(graph: fx.Graph) -> bool:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_constant(graph, known[node], node.meta))
     return bool(edge)
+
+
+def _is_formula(node: fx.Node) -> bool:
+    """Whether `node` is a factory that costs less to compute than to read."""
+    return getattr(node.target, "overloadpacket", None) in (aten.full, aten.arange)
 
 
 def _can_fold(node: fx.Node) -> bool:

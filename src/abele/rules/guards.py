@@ -5,6 +5,7 @@ loss whose value nobody reads is pruned; equal guards are merged afterwards.
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -126,13 +127,42 @@ def _ctc_loss_backward(grad: Tensor, *args: Any) -> Tensor:
 @_rule(aten.bincount.default)
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     """`minlength` is the exact length, unless `x` is a constant."""
+    if x.is_floating_point() or x.dtype == torch.bool:
+        raise RuntimeError(f"bincount takes non-negative integers, but its input is {x.dtype}.")
     if (known := current().constant_value(x)) is not None:
         with current().paused():
             minlength = len(known.bincount(minlength=minlength))
     elif not minlength:
         return NotImplemented
-    weights = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    if weights is None:
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
     return weights.new_zeros(minlength).index_add(0, x.long(), weights)
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """For each element that `mask` picks, how many it picks before that one."""
+    return mask.reshape(-1).cumsum(0).view(mask.shape) - 1
+
+
+@_rule(aten.masked_scatter.default)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if mask.dtype != torch.bool or source.dtype != x.dtype or not source.numel():
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    ranks = _ranks(mask)
+    message = f"masked_scatter{current().tape.origin} has fewer elements than its mask picks."
+    ranks = ops.guard(ranks.clamp(0, source.numel() - 1), ranks < source.numel(), message)
+    return torch.where(mask, source.reshape(-1)[ranks], x)
+
+
+@_rule(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    grad, mask = torch.broadcast_tensors(grad, mask)
+    size = prod(shape)
+    places = torch.where(mask, _ranks(mask), size).reshape(-1)
+    return grad.new_zeros(size + 1).index_add(0, places, grad.reshape(-1))[:size].view(shape)
 
 
 def _is_mask(index: Tensor | None) -> bool:

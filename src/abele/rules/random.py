@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abele import ops
 from abele.base.torch_private import operator_name
 from abele.capture import current
 from abele.capture.context import step_context
 from abele.capture.generator import Generator
 from abele.ir.graph import Opaque, Rules, rule_table
+from abele.rules.half import widened
 
 aten = torch.ops.aten
 
@@ -20,6 +22,9 @@ _rule = rule_table(RANDOM)
 
 Size = Sequence[int]
 
+_INVALID_WEIGHT = "probability tensor contains either `inf`, `nan` or element < 0"
+_NO_WEIGHT = "invalid multinomial distribution (sum of probabilities <= 0)"
+
 
 def _generator() -> Generator:
     context = step_context()
@@ -27,17 +32,26 @@ def _generator() -> Generator:
     return context.generator
 
 
-def _uniform(size: Size) -> Tensor:
-    return _generator().uniform(size)
+def _fractions(size: Size, bits: int) -> Tensor:
+    """Float64 values in [0, 1), with `bits` random bits."""
+    high = (_generator().bits(size) & (1 << bits - 26) - 1).double()
+    return (high * 2.0**26 + (_generator().bits(size) & (1 << 26) - 1).double()) * 2.0**-bits
 
 
-def _open_uniform(size: Size) -> Tensor:
+def _uniform(size: Size, dtype: torch.dtype) -> Tensor:
+    """Values in [0, 1). Like the other draws they are float32, unless `dtype` is float64."""
+    return _fractions(size, 53) if dtype == torch.float64 else _generator().uniform(size)
+
+
+def _open_uniform(size: Size, dtype: torch.dtype) -> Tensor:
     """Values strictly between 0 and 1."""
+    if dtype == torch.float64:
+        return _fractions(size, 52) + 2.0**-53
     return ((_generator().bits(size) & 0x7FFFFF).float() + 0.5) * 2.0**-23
 
 
-def _gaussian(size: Size) -> Tensor:
-    return (-2 * _open_uniform(size).log()).sqrt() * (math.tau * _uniform(size)).cos()
+def _gaussian(size: Size, dtype: torch.dtype) -> Tensor:
+    return (-2 * _open_uniform(size, dtype).log()).sqrt() * (math.tau * _uniform(size, dtype)).cos()
 
 
 def _wide_bits(size: Size) -> Tensor:
@@ -54,14 +68,15 @@ def _like(rule: Any) -> Any:
 def _rand(size: Size, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if dtype.itemsize >= 4:
-        return _uniform(size).to(dtype)
+        return _uniform(size, dtype).to(dtype)
     spacing = torch.finfo(dtype).eps / 2  # Rounding to nearest could give 1.
-    return ((_uniform(size) / spacing).floor() * spacing).to(dtype)
+    return ((_uniform(size, dtype) / spacing).floor() * spacing).to(dtype)
 
 
 @_rule(aten.randn.default, aten.randn.generator)
 def _randn(size: Size, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    return _gaussian(size).to(dtype or torch.get_default_dtype())
+    dtype = dtype or torch.get_default_dtype()
+    return _gaussian(size, dtype).to(dtype)
 
 
 @_rule(aten.randint.low, aten.randint.low_generator)
@@ -103,12 +118,14 @@ def _randperm(count: int, *, dtype: torch.dtype | None = None, **_: Any) -> Tens
 
 @_rule(aten.uniform.default)
 def _uniform_between(x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
-    return (_uniform(x.shape) * (high - low) + low).to(x.dtype)
+    return (_uniform(x.shape, x.dtype) * (high - low) + low).to(x.dtype)
 
 
 @_rule(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def _bernoulli(x: Tensor, chance: Tensor | float | None = None, **_: Any) -> Tensor:
-    return (_uniform(x.shape) < (x if chance is None else chance)).to(x.dtype)
+    chance = x if chance is None else chance
+    dtype = chance.dtype if isinstance(chance, Tensor) else x.dtype
+    return (_uniform(x.shape, dtype) < chance).to(x.dtype)
 
 
 @_rule(aten.bernoulli_.float)
@@ -120,19 +137,19 @@ def _bernoulli_in_place(x: Tensor, chance: float = 0.5, **_: Any) -> Tensor:
 def _dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _uniform(x.shape) < 1 - rate
+    kept = _uniform(x.shape, torch.float32) < 1 - rate
     return x * kept * (1 / (1 - rate) if rate < 1 else 0.0), kept
 
 
 @_rule(aten.normal_functional.default)
 def _normal_like(x: Tensor, mean: float = 0, deviation: float = 1, **_: Any) -> Tensor:
-    return (_gaussian(x.shape) * deviation + mean).to(x.dtype)
+    return (_gaussian(x.shape, x.dtype) * deviation + mean).to(x.dtype)
 
 
 @_rule(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
 def _normal(mean: Tensor | float, deviation: Tensor | float = 1, **_: Any) -> Tensor:
     like = torch.as_tensor(mean + deviation)
-    return (_gaussian(like.shape) * deviation + mean).to(like.dtype)
+    return (_gaussian(like.shape, like.dtype) * deviation + mean).to(like.dtype)
 
 
 @_rule(aten.normal.float_float)
@@ -142,22 +159,22 @@ def _normal_of_size(mean: float, deviation: float, size: Size, **options: Any) -
 
 @_rule(aten.log_normal.default)
 def _log_normal(x: Tensor, mean: float = 1, deviation: float = 2, **_: Any) -> Tensor:
-    return (_gaussian(x.shape) * deviation + mean).exp().to(x.dtype)
+    return (_gaussian(x.shape, x.dtype) * deviation + mean).exp().to(x.dtype)
 
 
 @_rule(aten.exponential.default)
 def _exponential(x: Tensor, rate: float = 1, **_: Any) -> Tensor:
-    return (_open_uniform(x.shape).log() / -rate).to(x.dtype)
+    return (_open_uniform(x.shape, x.dtype).log() / -rate).to(x.dtype)
 
 
 @_rule(aten.cauchy.default)
 def _cauchy(x: Tensor, median: float = 0, scale: float = 1, **_: Any) -> Tensor:
-    return ((math.pi * (_open_uniform(x.shape) - 0.5)).tan() * scale + median).to(x.dtype)
+    return ((math.pi * (_open_uniform(x.shape, x.dtype) - 0.5)).tan() * scale + median).to(x.dtype)
 
 
 @_rule(aten.geometric.default)
 def _geometric(x: Tensor, chance: float, **_: Any) -> Tensor:
-    return (_open_uniform(x.shape).log() / math.log1p(-chance)).ceil().to(x.dtype)
+    return (_open_uniform(x.shape, x.dtype).log() / math.log1p(-chance)).ceil().to(x.dtype)
 
 
 @_rule(aten.rrelu_with_noise.default)
@@ -201,7 +218,21 @@ _sampled(aten.binomial.default, 2)
 
 
 @_rule(aten.multinomial.default)
-def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Any:
-    like = weights.new_empty((*weights.shape[:-1], count), dtype=torch.int64)
-    args = (_wide_bits([]), weights, count, replacement)
-    return current().call(_Seeded(aten.multinomial.default), args, like)
+def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+    with current().paused():  # Torch judges the shape, the type and the count.
+        shape = [min(n, 1) for n in weights.shape[:-1]] + list(weights.shape[-1:])
+        trial = torch.ones(shape, dtype=weights.dtype)
+        trial.multinomial(
+            min(count, 1) if replacement else count, replacement, generator=torch.Generator()
+        )
+    weights = widened(weights)
+    weights = ops.guard(weights, (weights >= 0) & (weights < math.inf), _INVALID_WEIGHT)
+    peak = weights.amax(-1, keepdim=True)
+    weights = weights / ops.guard(peak, peak > 0, _NO_WEIGHT)
+    if count > 1 and replacement:
+        totals = weights.double().cumsum(-1)
+        points = _uniform([*weights.shape[:-1], count], totals.dtype) * totals[..., -1:]
+        return torch.searchsorted(totals, points, right=True).clamp_max(weights.shape[-1] - 1)
+    # A race of exponential times, each with a weight as its rate.
+    speeds = weights / -_open_uniform(weights.shape, weights.dtype).log()
+    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices

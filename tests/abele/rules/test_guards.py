@@ -75,3 +75,23 @@ def test_the_ctc_loss_takes_lengths_that_vary(reduction, flat):
         run(session, scores, labels + 3, *arguments[2:])
     with pytest.raises(Fault, match="do not fit together"):
         run(session, scores, labels, torch.tensor([7, 4]), arguments[3])
+
+
+def test_bincount_sums_all_weights_but_float32_in_float64(backend):
+    def counts(labels, w):
+        types = torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32
+        return [labels.bincount(w.to(dtype), minlength=2) for dtype in types]
+
+    assert_like_eager(counts, torch.arange(600) % 2, torch.ones(600), gradients=False)
+
+
+def test_masked_scatter_has_gradients_and_needs_enough_elements(backend):
+    def filled(x, mask, source):
+        return x.masked_scatter(mask, source)
+
+    x, mask, source = torch.randn(2, 4), torch.tensor([True, False, False, True]), torch.randn(5)
+    session = session_for(filled, x, mask, source, gradients=True)
+    with pytest.raises(Fault, match="fewer elements"):
+        run(session, x, torch.ones_like(mask), source)
+    expected = eager(filled, x, mask, source, gradients=True)
+    torch.testing.assert_close(run(session, x, mask, source), expected)

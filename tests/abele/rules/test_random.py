@@ -5,6 +5,8 @@ import torch
 from stepping import compiled, run, session_for
 from torch.nn import functional
 
+from abele.errors import Fault
+
 COUNT = 20_000
 
 MOMENTS = {
@@ -49,3 +51,38 @@ def test_operators_replicas_and_calls_all_differ_and_a_state_replays():
     assert (draws.corrcoef() - torch.eye(8)).abs().max() < 0.15
     session.random_state = state
     assert torch.equal(torch.cat(run(session, x)), draws[:4])
+
+
+def test_float64_draws_have_float64_resolution(backend):
+    def draws(x):
+        return torch.rand_like(x), torch.randn_like(x), x.clone().uniform_(), x.exponential_()
+
+    results = compiled(draws, torch.ones(COUNT, dtype=torch.float64))
+    for values, mean, variance in zip(
+        results, (0.5, 0, 0.5, 1), (1 / 12, 1, 1 / 12, 1), strict=True
+    ):
+        assert len(values.unique()) == COUNT and (values.float() != values).all()
+        assert values.mean() == pytest.approx(mean, abs=0.04)
+        assert values.var() == pytest.approx(variance, rel=0.1)
+
+
+def test_multinomial_follows_its_weights_and_refuses_bad_ones(backend):
+    def draws(w):
+        rows = w.expand(COUNT, -1)
+        return rows.multinomial(1), w.multinomial(COUNT, True), rows.multinomial(3)
+
+    weights = torch.tensor([0, 1e38, 0, 3e38, 2e38, 0])
+    session = session_for(draws, weights)
+    for bad, message in (-1, "element < 0"), (math.nan, "nan"), (math.inf, "inf"), (0, "sum of"):
+        with pytest.raises(Fault, match=message):
+            run(session, torch.tensor([0, 0, 0, 0, 0.0, bad]))
+    one, many, distinct = run(session, weights)
+    for drawn in one[:, 0], many, distinct[:, 0]:
+        shares = drawn.bincount(minlength=6) / COUNT
+        torch.testing.assert_close(shares, weights / 1e38 / 6, rtol=0.06, atol=0)
+    assert (distinct.sort().values == torch.tensor([1, 3, 4])).all()
+
+
+def test_multinomial_cannot_draw_more_than_there_are():
+    with pytest.raises(RuntimeError, match="without replacement"):
+        session_for(lambda w: w.multinomial(3), torch.ones(2))

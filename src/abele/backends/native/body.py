@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import Buffer, Expr, constant
+from abele.backends.native.expressions import WIDE, Buffer, Expr, constant
 from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
 from abele.backends.native.loops import Loop
 
@@ -40,6 +40,7 @@ _INFIX = {
     "eq": "==",
     "ne": "!=",
 }
+_VECTORS = {torch.float32: "vf", torch.float64: "vd", torch.int64: "vl"}
 _UNROLLED = 4
 _ROW = 1
 """The level inside the loop over rows."""
@@ -159,7 +160,7 @@ class Body:
         across = vector and not loop.lanes_kept
         total, each = f"total{len(self._closing)}", self._as(vector, term, loop.expr).text
         if across and self._ragged:
-            each = f"(lane_numbers() < n ? {each} : {start})"
+            each = f"({_chosen(['lane_numbers() < n', each, start], dtype in WIDE)})"
         self._opening[self._kept].append(f"{_type(dtype, vector)} {total} = {start};")
         self._opening[-1].append(f"{total} = {_applied(combine, [total, each])};")
         result = Term(f"{_ACROSS[combine]}_lanes({total})") if across else Term(total, 0, vector)
@@ -236,6 +237,8 @@ class Body:
             text = f"narrow<{TYPES[expr.detail]}>({texts[0]})"
         elif expr.op == "cast":
             text = _converted(texts[0], expr.args[0].dtype, expr.dtype, vector)
+        elif expr.op == "where":
+            text = _chosen(texts, vector and expr.dtype in WIDE)
         else:
             text = _applied(expr.op, texts)
         return Term(text, max(term.level for term in terms), vector)
@@ -260,12 +263,14 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def _type(dtype: torch.dtype, vector: bool) -> str:
-    return TYPES[dtype] if not vector else "vf" if dtype == torch.float32 else "vi"
+    return _VECTORS.get(dtype, "vi") if vector else TYPES[dtype]
+
+
+def _chosen(texts: Sequence[str], wide: bool) -> str:
+    return ("select({}, {}, {})" if wide else "{} ? {} : {}").format(*texts)
 
 
 def _applied(op: str, texts: Sequence[str]) -> str:
-    if op == "where":
-        return "{} ? {} : {}".format(*texts)
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(texts)
     return f"{_PREFIX.get(op, f'abele::{op}')}({', '.join(texts)})"
@@ -276,6 +281,8 @@ def _converted(text: str, source: torch.dtype, target: torch.dtype, vector: bool
         return f"{TYPES[target]}({text})"
     if source == torch.bool:
         return f"{text} & 1"
+    if source in WIDE or target in WIDE:
+        return f"convert<{TYPES[target]}, {TYPES[source]}>({text})"
     return f"to_float({text})" if target == torch.float32 else f"to_int({text})"
 
 

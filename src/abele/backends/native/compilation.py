@@ -22,6 +22,8 @@ _PROGRAM_FLAGS = (
     "-ffp-contract=off",
 )
 _COMMON_FLAGS = ("-pipe", "-fvisibility=hidden", "-fno-stack-protector")
+_EXACT_FLAGS = ("-O2", "-fno-fast-math", "-fno-unsafe-math-optimizations")
+"""These undo any fast-math in CXX, which in linking would also change how the process rounds."""
 _MOST_FILES = 8
 
 
@@ -76,7 +78,7 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
             cache.keep(*missing[job])
 
     toolchain.run(jobs, folder, cancel, keep)
-    toolchain.run([["-shared", "-s", *objects, "-o", result]], folder, cancel)
+    toolchain.run([[*_EXACT_FLAGS, "-shared", "-s", *objects, "-o", result]], folder, cancel)
     if not result.exists():
         raise CompilerError("The C++ compiler wrote no library. Check that CXX names a compiler.")
     return result
@@ -84,7 +86,8 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
 
 def _compiling(file: Path, target: Path, flags: Sequence[str]) -> list[str | Path]:
     includes = [f"-I{folder}" for folder in (_INCLUDE, library.DIRECTORY, target.parent)]
-    return [*flags, *_COMMON_FLAGS, *toolchain.target_flags(), *includes, "-c", file, "-o", target]
+    flags = (*_EXACT_FLAGS, *flags, *_COMMON_FLAGS, *toolchain.target_flags())
+    return [*flags, *includes, "-c", file, "-o", target]
 
 
 def _parts(source: Source) -> list[Path]:
@@ -102,7 +105,13 @@ def _outline_key(program: Program) -> str:
 
 def _key(*texts: str) -> str:
     """Covers `texts` and all else that compiled code depends on."""
-    flags = (*_PROGRAM_FLAGS, *library.FLAGS, *_COMMON_FLAGS, *toolchain.target_flags())
+    flags: tuple[str, ...] = (
+        *_PROGRAM_FLAGS,
+        *library.FLAGS,
+        *_COMMON_FLAGS,
+        *toolchain.target_flags(),
+    )
+    flags += (*_EXACT_FLAGS, *toolchain.chosen_flags())
     return cache.checksum(
         "\0".join((*texts, *flags, _headers(), toolchain.host_fingerprint())).encode()
     )

@@ -90,22 +90,23 @@ class _Emitter:
 
     def _epilogue(self, matrix: Matrix) -> list[str]:
         self._block, tiles = matrix.buffer, matrix.buffer.size // matrix.columns
+        kind = TYPES[matrix.buffer.dtype]
         part = Columns("block.column", "last", whole=False)
         before, lines = self._nest(self.kernel.nests[0], tiles, part)
         self.in_place = self.kernel.in_place(tiles)
         body = [
-            "const Block block = given;",
+            "const auto block = given;",
             "char* const* const a = (char* const*)context;",
             *self._declared.values(),
             *before,
             f"const long first = block.batch * {matrix.rows} + block.row;",
             "const long last = block.column + block.columns;",
-            "const float* result = block.data - block.column;",
+            f"const {kind}* result = block.data - block.column;",
             "for (long row = first; row < first + block.rows; ++row, result += block.stride) {",
             *indented(lines),
             "}",
         ]
-        opening = "const auto epilogue = [](void* context, const Block& given) {"
+        opening = f"const auto epilogue = [](void* context, const BlockOf<{kind}>& given) {{"
         return [opening, *indented(body), "};"]
 
     def _streams(self, matrix: Matrix) -> list[Pointer]:

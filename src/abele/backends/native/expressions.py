@@ -28,6 +28,9 @@ REGISTERS = {
 }
 """For each type that generated code handles, the type that it computes in."""
 
+WIDE = (torch.int64, torch.float64)
+"""The types whose vectors take two registers."""
+
 _COSTS = {
     **dict.fromkeys(("add", "sub", "mul", "fma", "neg", "abs", "where", "cast", "narrow"), 1),
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "xor", "not", "shl", "shr"), 1),

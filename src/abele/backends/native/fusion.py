@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import pairwise
 from math import gcd, isqrt
 
-from abele.backends.native.expressions import Buffer
+from abele.backends.native.expressions import WIDE, Buffer
 from abele.backends.native.loops import Loop, count
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 
@@ -227,7 +227,7 @@ def _most_rows(loop: Loop) -> int:
 
 def _work(loop: Loop) -> int:
     each = loop.expr.cost + 2 * len(loop.reads) + 2
-    return count(loop.axes) * each * (1 if loop.vectorised else 8)
+    return count(loop.axes) * each * (1 + (loop.expr.dtype in WIDE) if loop.vectorised else 8)
 
 
 @lru_cache(maxsize=1024)

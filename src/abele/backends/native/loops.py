@@ -15,7 +15,6 @@ import torch
 from abele.backends.native.expressions import Buffer, Expr
 from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, counter, flatten
 
-_WIDE = (torch.int64, torch.float64)
 _GATHER = 40
 """The instructions that reading a vector's lanes one by one takes as long as."""
 
@@ -87,10 +86,8 @@ class Loop:
 
     @cached_property
     def vectorised(self) -> bool:
-        """Whether all that varies along the last axis fits 32-bit lanes and steps evenly."""
-        if self.last is None or self.target.dtype in _WIDE or self.expr.dtype in _WIDE:
-            return False
-        if self.scatter and not self.lanes_kept:
+        """Whether all that varies along the last axis steps evenly."""
+        if self.last is None or (self.scatter and not self.lanes_kept):
             return False
         lanes = _Lanes(self, self.last)
         lanes.of_expr(self.expr)
@@ -261,7 +258,7 @@ class _Lanes:
                 varies = True in [self.of_expr(arg) for arg in expr.args]
             else:
                 varies = self.of_index(self.loop.now[expr.index])
-            self.possible &= not (varies and expr.dtype in _WIDE)
+            self.possible &= not (varies and expr.op == "index" and expr.dtype == torch.int64)
             self.known[expr] = varies
         return self.known[expr]
 

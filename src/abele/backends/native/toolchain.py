@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from hashlib import sha256
+from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -51,6 +52,11 @@ def cores() -> int:
 
 def target_flags() -> tuple[str, ...]:
     return ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
+
+
+def chosen_flags() -> list[str]:
+    """The options in CXX, whether or not the compiler that it names exists."""
+    return list(dropwhile(lambda word: word[0] != "-", os.environ.get("CXX", "").split()))
 
 
 def compiler() -> list[str]:

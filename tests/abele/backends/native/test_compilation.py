@@ -1,6 +1,7 @@
 """The cache, and compilers that are missing, fail, hang or are killed."""
 
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from native_support import plan
+from native_support import plan, run
 from waiting import eventually, is_running
 
 from abele.backends import native
@@ -177,3 +178,19 @@ def test_the_compiler_dies_with_a_killed_python(hanging, tmp_path):
         finally:
             child.kill()
     eventually(lambda: not hanging())
+
+
+def test_fast_math_in_cxx_is_undone_and_has_its_own_key(source, monkeypatch):
+    plain, command = native.program_key(source), shlex.join(toolchain.compiler())
+    monkeypatch.setenv("CXX", f"{command} -Ofast -ffast-math")
+    assert native.program_key(source) != plain
+    x = torch.tensor([1.3, 2.7, -0.6, torch.nan]).repeat(8)
+    (outcome,) = run([(lambda x: [x.floor(), x.isnan()], [x])])
+    torch.testing.assert_close(outcome.results, [x.floor(), x.isnan()], equal_nan=True)
+    assert sys.float_info.min / 2 > 0
+
+
+def test_a_compiler_that_forces_fast_math_is_refused(source, compiler):
+    compiler(f'exec {shlex.join(toolchain.compiler())} "$@" -ffast-math')
+    with pytest.raises(CompilerError, match="forces fast-math"):
+        native.build(source)

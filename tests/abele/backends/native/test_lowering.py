@@ -43,6 +43,10 @@ def residual_block(x, weight, gain):
     return F.max_pool2d(torch.cat([y.relu(), x], 1), 2).flatten(1)
 
 
+def slope_of(function, x):
+    return torch.autograd.grad(function(x).tanh().sum(), x, create_graph=True)[0]
+
+
 SMOOTH = (torch.exp, torch.expm1, torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.cos)
 OF_POSITIVES = (torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.log2)
 ROUNDINGS = (torch.floor, torch.ceil, torch.trunc, torch.round, torch.sign, torch.abs)
@@ -115,7 +119,7 @@ CASES = {
     ),
     "edges": (
         lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")],
-        real(2, 3, 4, 5).detach(),
+        real(2, 3, 4, 5),
     ),
     "ranges": (lambda x: x + torch.arange(3, 60, 3) + torch.arange(0, 1.9, 0.1), real(19)),
     "sums": (
@@ -224,14 +228,105 @@ CASES = {
         lambda q, k, mask: F.scaled_dot_product_attention(q.transpose(1, 2), k, k + 1, mask),
         *(real(2, 5, 3, 8), real(2, 3, 7, 8), real(5, 7).detach()),
     ),
+    "tensor divisor": (lambda x, y: x // y + 1, whole(-9, 9, 12), whole(1, 5, 12)),
+    "scans": (
+        lambda x, i: [
+            x.cumsum(1),
+            x.detach().cumprod(0),
+            i.cumsum(-1),
+            (i > 0).cumsum(0),
+            x[0, 0, 0].cumsum(0),
+        ],
+        *(real(3, 9, 4), whole(-9, 9, 2, 7)),
+    ),
+    "sorts": (
+        lambda x: [*x.sort(), *x.double().sort(0, True), *x.topk(2), *x.topk(3, 0, False)],
+        real(5, 40),
+    ),
+    "sorts with ties": (
+        lambda x, i: [
+            *x.repeat(2).sort(stable=True),
+            *x.half().sort(stable=True, descending=True),
+            *(y.argsort(stable=True, dim=0) for y in (i, i.char(), i > 0)),
+        ],
+        *(extremes(), whole(-3, 3, 30, 2)),
+    ),
+    "long sort": (lambda x: x.sort(stable=True), whole(-(1 << 40), 1 << 40, 2, 5000)),
+    "searches": (
+        lambda edges, x: [
+            torch.searchsorted(edges, x),
+            torch.searchsorted(edges, x, side="right", out_int32=True),
+            torch.bucketize(x / 2, edges[0], right=True),
+            *(x.nonzero_static(size=size) for size in (5, 30)),
+        ],
+        *(whole(-4, 4, 3, 6).sort().values, whole(-5, 5, 3, 8)),
+    ),
+    "norms": (lambda x: [x.norm(p, 1) for p in (0, 1, 3, 0.5, math.inf, -math.inf)], real(4, 9)),
+    "chances": (
+        lambda p, y: [
+            F.binary_cross_entropy(p, y.detach()),
+            F.binary_cross_entropy(p, y.detach(), y.detach(), reduction="none"),
+            *(p.logit(), p.logit(0.3), p.logaddexp(y), torch.xlogy(2, p), p.detach().lgamma()),
+        ],
+        *(real(4, 9).detach().sigmoid().requires_grad_() for _ in "py"),
+    ),
+    "tests of extremes": (
+        lambda x: [
+            *(x.isposinf(), x.isneginf(), x.signbit(), x.count_nonzero(), x[:-3].nansum()),
+            *(x.logaddexp(x[:, None]), x.logit(), x // x[:, None], torch._is_all_true(x > 0)),
+        ],
+        extremes(),
+    ),
+    "diagonals": (
+        lambda x: [
+            x.trace(),
+            x.diag(1),
+            x.diag_embed(-1, 0, 2),
+            x.diagonal() * 2,
+            x + torch.eye(4, 5),
+        ],
+        real(4, 5),
+    ),
+    "constants": (lambda x: x * torch.linspace(0, 1, 9) + torch.hann_window(9), real(9)),
+    "large identity": (lambda x: x * torch.eye(300), real(300)),
+    "with vectors": (
+        lambda x, u, v: [torch.addr(x, u, v, alpha=2), u.addmv(x, v), u.addmv(x, v, beta=3)],
+        *(real(4, 5), real(4), real(5)),
+    ),
+    "filling": (lambda x, i: x.index_fill(1, i, 2.0), real(4, 5), whole(-5, 5, 3)),
+    "second derivatives of convolutions": (
+        lambda x, w: [
+            slope_of(lambda x: F.conv2d(x, w, None, 2, 1), x[..., :9, :8]),
+            slope_of(lambda x: F.conv2d(x, w, None, 1, 2, (2, 1)), x),
+            slope_of(lambda x: F.conv2d(x, w[:, :2], None, (3, 1), groups=2), x[..., :9]),
+            slope_of(lambda x: F.conv_transpose2d(x, w, None, 2, 1), x[..., :5, :6]),
+        ],
+        *(real(3, 4, 34, 35), (real(4, 4, 3, 3).detach() / 6).requires_grad_()),
+    ),
+    "convolutions of doubles": (
+        lambda x, w, b: [
+            F.conv2d(x, w, b, (2, 1), 1, (1, 2), groups=2),
+            F.conv_transpose2d(x, w, b[:2], 2, 1, 1),
+            F.conv3d(x[:, :, None], w[:, :1, None], padding=1, groups=4),
+            F.interpolate(x, (3, 11), mode="bilinear"),
+        ],
+        *(real(*shape, dtype=torch.float64) for shape in ((2, 4, 7, 6), (4, 2, 3, 3), (4,))),
+    ),
+    "attention of doubles": (
+        lambda q, k, mask: [
+            F.scaled_dot_product_attention(q, k, k + 1, mask.where(mask > 0, -math.inf), scale=0.3),
+            F.scaled_dot_product_attention(q, k[:, :2], -k[:, :2], is_causal=True, enable_gqa=True),
+        ],
+        *(real(2, 4, n, 8, dtype=torch.float64) for n in (5, 7)),
+        real(5, 7, dtype=torch.float64).detach().index_fill(0, torch.tensor(2), -1),
+    ),
 }
 
 LEFT_TO_TORCH = {
-    "sort": (lambda x: (x + 1).sort().values.cumsum(0) * 2, real(4, 5)),
+    "median": (lambda x: (x + 1).median(1).values * 2, real(4, 5)),
+    "inexact upsampling": (lambda x: F.interpolate(x, scale_factor=41), real(1, 2, 3)),
     "complex": (lambda x: [torch.fft.rfft(x + 1), torch.fft.rfft(x).abs()], real(3, 8).detach()),
     "empty": (lambda x, y: [torch.cat([x, y]) + 1, y.sum(0), y * 2], real(2, 3), real(0, 3)),
-    "double product": (lambda x: x @ x.t() + 1, real(3, 4, dtype=torch.float64)),
-    "tensor divisor": (lambda x, y: x // y + 1, whole(-9, 9, 12), whole(1, 5, 12)),
 }
 
 

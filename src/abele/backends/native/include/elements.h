@@ -1,10 +1,10 @@
-// What generated loops need beyond vec.h: every element type in memory, and functions on scalars.
+// What generated loops need beyond vec.h and wide.h: every element type in memory, and functions on scalars.
 //
 // In registers a 16-bit float is a float, a short integer is an int, and a vector of bool is a `vi`
 // of -1 and 0.
 #pragma once
 
-#include "vec.h"
+#include "wide.h"
 
 #define ABELE_OUTLINE inline __attribute__((noinline))
 
@@ -238,9 +238,7 @@ ABELE_INLINE vi abs(vi x) { return x < 0 ? -x : x; }
 ABELE_INLINE int abs(int x) { return x < 0 ? -x : x; }
 ABELE_INLINE long abs(long x) { return x < 0 ? -x : x; }
 ABELE_INLINE float fma(float a, float b, float c) { return fma(splat(a), splat(b), splat(c))[0]; }
-ABELE_INLINE double fma(double a, double b, double c) { return a * b + c; }
-ABELE_INLINE double sigmoid(double x) { return 1 / (1 + __builtin_exp(-x)); }
-ABELE_OUTLINE float sigmoid(float x) { return sigmoid(splat(x))[0]; }
+ABELE_INLINE double fma(double a, double b, double c) { return fma(all(a), all(b), all(c))[0]; }
 ABELE_INLINE float copysign(float x, float y) { return __builtin_copysignf(x, y); }
 ABELE_INLINE double copysign(double x, double y) { return __builtin_copysign(x, y); }
 
@@ -251,12 +249,12 @@ ABELE_INLINE double copysign(double x, double y) { return __builtin_copysign(x, 
 ABELE_EXACT(abs, fabs) ABELE_EXACT(sqrt, sqrt) ABELE_EXACT(round, rint)
 ABELE_EXACT(floor, floor) ABELE_EXACT(ceil, ceil) ABELE_EXACT(trunc, trunc)
 
-// A float gets the same bits as it would in a vector.
+// A scalar gets the same bits as it would in a vector.
 #define ABELE_BY_VECTOR(name)                                               \
   ABELE_OUTLINE float name(float x) { return name(splat(x))[0]; }           \
-  ABELE_INLINE double name(double x) { return __builtin_##name(x); }
+  ABELE_OUTLINE double name(double x) { return name(all(x))[0]; }
 ABELE_BY_VECTOR(exp) ABELE_BY_VECTOR(expm1) ABELE_BY_VECTOR(log) ABELE_BY_VECTOR(log1p)
-ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(erf)
+ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(sigmoid)
 
 // sin(x + quarters * pi / 2), from a remainder that is exact enough while x is small.
 ABELE_INLINE vf shifted_sine(vf x, int quarters) {
@@ -280,12 +278,26 @@ ABELE_INLINE vf shifted_sine(vf x, int quarters) {
     }                                                                                 \
     return y;                                                                         \
   }                                                                                   \
-  ABELE_BY_VECTOR(name)
+  ABELE_OUTLINE hd name(hd x) {                                                       \
+    hd y = shifted_sine(x, quarters);                                                 \
+    const hl large = (hl)!(abs(x) < 1e6);                                             \
+    for (int i = min_lanes((vi)large) ? 0 : H; i < H; ++i) {                          \
+      if (large[i]) y[i] = __builtin_##name(x[i]);                                    \
+    }                                                                                 \
+    return y;                                                                         \
+  }                                                                                   \
+  ABELE_WIDE(name) ABELE_BY_VECTOR(name)
 ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
 
 // The C library computes each lane.
+#define ABELE_DOUBLES_BY_LANE(name)                                         \
+  ABELE_OUTLINE hd name(hd x) {                                             \
+    for (int i = 0; i < H; ++i) x[i] = name(+x[i]);                         \
+    return x;                                                               \
+  }                                                                         \
+  ABELE_WIDE(name)
 #define ABELE_BY_LANE(name)                                                 \
-  ABELE_EXACT(name, name)                                                   \
+  ABELE_EXACT(name, name) ABELE_DOUBLES_BY_LANE(name)                       \
   ABELE_OUTLINE vf name(vf x) {                                             \
     for (int i = 0; i < W; ++i) x[i] = name(+x[i]);                         \
     return x;                                                               \
@@ -293,15 +305,37 @@ ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
 ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
 ABELE_BY_LANE(asin) ABELE_BY_LANE(acos) ABELE_BY_LANE(atan) ABELE_BY_LANE(sinh) ABELE_BY_LANE(cosh)
 ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh)
-ABELE_BY_LANE(log2) ABELE_BY_LANE(log10)
+ABELE_BY_LANE(log2) ABELE_BY_LANE(log10) ABELE_BY_LANE(lgamma)
+
+ABELE_OUTLINE float erf(float x) { return erf(splat(x))[0]; }
+ABELE_INLINE double erf(double x) { return __builtin_erf(x); }
+ABELE_DOUBLES_BY_LANE(erf)
+
+#define ABELE_PAIRS_OF(Vector, lanes, name)                                         \
+  ABELE_OUTLINE Vector name(Vector x, Vector y) {                                   \
+    for (int i = 0; i < lanes; ++i) x[i] = name(+x[i], +y[i]);                      \
+    return x;                                                                       \
+  }
+
+// Division that rounds towards zero. It cannot trap, since unused lanes hold any divisor.
+ABELE_INLINE long quotient(long x, long y) { return y == -1 ? -x : y ? x / y : 0; }
+ABELE_INLINE int quotient(int x, int y) { return y == -1 ? -x : y ? x / y : 0; }
+ABELE_PAIRS_OF(vi, W, quotient) ABELE_PAIRS_OF(hl, H, quotient)
+ABELE_WIDE_PAIR(quotient, quotient(a, b))
+
+ABELE_INLINE long pow(long x, long n) {
+  if (n < 0) return x == 1 || x == -1 ? (n & 1 ? x : 1) : 0;
+  long result = 1;
+  for (; n; n >>= 1, x *= x) result *= n & 1 ? x : 1;
+  return result;
+}
+ABELE_INLINE int pow(int x, int n) { return pow(long(x), long(n)); }
+ABELE_PAIRS_OF(vi, W, pow) ABELE_PAIRS_OF(hl, H, pow)
 
 #define ABELE_PAIR_BY_LANE(name)                                                    \
   ABELE_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }   \
   ABELE_INLINE double name(double x, double y) { return __builtin_##name(x, y); }   \
-  ABELE_OUTLINE vf name(vf x, vf y) {                                               \
-    for (int i = 0; i < W; ++i) x[i] = name(+x[i], +y[i]);                          \
-    return x;                                                                       \
-  }
+  ABELE_PAIRS_OF(vf, W, name) ABELE_PAIRS_OF(hd, H, name) ABELE_WIDE_PAIR(name, name(a, b))
 ABELE_PAIR_BY_LANE(pow) ABELE_PAIR_BY_LANE(fmod) ABELE_PAIR_BY_LANE(atan2) ABELE_PAIR_BY_LANE(hypot)
 
 }  // namespace abele

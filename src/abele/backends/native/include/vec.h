@@ -5,6 +5,11 @@
 // Functions are within a few units in the last place, and treat NaN and infinity as libm does.
 #pragma once
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "The compiler that CXX names forces fast-math, which would give wrong results."
+#endif
+static_assert(sizeof(0.1) == 8, "The compiler that CXX names rounds constants to float32.");
+
 #define ABELE_INLINE inline __attribute__((always_inline))
 
 namespace abele {

@@ -1,4 +1,4 @@
-// The kernels that generated programs call. All data is float32, and strides count elements.
+// The kernels that generated programs call. Data is float32 unless said, and strides count elements.
 //
 // Every thread of a team makes the same call, and does its part. A kernel neither starts nor ends
 // with a barrier: its inputs must be complete when any thread enters, and its results are complete
@@ -13,21 +13,25 @@
 namespace abele {
 
 // A finished part of a result: element (row + i, column + j) is at data[i * stride + j].
-struct Block {
+template <class T>
+struct BlockOf {
   long batch, row, rows, column, columns;
-  float* data;
+  T* data;
   long stride;
 };
+using Block = BlockOf<float>;
 
 // Work on a result while it is still in cache. Each element is in exactly one block, which `run`
 // gets on the thread that computed it, and may change in place. It must not wait at a barrier.
-struct Epilogue {
-  void (*run)(void* context, const Block& block) = nullptr;
+template <class T>
+struct EpilogueOf {
+  void (*run)(void* context, const BlockOf<T>& block) = nullptr;
   void* context = nullptr;
   // Optional hints, for fetching early: dense tensors like the result that `run` reads or writes.
   static constexpr int kStreams = 4;
-  const float* streams[kStreams] = {};
+  const T* streams[kStreams] = {};
 };
+using Epilogue = EpilogueOf<float>;
 
 // ---- Matrix products ----------------------------------------------------------------------------
 
@@ -45,6 +49,10 @@ struct Gemm {
 // then the product exists only as the blocks that the epilogue sees.
 void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, const float* bias,
           float* c, const Epilogue& epilogue = {});
+
+// `gemm` in float64, for a k of at least 1, and neither `packed` nor `accumulate`.
+void gemm_double(const Team& team, const Gemm& shape, const double* a, const double* b,
+                 const double* bias, double* c, const EpilogueOf<double>& epilogue = {});
 
 // Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
 void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
@@ -148,6 +156,37 @@ void attention_forward(const Team& team, const Attention& shape, HeadsIn q, Head
 void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out, HeadsIn q,
                         HeadsIn k, HeadsIn v, HeadsIn mask, HeadsIn out, const float* logsumexp,
                         HeadsOut dq, HeadsOut dk, HeadsOut dv);
+
+// ---- Rows in order. T is float, double, int or long, and tensors are dense ----------------------
+
+struct Scan {
+  long outer, length, inner;
+  bool multiply;
+};
+
+// Running sums or products along `length`. Those of floats are kept in float64.
+template <class T>
+void scan(const Team& team, const Scan& shape, const T* x, T* y);
+
+struct Sort {
+  long rows, length, kept;
+  bool descending;
+};
+
+// The places in each row of its first `kept` elements in order. NaN is the largest, and equal
+// elements keep their order. `shared` is scratch memory, or null for rows of up to 4096.
+template <class T>
+void sort_rows(const Team& team, const Sort& shape, const T* x, long* places, long* shared);
+
+struct Search {
+  long rows, length, count;
+  bool right;
+};
+
+// Where each of x[rows, count] would go in its row of sorted[rows, length]: before its equals, or
+// to the `right` of them.
+template <class T>
+void search_rows(const Team& team, const Search& shape, const T* sorted, const T* x, long* places);
 
 // ---- Recurrent layers ---------------------------------------------------------------------------
 

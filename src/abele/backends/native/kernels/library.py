@@ -20,6 +20,7 @@ _GEMM = ("tile", "pack", "gemm")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
+    "gemm_double": ("gemm_double",),
     "round_in_pairs": (*_GEMM, "bfloat16"),
     "gemm_of_pairs": (*_GEMM, "bfloat16"),
     "conv_forward": (*_GEMM, "conv"),
@@ -32,6 +33,7 @@ _SOURCES = {
     "winograd_weight_grad": (*_GEMM, "winograd"),
     "attention_forward": (*_GEMM, "attention"),
     "attention_backward": (*_GEMM, "attention"),
+    **dict.fromkeys(("scan", "sort_rows", "search_rows"), ("ordered",)),
     "recurrent_forward": (*_GEMM, "recurrent"),
     "recurrent_backward": (*_GEMM, "recurrent"),
 }
@@ -100,6 +102,11 @@ def recurrent_shared_size(weight_shape: Sequence[int]) -> int:
     """The floats that the recurrent kernels need as `shared`."""
     rows, hidden = weight_shape
     return rows * _whole_vectors(hidden)
+
+
+def sort_shared_size(size: int, length: int, itemsize: int) -> int:
+    """The int64 elements that `sort_rows` needs as `shared`, for `size` elements in all."""
+    return 0 if length <= 4096 else size * itemsize // 4
 
 
 def _whole_vectors(count: int) -> int:

@@ -19,6 +19,7 @@ from abele.backends.native.lowering import (
     gathers,
     losses,
     norms,
+    ordered,
     pointwise,
     pooling,
     products,
@@ -42,6 +43,7 @@ FAMILIES = (
     gathers,
     losses,
     norms,
+    ordered,
     pointwise,
     pooling,
     products,
@@ -98,7 +100,7 @@ def _share(builder: Builder, result: Value) -> None:
     users += [user for view in users if view.target is aten.reshape.default for user in view.users]
     if (
         result.cost
-        and result.dtype == torch.float32
+        and result.dtype in (torch.float32, torch.float64)
         and any(user.target in _PRODUCTS for user in users)
     ):
         builder.strided(result) if result.rank <= 2 else builder.dense(result)

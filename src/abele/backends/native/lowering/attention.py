@@ -1,12 +1,17 @@
 """Attention, as calls of the kernel library."""
 
+from math import inf
 from typing import Any
 
 import torch
 
 from abele.backends.native.builder import Builder
+from abele.backends.native.expressions import Expr, where
 from abele.backends.native.lowering.calls import dense, reading, single, writing
+from abele.backends.native.lowering.pointwise import exp, log
+from abele.backends.native.lowering.products import product
 from abele.backends.native.lowering.reductions import finish
+from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call
 from abele.backends.native.values import Value
@@ -56,6 +61,66 @@ def _attention(
     )
 
 
+class _Whole:
+    """Attention from all its scores at once, for float64, which the library lacks.
+
+    The queries of the heads that share keys are the rows of one matrix.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        q: Value,
+        k: Value,
+        v: Value,
+        dropout: float,
+        causal: bool,
+        mask: Value | None,
+        scale: float | None,
+    ) -> None:
+        require(not dropout and k.shape == v.shape and k.shape[::3] == q.shape[::3])
+        self.builder, self.count = builder, k.shape[0] * k.shape[1]
+        self.scale = q.shape[3] ** -0.5 if scale is None else scale
+        self.q, self.k, self.v = map(self._matrices, (q, k, v))
+        scores = product(builder, self.q, self.k.transpose()).reshape([*q.shape[:3], k.shape[2]])
+        scores = builder.map(lambda score: score * self.scale, scores)
+        if mask is not None:
+            scores = builder.map(Expr.__add__, scores, builder.convert(mask, q.dtype))
+        if causal:
+            places = positions(scores.shape, 2), positions(scores.shape, 3)
+            scores = builder.map(lambda x, i, j: where(j <= i, x, -inf), scores, *places)
+        self.scores = self._matrices(scores)
+
+    def forward(self) -> list[Value]:
+        builder = self.builder
+        peak = builder.reduce("maximum", builder.share(self.scores), [2])
+        terms = builder.map(lambda x, peak: exp(x - peak), self.scores, peak)
+        totals = builder.map(
+            lambda total, peak: where(peak.eq(-inf), 0, log(total) + peak),
+            builder.reduce("add", terms, [2]),
+            peak,
+        )
+        result = product(builder, self._weights(totals), self.v)
+        return [finish(builder, result, 0), finish(builder, totals, 1)]
+
+    def backward(self, grad: Value, out: Value, totals: Value) -> list[Value]:
+        builder, grad = self.builder, self._matrices(grad)
+        weights = builder.share(self._weights(totals.reshape([*grad.shape[:2], 1])))
+        mean = builder.reduce("add", builder.map(Expr.__mul__, grad, self._matrices(out)), [2])
+        slopes = builder.map(
+            lambda weight, slope, mean: weight * (slope - mean) * self.scale,
+            *(weights, product(builder, grad, self.v.transpose()), mean),
+        )
+        pairs = (slopes, self.k), (slopes.transpose(), self.q), (weights.transpose(), grad)
+        return [finish(builder, product(builder, *pair), i) for i, pair in enumerate(pairs)]
+
+    def _matrices(self, x: Value) -> Value:
+        return x.reshape([self.count, x.size // (self.count * x.shape[3]), x.shape[3]])
+
+    def _weights(self, totals: Value) -> Value:
+        return self.builder.map(lambda x, total: exp(x - total), self.scores, totals)
+
+
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def _attention_forward(
     builder: Builder,
@@ -67,6 +132,8 @@ def _attention_forward(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Any:
+    if q.dtype == torch.float64:
+        return _Whole(builder, q, k, v, dropout, causal, attn_mask, scale).forward()
     shape, operands, work = _attention(builder, q, k, v, dropout, causal, attn_mask, scale)
     result, heads = _new_heads(builder, q)
     totals = builder.empty(q.shape[:3], torch.float32)
@@ -88,6 +155,9 @@ def _attention_backward(
     scale: Any = None,
 ) -> Any:
     dropout, causal = settings
+    if q.dtype == torch.float64:
+        whole = _Whole(builder, q, k, v, dropout, causal, attn_mask, scale)
+        return whole.backward(grad, out, totals)
     shape, operands, work = _attention(builder, q, k, v, dropout, causal, attn_mask, scale)
     results, heads = zip(*(_new_heads(builder, x) for x in (q, k, v)), strict=True)
     saved = [_heads(builder, out), dense(builder, totals)]

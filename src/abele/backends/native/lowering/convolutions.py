@@ -12,6 +12,7 @@ from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import dense, packed, reading, scratch, single, writing
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.table import lowers, per_axis, require
+from abele.backends.native.lowering.unfolded import Unfolded
 from abele.backends.native.tasks import Call, Matrix, Pointer
 from abele.backends.native.values import Strided, Value, replaced
 
@@ -184,8 +185,21 @@ class _Volume:
         return padded.view(self.covered, self._source).reshape(self.flat.x)
 
 
-def _plain(builder: Builder, x: Sequence[int], *others: Any) -> _Convolution | _Volume:
-    return (_Volume if len(x) == 5 else _Convolution)(builder, x, *others)
+def _plain(
+    builder: Builder, x: Sequence[int], y: Sequence[int], weight: Value, *others: Any
+) -> _Convolution | _Volume | Unfolded:
+    kind = Unfolded if weight.dtype == torch.float64 else _Volume if len(x) == 5 else _Convolution
+    return kind(builder, x, y, weight, *others)
+
+
+def _is_weight_grad(builder: Builder, weight: Value, y: Sequence[int]) -> bool:
+    """Whether the weight is a batch of images with its first dimensions swapped, or as large.
+
+    That is how a second derivative asks for the gradient of a weight.
+    """
+    taps = prod(weight.shape[2:])
+    swapped = min(weight.shape[:2]) > 1 and builder.order_of(weight)[0] == 1
+    return prod(y[2:]) < taps and (swapped or taps > library.MAX_TAPS)
 
 
 def _pixels(image: Sequence[int]) -> list[int]:
@@ -213,6 +227,11 @@ def _convolution(
     if transposed:
         plain = _plain(builder, builder.result.shape, x.shape, weight, sliding, groups)
         return finish(builder, plain.input_grad(x, bias))
+    if groups == 1 and bias is None and _is_weight_grad(builder, weight, builder.result.shape):
+        like = builder.full(builder.result.shape, 0, x.dtype)
+        x, dy, like = (each.transpose(0, 1) for each in (x, weight, like))
+        plain = _plain(builder, x.shape, dy.shape, like, sliding[::-1], 1)
+        return finish(builder, plain.weight_grad(x, dy).transpose(0, 1))
     copies = _multiplier(weight, groups)
     x = _repeated(x, copies)
     plain = _plain(builder, x.shape, builder.result.shape, weight, sliding, groups * copies)

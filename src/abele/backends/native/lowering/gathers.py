@@ -15,10 +15,15 @@ from abele.backends.native.values import Value, replaced
 
 @lowers("abele::guard")
 def _guard(builder: Builder, x: Value, ok: Value, message: str) -> Value:
+    check(builder, ok, message)
+    return x
+
+
+def check(builder: Builder, ok: Value, message: str) -> None:
+    """Fault with `message` unless all of `ok` is true."""
     truths = builder.convert(builder.convert(ok, torch.bool), torch.int32)
     flag = builder.reduce("minimum", truths, range(ok.rank))
     builder.add(Check(builder.dense(flag).buffer, message))
-    return x
 
 
 def gathered(
@@ -110,6 +115,15 @@ def _index_add(
 @lowers("index_copy")
 def _index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scattered(builder, x, dim, _spread(index, dim, source.shape), source, add=False)
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def _index_fill(builder: Builder, x: Value, dim: int, index: Value, fill: Value | Number) -> Value:
+    require(x.rank)
+    shape = replaced(x.shape, dim % x.rank, index.size)
+    index = builder.map(lambda i: where(i < 0, i + x.shape[dim], i), index)
+    source = fill.expand(shape) if isinstance(fill, Value) else fill
+    return _scatter(builder, x, dim, _spread(index, dim, shape), source)
 
 
 @lowers("embedding_dense_backward")

@@ -8,8 +8,8 @@ import torch
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, call, cast, where
 from abele.backends.native.lowering.activations import log_sigmoid
-from abele.backends.native.lowering.gathers import gather
-from abele.backends.native.lowering.pointwise import clamp, sign
+from abele.backends.native.lowering.gathers import check, gather
+from abele.backends.native.lowering.pointwise import clamp, log, sign
 from abele.backends.native.lowering.reductions import finish, mean
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -140,3 +140,30 @@ def _logistic(
 
     one = builder.full((), 1, x.dtype)
     return _reduced(builder, term, reduction, x, y, weight or one, positive or one)
+
+
+@lowers("binary_cross_entropy")
+def _binary(
+    builder: Builder, x: Value, y: Value, weight: Any = None, reduction: int = MEAN
+) -> Value:
+    def term(x: Expr, y: Expr, weight: Expr) -> Expr:
+        return ((y - 1) * clamp(call("log1p", -x), -100) - y * clamp(log(x), -100)) * weight
+
+    require(x.shape == y.shape)
+    for name, chances in ("input", x), ("target", y):
+        ok = builder.map(lambda p: (p >= 0) & (p <= 1), builder.share(chances))
+        check(builder, ok, f"all elements of {name} should be between 0 and 1")
+    return _reduced(builder, term, reduction, x, y, weight or builder.full((), 1, x.dtype))
+
+
+@lowers("binary_cross_entropy_backward")
+def _binary_backward(
+    builder: Builder, grad: Value, x: Value, y: Value, weight: Any = None, reduction: int = MEAN
+) -> Value:
+    def slope(grad: Expr, x: Expr, y: Expr, weight: Expr) -> Expr:
+        least = cast(cast(1e-12, torch.float32), x.dtype)
+        return grad * (x - y) / clamp((1 - x) * x, least) * weight / count
+
+    require(x.shape == y.shape)
+    count = x.size if reduction == MEAN else 1
+    return builder.map(slope, grad, x, y, weight or builder.full((), 1, x.dtype), dtype=x.dtype)

@@ -12,6 +12,7 @@ from abele.backends.native.expressions import (
     Expr,
     Number,
     Operand,
+    Unsupported,
     call,
     cast,
     compare,
@@ -66,7 +67,7 @@ def _plain(op: str, *names: str) -> None:
 for _name in (
     *("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "erfc", "neg", "abs"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("atan2", "copysign", "hypot"),
+    *("atan2", "copysign", "hypot", "lgamma"),
 ):
     _plain(_name)
 _plain("maximum", "maximum", "clamp_min", "max.other")
@@ -130,10 +131,35 @@ formula("log10")(lambda x: call("log10", x))
 formula("exp2")(lambda x: call("pow", 2, x))
 formula("fmax")(lambda x, y: where(x.ne(x) | (y > x), y, x))
 formula("fmin")(lambda x, y: where(x.ne(x) | (y < x), y, x))
-formula("xlogy.Tensor")(lambda x, y: where(x.eq(0) & y.eq(y), 0, x * log(y)))
 formula("frac")(lambda x: x - call("trunc", x))
 formula("addcmul")(lambda x, y, z, value=1: x + y * value * z)
 formula("addcdiv")(lambda x, y, z, value=1: x + y * value / z)
+
+
+@formula("xlogy")
+def _xlogy(x: Operand, y: Operand) -> Expr:
+    x, y = _like(x, y), _like(y, x)
+    return where(x.eq(0) & y.eq(y), 0, x * log(y))
+
+
+@formula("logaddexp")
+def _logaddexp(x: Expr, y: Expr) -> Expr:
+    gap = where(x.eq(y), 0, call("abs", x - y))  # Equal infinities have no difference.
+    return call("maximum", x, y) + call("log1p", exp(-gap))
+
+
+@formula("logit")
+def _logit(x: Expr, eps: float | None = None) -> Expr:
+    if eps is not None and eps >= 0:
+        high = 1 - constant(eps, x.dtype)
+        x = where(x < eps, eps, where(x > high, high, x))
+    return log(x / (1 - x))
+
+
+@formula("logit_backward")
+def _logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((x < low) | (x > 1 - constant(low, x.dtype)), outside, grad / (x * (1 - x)))
 
 
 def _rounding(op: str, name: str) -> None:
@@ -146,28 +172,57 @@ _rounding("round", "round.default")
 
 
 @formula("div")
-def _div(x: Expr, y: Operand, rounding_mode: str | None = None) -> Operand:
+def _div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Expr:
+    x = _like(x, y)
     if rounding_mode is None:
         return x / y
-    # An integer division can fail, and a float's needs more than rounding the quotient.
-    require(isinstance(y, int) and y > 0 and not _is_float(x) and _fits(y, x.dtype))
-    return x / y if rounding_mode == "trunc" else (x - _remainder(x, y)) / y
+    if _is_float(x):
+        return call("trunc", x / y) if rounding_mode == "trunc" else _floor_of_ratio(x, y)
+    require(isinstance(y, Expr) or (y and _fits(y, x.dtype)))
+    # A divisor that depends on data has been guarded against zero.
+    quotient = x / y if isinstance(y, int) and y > 0 else call("quotient", x, y)
+    if rounding_mode == "trunc":
+        return quotient
+    return where(_signs_differ(x - quotient * y, y), quotient - 1, quotient)
+
+
+def _like(x: Operand, other: Operand) -> Expr:
+    if isinstance(x, Expr):
+        return x
+    if not isinstance(other, Expr):
+        raise Unsupported
+    return constant(x, other.dtype)
+
+
+def _signs_differ(left: Expr, divisor: Operand) -> Expr:
+    return left.ne(0) & (left < 0).ne(_like(divisor, left) < 0)
+
+
+def _floor_of_ratio(x: Expr, y: Operand) -> Expr:
+    """As Python's, which agrees with the remainder even if the ratio rounds up to a whole."""
+    left = call("fmod", x, y)
+    near = (x - left) / y
+    near = where(_signs_differ(left, y), near - 1, near)
+    whole = call("floor", near)
+    whole = where(
+        near.eq(0), call("copysign", 0, x / y), where(near - whole > 0.5, whole + 1, whole)
+    )
+    return where(_like(y, x).eq(0), x / y, whole)
 
 
 formula("floor_divide")(lambda x, y: _div(x, y, "floor"))
 
 
 @formula("fmod")
-def _fmod(x: Expr, y: Operand) -> Expr:
-    require(isinstance(x, Expr))
+def _fmod(x: Operand, y: Operand) -> Expr:
+    x = _like(x, y)
     return call("fmod", x, y) if _is_float(x) else x - _div(x, y, "trunc") * y
 
 
 @formula("remainder")
-def _remainder(x: Expr, y: Operand) -> Expr:
+def _remainder(x: Operand, y: Operand) -> Expr:
     left = _fmod(x, y)
-    divisor = y if isinstance(y, Expr) else constant(y, x.dtype)
-    return where(left.ne(0) & (left < 0).ne(divisor < 0), left + divisor, left)
+    return where(_signs_differ(left, y), left + y, left)
 
 
 def _shift(op: str, *names: str) -> None:
@@ -190,9 +245,7 @@ def power(x: Operand, exponent: Operand) -> Operand:
             return 1 / power(x, -exponent)
         if _is_float(x) and exponent in (0.5, -0.5):
             return call("sqrt", x) if exponent > 0 else rsqrt(x)
-    result = call("pow", x, exponent)
-    require(_is_float(result))
-    return result
+    return call("pow", x, exponent)
 
 
 @formula("lerp")
@@ -272,10 +325,22 @@ def _isnan(builder: Builder, x: Value) -> Value:
     return builder.map(lambda x: x.ne(x), x)
 
 
-@lowers("isinf")
-def _isinf(builder: Builder, x: Value) -> Value:
-    require(x.dtype.is_floating_point)
-    return builder.map(lambda x: call("abs", x).eq(math.inf), x)
+def _infinity_test(name: str, test: Callable[[Expr], Expr]) -> None:
+    @lowers(name)
+    def lower(builder: Builder, x: Value) -> Value:
+        if x.dtype.is_floating_point:
+            return builder.map(test, x)
+        return builder.full(x.shape, False, torch.bool)
+
+
+_infinity_test("isinf", lambda x: call("abs", x).eq(math.inf))
+_infinity_test("isposinf", lambda x: x.eq(math.inf))
+_infinity_test("isneginf", lambda x: x.eq(-math.inf))
+
+
+@lowers("signbit")
+def _signbit(builder: Builder, x: Value) -> Value:
+    return builder.map(lambda x: (call("copysign", 1, x) if _is_float(x) else x) < 0, x)
 
 
 @lowers("where.self")

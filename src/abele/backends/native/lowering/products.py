@@ -1,34 +1,42 @@
-"""Matrix products, as calls of the kernel library."""
+"""Matrix products, as calls of the kernel library, or as loops for integers."""
 
 from math import prod
 
 import torch
 
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import Number
+from abele.backends.native.expressions import REGISTERS, Expr, Number
 from abele.backends.native.kernels import library
-from abele.backends.native.lowering.calls import dense, packed, reading, single, writing
+from abele.backends.native.lowering.calls import packed, reading, writing
 from abele.backends.native.lowering.reductions import finish
-from abele.backends.native.lowering.table import lowers
+from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call, Matrix
 from abele.backends.native.values import Value
 
 aten = torch.ops.aten
 
+_THIN = 2
+"""A float64 product with a side this short is faster as loops."""
 
-def _product(
+
+def product(
     builder: Builder, a: Value, b: Value, bias: Value | None = None, rounds: bool = False
 ) -> Value:
-    """The product of two matrices, or of two batches of them, in float32.
+    """The product of two matrices, or of two batches of them, in the type of their registers.
 
     If it `rounds`, the factors are taken to bfloat16 first.
     """
-    a, b = single(builder, a), single(builder, b)
+    require(REGISTERS[a.dtype] == REGISTERS[b.dtype] != torch.bool)
+    a, b = builder.widen(a), builder.widen(b)
     *batch, m, k = a.shape
     n, count = b.shape[-1], prod(batch)
+    is_double = a.dtype == torch.float64
+    if not a.dtype.is_floating_point or (is_double and min(m, n, k) <= _THIN):
+        result = _by_loops(builder, a, b)
+        return builder.map(Expr.__add__, result, builder.widen(bias)) if bias else result
     if batch and not builder.strided(b).strides[0]:
         matrix = b.narrow(0, 0, 1).reshape([k, n])
-        return _product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
+        return product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
             [count, m, n]
         )
     if rounds:
@@ -37,15 +45,31 @@ def _product(
     left, right = builder.strided(a), builder.strided(b)
     shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
     operand = reading(right)
-    if right.buffer.constant and not left.buffer.constant:
+    if right.buffer.constant and not left.buffer.constant and not is_double:
         operand = packed(builder, "gemm_pack", shape, right, library.gemm_packed_size(count, k, n))
         shape = [*shape, True]
-    result = builder.empty([*batch, m, n], torch.float32)
+    result = builder.empty([*batch, m, n], a.dtype)
     target = writing(result)
-    arguments = [shape, reading(left), operand, dense(builder, bias), target]
-    function = "gemm_of_pairs" if rounds else "gemm"
-    builder.add(Call(function, arguments, result.size * k, Matrix(target.buffer, m, n, True)))
+    added = bias and reading(builder.dense(builder.convert(bias, a.dtype)))
+    arguments = [shape, reading(left), operand, added, target]
+    function = "gemm_double" if is_double else "gemm_of_pairs" if rounds else "gemm"
+    work = result.size * k * (1 + is_double)
+    builder.add(Call(function, arguments, work, Matrix(target.buffer, m, n, True)))
     return result
+
+
+def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
+    *batch, m, k = a.shape
+    n = b.shape[-1]
+    if k <= _THIN:
+        parts = [
+            builder.map(Expr.__mul__, a.narrow(-1, i, 1), b.narrow(-2, i, 1)) for i in range(k)
+        ]
+        return builder.map(lambda first, *rest: sum(rest, first), *parts)
+    if n < m:  # The shorter side is the outer loop.
+        return _by_loops(builder, b.transpose(), a.transpose()).transpose()
+    terms = builder.map(Expr.__mul__, a.reshape([*batch, m, k, 1]), b.reshape([*batch, 1, k, n]))
+    return builder.reduce("add", terms, [-2]).reshape([*batch, m, n])
 
 
 def _in_pairs(builder: Builder, x: Value) -> Value:
@@ -73,21 +97,21 @@ def _is_wanted_transposed(builder: Builder) -> bool:
 def _mm(builder: Builder, a: Value, b: Value, rounds: bool = False) -> Value:
     if _is_wanted_transposed(builder):
         return finish(
-            builder, _product(builder, b.transpose(), a.transpose(), None, rounds).transpose()
+            builder, product(builder, b.transpose(), a.transpose(), None, rounds).transpose()
         )
-    return finish(builder, _product(builder, a, b, None, rounds))
+    return finish(builder, product(builder, a, b, None, rounds))
 
 
 @lowers("abele::bfloat16_product")
 def _bfloat16_product(builder: Builder, a: Value, b: Value, bias: Value | None) -> Value:
     if bias is None:
         return _mm(builder, a, b, rounds=True)
-    return finish(builder, _product(builder, a, b, bias, rounds=True))
+    return finish(builder, product(builder, a, b, bias, rounds=True))
 
 
 @lowers("mv")
 def _mv(builder: Builder, a: Value, x: Value) -> Value:
-    return finish(builder, _product(builder, x.reshape([1, x.size]), a.transpose()))
+    return finish(builder, product(builder, x.reshape([1, x.size]), a.transpose()))
 
 
 @lowers("addmm.default", "baddbmm.default")
@@ -95,8 +119,25 @@ def _addmm(
     builder: Builder, c: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1
 ) -> Value:
     if alpha == beta == 1 and c.shape[-1:] == (c.size,) == b.shape[-1:]:
-        return finish(builder, _product(builder, a, b, c))
-    product = builder.map(lambda x: x * alpha, _product(builder, a, b))
+        return finish(builder, product(builder, a, b, c))
+    result = builder.map(lambda x: x * alpha, product(builder, a, b))
     if beta != 0:
-        product = builder.map(lambda x, c: x + c * beta, product, single(builder, c))
-    return finish(builder, product)
+        result = builder.map(lambda x, c: x + c * beta, result, builder.widen(c))
+    return finish(builder, result)
+
+
+@lowers("addmv.default")
+def _addmv(builder: Builder, c: Value, a: Value, x: Value, **factors: Number) -> Value:
+    return _addmm(builder, c, x.reshape([1, x.size]), a.transpose(), **factors)
+
+
+@lowers("addr.default")
+def _addr(
+    builder: Builder, c: Value, x: Value, y: Value, beta: Number = 1, alpha: Number = 1
+) -> Value:
+    def element(c: Expr, x: Expr, y: Expr) -> Expr:
+        return c * beta + x * alpha * y if beta else x * alpha * y
+
+    dtype = builder.result.dtype
+    operands = (builder.convert(each, dtype) for each in (c, x.reshape([x.size, 1]), y))
+    return builder.map(element, *operands, dtype=dtype)

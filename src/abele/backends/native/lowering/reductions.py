@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import Expr, Number, call, where
+from abele.backends.native.expressions import Expr, Number, Operand, call, cast, where
 from abele.backends.native.lowering.pointwise import exp, log, power
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -77,6 +77,21 @@ def _sum(builder: Builder, x: Value, dims: Dims = None, keep: bool = False, **_:
     return finish(builder, builder.reduce("add", _accumulated(builder, x), dims_of(x, dims)))
 
 
+@lowers("nansum.default")
+def _nansum(builder: Builder, x: Value, dims: Dims = None, keep: bool = False, **_: Any) -> Value:
+    return _sum(builder, builder.map(lambda x: where(x.ne(x), 0, x), x, dtype=x.dtype), dims)
+
+
+@lowers("count_nonzero")
+def _count_nonzero(builder: Builder, x: Value, dims: Dims = None) -> Value:
+    return _sum(builder, builder.convert(x, torch.bool), dims)
+
+
+@lowers("trace")
+def _trace(builder: Builder, x: Value) -> Value:
+    return _sum(builder, x.view([min(x.shape)], lambda at: at * 2))
+
+
 @lowers("prod.default", "prod.dim_int")
 def _prod(builder: Builder, x: Value, dims: Dims = None, keep: bool = False, **_: Any) -> Value:
     return finish(builder, builder.reduce("mul", _accumulated(builder, x), dims_of(x, dims)))
@@ -87,14 +102,14 @@ def _mean(builder: Builder, x: Value, dims: Dims = None, keep: bool = False, **_
     return finish(builder, mean(builder, _accumulated(builder, x), dims_of(x, dims)))
 
 
-def _numeric(builder: Builder, x: Value) -> Value:
+def numeric(builder: Builder, x: Value) -> Value:
     return builder.convert(x, torch.int32) if x.dtype == torch.bool else x
 
 
 def _first_extreme(
     builder: Builder, combine: str, x: Value, dim: int | None
 ) -> tuple[Value, Value]:
-    x = builder.share(_numeric(builder, x))
+    x = builder.share(numeric(builder, x))
     if dim is None or not x.rank:
         x, dim = x.reshape([x.size]), 0
     extreme = builder.reduce(combine, x, [dim])
@@ -110,7 +125,7 @@ def _first_extreme(
 def _extremes(combine: str, short: str, logical: str) -> None:
     @lowers(f"a{short}", f"{short}.default")
     def values(builder: Builder, x: Value, dims: Dims = None, keep: bool = False) -> Value:
-        return finish(builder, builder.reduce(combine, _numeric(builder, x), dims_of(x, dims)))
+        return finish(builder, builder.reduce(combine, numeric(builder, x), dims_of(x, dims)))
 
     @lowers(f"arg{short}")
     def places(builder: Builder, x: Value, dim: int | None = None, keep: bool = False) -> Value:
@@ -121,7 +136,7 @@ def _extremes(combine: str, short: str, logical: str) -> None:
         results = _first_extreme(builder, combine, x, dim)
         return [finish(builder, result, place) for place, result in enumerate(results)]
 
-    @lowers(f"{logical}.default", f"{logical}.dim", f"{logical}.dims")
+    @lowers(f"{logical}.default", f"{logical}.dim", f"{logical}.dims", f"_is_{logical}_true")
     def truth(builder: Builder, x: Value, dims: Dims = None, keep: bool = False) -> Value:
         require(dims is None or isinstance(dims, int) or dims)
         return values(builder, builder.convert(x, torch.bool), dims)
@@ -154,10 +169,16 @@ _spread("std_mean", root=True, with_mean=True)
 def _norm(
     builder: Builder, x: Value, order: Number = 2, dims: Dims = None, keep: bool = False, **_: Any
 ) -> Value:
-    require(order in (1, 2, math.inf))
-    x, exponent = builder.convert(x, builder.result.dtype), 2 if order == 2 else 1
-    terms = builder.map(lambda x: x * x if order == 2 else call("abs", x), x)
-    total = builder.reduce("maximum" if order == math.inf else "add", terms, dims_of(x, dims))
+    combine = {math.inf: "maximum", -math.inf: "minimum"}.get(order, "add")
+    exponent = order if order and combine == "add" else 1
+
+    def term(x: Expr) -> Operand:
+        if not order:
+            return cast(x.ne(0), x.dtype)
+        return power(x if order == 2 else call("abs", x), exponent)
+
+    terms = builder.map(term, builder.convert(x, builder.result.dtype))
+    total = builder.reduce(combine, terms, dims_of(x, dims))
     return finish(builder, builder.map(lambda total: power(total, 1 / exponent), total))
 
 

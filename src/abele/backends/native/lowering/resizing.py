@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, cast, number_of
 from abele.backends.native.indexing import Index, Position
-from abele.backends.native.lowering.calls import single
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.values import Value, replaced
@@ -18,6 +18,11 @@ def _whole_factors(small: Sequence[int], large: Sequence[int], scales: Sequence[
     factors = [big // little for little, big in zip(small, large, strict=True)]
     require(all(n * factor == big for n, factor, big in zip(small, factors, large, strict=True)))
     require(all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False)))
+    # Torch multiplies by a rounded inverse, which for some factors lands one element earlier.
+    for big, factor in zip(large, factors, strict=True):
+        places = np.arange(big)
+        rounded = places.astype(np.float32) * np.float32(1 / factor)
+        require((rounded.astype(np.int64) == places // factor).all())
     return factors
 
 
@@ -58,14 +63,14 @@ class _Line(NamedTuple):
 
         return source
 
-    def fraction(self, shape: Sequence[int]) -> Value:
+    def fraction(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
         """How far each result is from the one neighbour to the other."""
 
         def element(at: Position) -> Expr:
-            return cast(number_of(self._scaled(at) % self.unit), torch.float32) / self.unit
+            return cast(number_of(self._scaled(at) % self.unit), dtype) / self.unit
 
         line = replaced([1] * len(shape), self.dim, shape[self.dim])
-        return Value(line, torch.float32, element, cost=4)
+        return Value(line, dtype, element, cost=4)
 
 
 def _lines(
@@ -87,12 +92,15 @@ _LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 
 @lowers(*(f"{name}.default" for name in _LINEAR))
 def _interpolate(builder: Builder, x: Value, size: Any, corners: bool, *scales: Any) -> Value:
-    x = single(builder, x)
+    require(x.dtype.is_floating_point)
+    x = builder.widen(x)
     for line in reversed(_lines(x.shape, builder.result.shape, corners, scales)):
         builder.strided(x)
         shape = replaced(x.shape, line.dim, size[line.dim - 2])
         before, after = (x.view(shape, line.neighbour(after)) for after in (False, True))
-        x = builder.map(lambda a, b, t: a * (1 - t) + b * t, before, after, line.fraction(shape))
+        x = builder.map(
+            lambda a, b, t: a * (1 - t) + b * t, before, after, line.fraction(shape, x.dtype)
+        )
     return finish(builder, x)
 
 
@@ -100,12 +108,12 @@ def _interpolate(builder: Builder, x: Value, size: Any, corners: bool, *scales: 
 def _interpolate_backward(
     builder: Builder, grad: Value, _: Any, shape: Sequence[int], corners: bool, *scales: Any
 ) -> Value:
-    grad = single(builder, grad)
+    grad = builder.widen(grad)
     for line in _lines(shape, grad.shape, corners, scales):
-        zeros = builder.full(replaced(grad.shape, line.dim, line.extent), 0, torch.float32)
+        zeros = builder.full(replaced(grad.shape, line.dim, line.extent), 0, grad.dtype)
         total = builder.copy(zeros, builder.order_of(builder.share(grad)))
         for after, weigh in (False, lambda g, t: g * (1 - t)), (True, lambda g, t: g * t):
-            part = builder.map(weigh, grad, line.fraction(grad.shape))
+            part = builder.map(weigh, grad, line.fraction(grad.shape, grad.dtype))
             builder.scatter(total, part, line.neighbour(after), [line.dim], add=True)
         grad = total
     return finish(builder, grad)

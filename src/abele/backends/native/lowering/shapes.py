@@ -38,6 +38,12 @@ def _arange(builder: Builder, *limits: Number, **_: Any) -> Value:
     )
 
 
+@lowers("eye")
+def _eye(builder: Builder, *_: int, **__: Any) -> Value:
+    shape, dtype = builder.result.shape, builder.result.dtype
+    return builder.map(Expr.eq, positions(shape, 0), positions(shape, 1), dtype=dtype)
+
+
 @lowers("clone", "alias", "detach", "contiguous", "lift_fresh", "lift_fresh_copy")
 def _same(builder: Builder, x: Value, **_: Any) -> Value:
     return x
@@ -113,16 +119,43 @@ def _unfold(builder: Builder, x: Value, dim: int, size: int, step: int) -> Value
     return x.view(builder.result.shape, lambda at: replaced(at[:-1], dim, at[dim] * step + at[-1]))
 
 
-@lowers("diagonal.default")
-def _diagonal(
-    builder: Builder, x: Value, offset: int = 0, first: int = 0, second: int = 1
-) -> Value:
+def _diagonal_of(x: Value, shape: Sequence[int], offset: int, first: int, second: int) -> Value:
     def source(at: Position) -> list:
         ends = {first % x.rank: at[-1] + max(-offset, 0), second % x.rank: at[-1] + max(offset, 0)}
         others = iter(at)
         return [ends[dim] if dim in ends else next(others) for dim in range(x.rank)]
 
-    return x.view(builder.result.shape, source)
+    return x.view(shape, source)
+
+
+@lowers("diagonal.default", "diagonal_copy")
+def _diagonal(
+    builder: Builder, x: Value, offset: int = 0, first: int = 0, second: int = 1
+) -> Value:
+    return _diagonal_of(x, builder.result.shape, offset, first, second)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    builder: Builder, x: Value, part: Value, offset: int = 0, first: int = 0, second: int = 1
+) -> Value:
+    result = builder.copy(x)
+    builder.write(
+        _diagonal_of(result, part.shape, offset, first, second), builder.convert(part, x.dtype)
+    )
+    return result
+
+
+@lowers("diagonal_backward")
+def _diagonal_backward(builder: Builder, grad: Value, shape: Sequence[int], *where: int) -> Value:
+    return _diagonal_scatter(builder, builder.full(shape, 0, grad.dtype), grad, *where)
+
+
+@lowers("diag_embed")
+def _diag_embed(
+    builder: Builder, x: Value, offset: int = 0, first: int = -2, second: int = -1
+) -> Value:
+    return _diagonal_backward(builder, x, builder.result.shape, offset, first, second)
 
 
 @lowers("pixel_shuffle")
@@ -249,7 +282,27 @@ def _edges(builder: Builder, x: Value, pads: Sequence[int], mirror: bool) -> Val
     return x
 
 
+def _edges_backward(
+    builder: Builder, grad: Value, x: Value, pads: Sequence[int], mirror: bool
+) -> Value:
+    require(min(pads) >= 0)
+    for back, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
+        dim, length, step = x.rank - back, x.shape[-back], -mirror
+        total = builder.copy(
+            builder.widen(grad).narrow(dim, before, length), builder.order_of(grad)
+        )
+        ends = (0, before, before * mirror), (before + length, after, length - 1 - mirror)
+        for start, count, first in ends:
+            if count:
+                part = builder.widen(grad).narrow(dim, start, count)
+                builder.scatter(total.narrow(dim, first, count, step), part, tuple, [dim], add=True)
+        grad = total
+    return builder.convert(grad, x.dtype)
+
+
 for _axes in (1, 2, 3):
+    lowers(f"reflection_pad{_axes}d_backward")(partial(_edges_backward, mirror=True))
+    lowers(f"replication_pad{_axes}d_backward")(partial(_edges_backward, mirror=False))
     lowers(f"reflection_pad{_axes}d")(partial(_edges, mirror=True))
     lowers(f"replication_pad{_axes}d")(partial(_edges, mirror=False))
 

@@ -1,0 +1,114 @@
+// The matrix product in float64. Only b is copied, and a is read where it is.
+#include "../include/doubles.h"
+#include "kernels.h"
+#include "simd.h"
+
+namespace abele {
+namespace {
+
+using simd::min;
+using InMemory = HalfLanes<double>::InMemory;
+
+// A tile, which is held in registers.
+constexpr int kRows = 6, kVectors = simd::kRegisters / 8, kColumns = kVectors * H;
+// A block. With one chunk of depth, b is copied once for all rows, so few rows at a time will do.
+constexpr long kDepth = 128, kWidth = 128, kFewRows = 4 * kRows, kManyRows = 40 * kRows;
+static_assert(2 * (kDepth + kManyRows) * kWidth <= kThreadScratch);
+
+// Copies b[depth, width] as panels of kColumns columns, with zeros up to a whole vector.
+void pack(const Gemm& s, const double* b, long depth, long width, double* to) {
+  for (long j = 0; j < width; j += kColumns) {
+    const long count = min(kColumns, width - j);
+    for (long p = 0; p < depth; ++p, to += kColumns) {
+      const double* from = b + p * s.b_row + j * s.b_column;
+      for (long i = 0; i < count; i += H) {
+        hd x{};
+        if (count - i < H) {
+          for (int lane = 0; lane < count - i; ++lane) x[lane] = from[(i + lane) * s.b_column];
+        } else if (s.b_column == 1) {
+          x = *(const InMemory*)(from + i);
+        } else {
+          ABELE_UNROLL for (int lane = 0; lane < H; ++lane) x[lane] = from[(i + lane) * s.b_column];
+        }
+        *(InMemory*)(to + i) = x;
+      }
+    }
+  }
+}
+
+// Sets a tile of `c` to the product plus `start`. Rows after the last repeat it.
+template <int Vectors>
+void multiply(const Gemm& s, const double* a, long rows, long depth, const double* panel,
+              const double* start, long start_row, double* c, int vectors) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors)
+      return multiply<Vectors - 1>(s, a, rows, depth, panel, start, start_row, c, vectors);
+  }
+  hd sums[kRows][Vectors] = {};
+  long offsets[kRows];
+  ABELE_UNROLL for (int i = 0; i < kRows; ++i) offsets[i] = min(i, rows - 1) * s.a_row;
+  const long step = s.a_column;
+  for (long p = 0; p < depth; ++p, simd::advance(a, step), panel += kColumns) {
+    hd row[Vectors];
+    ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = *(const InMemory*)(panel + j * H);
+    ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
+      const hd factor = all(a[offsets[i]]);
+      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
+    }
+  }
+  ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
+    ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
+      const hd before = *(const InMemory*)(start + i * start_row + j * H);
+      *(InMemory*)(c + i * kWidth + j * H) = before + sums[i][j];
+    }
+  }
+}
+
+// The part of one matrix of the batch that is in `rows` and in `columns`, at most kWidth of them.
+void strip(const Team& team, const Gemm& s, long batch, Range rows, Range columns, const double* a,
+           const double* b, const double* bias, double* c, const EpilogueOf<double>& epilogue) {
+  double* const packed = (double*)team.scratch;
+  double* const block = packed + kDepth * kWidth;
+  const long width = columns.size(), height = s.k <= kDepth ? kFewRows : kManyRows;
+  alignas(64) double first[kWidth] = {};
+  for (long j = 0; bias && j < width; ++j) first[j] = bias[columns.begin + j];
+  for (long top = rows.begin; top < rows.end; top += height) {
+    const long count = min(height, rows.end - top);
+    for (long p = 0; p < s.k; p += kDepth) {
+      const long depth = min(kDepth, s.k - p);
+      if (top == rows.begin || s.k > kDepth)
+        pack(s, b + p * s.b_row + columns.begin * s.b_column, depth, width, packed);
+      for (long j = 0; j < width; j += kColumns) {
+        for (long i = 0; i < count; i += kRows) {
+          double* tile = block + i * kWidth + j;
+          multiply<kVectors>(s, a + (top + i) * s.a_row + p * s.a_column, count - i, depth,
+                             packed + j * depth, p ? tile : first + j, p ? kWidth : 0, tile,
+                             simd::ceil_div(width - j, H));
+        }
+      }
+    }
+    if (epilogue.run)
+      epilogue.run(epilogue.context, {batch, top, count, columns.begin, width, block, kWidth});
+    for (long i = 0; c && i < count; ++i) {
+      __builtin_memcpy(c + (top + i) * s.c_row + columns.begin, block + i * kWidth, width * 8);
+    }
+  }
+}
+
+}  // namespace
+
+void gemm_double(const Team& team, const Gemm& s, const double* a, const double* b,
+                 const double* bias, double* c, const EpilogueOf<double>& epilogue) {
+  Range batches{0, s.batch}, rows{0, s.m}, columns{0, s.n};
+  if (s.batch % team.size == 0 || s.batch > 4 * team.size) batches = team.share(s.batch);
+  else if (s.m > s.n || s.n < team.size * kColumns) rows = team.share(s.m, kRows);
+  else columns = team.share(s.n, kColumns);
+  for (long i = batches.begin; i < batches.end; ++i) {
+    for (long j = columns.begin; j < columns.end; j += kWidth) {
+      strip(team, s, i, rows, {j, min(j + kWidth, columns.end)}, a + i * s.a_batch,
+            b + i * s.b_batch, bias, c ? c + i * s.c_batch : nullptr, epilogue);
+    }
+  }
+}
+
+}  // namespace abele

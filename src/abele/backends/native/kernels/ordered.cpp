@@ -1,0 +1,78 @@
+// Kernels that go through a row in order: running totals, sorting and searching.
+#include <algorithm>
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace abele {
+namespace {
+
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long>;
+
+// An unsigned number that is ordered as `x` is, with NaN last and the two zeros equal.
+template <class T>
+Bits<T> rank_of(T x) {
+  constexpr Bits<T> kSign = Bits<T>(1) << (8 * sizeof(T) - 1);
+  const auto bits = __builtin_bit_cast(Bits<T>, x);
+  if constexpr (std::is_integral_v<T>) return bits ^ kSign;
+  return x != x ? ~Bits<T>(0) : x == 0 ? kSign : bits & kSign ? ~bits : bits | kSign;
+}
+
+}  // namespace
+
+template <class T>
+void scan(const Team& team, const Scan& s, const T* x, T* y) {
+  using Total = std::conditional_t<std::is_integral_v<T>, unsigned long, double>;
+  const Range lines = team.share(s.outer * s.inner);
+  for (long line = lines.begin; line < lines.end; ++line) {
+    long at = line / s.inner * s.length * s.inner + line % s.inner;
+    Total total = s.multiply;
+    for (long i = 0; i < s.length; ++i, at += s.inner) {
+      y[at] = total = s.multiply ? total * x[at] : total + x[at];
+    }
+  }
+}
+
+template <class T>
+void sort_rows(const Team& team, const Sort& s, const T* x, long* places, long* shared) {
+  // A rank above a place, so that no two are equal.
+  using Key = std::conditional_t<sizeof(T) == 4, unsigned long, unsigned __int128>;
+  const Bits<T> flip = s.descending ? ~Bits<T>(0) : 0;
+  const Range rows = team.share(s.rows);
+  for (long row = rows.begin; row < rows.end; ++row) {
+    Key* const keys = shared ? (Key*)shared + row * s.length : (Key*)team.scratch;
+    for (long i = 0; i < s.length; ++i) {
+      keys[i] = Key(rank_of(x[row * s.length + i]) ^ flip) << 8 * sizeof(T) | i;
+    }
+    if (s.kept * 8 <= s.length) {
+      std::partial_sort(keys, keys + s.kept, keys + s.length);
+    } else {
+      std::sort(keys, keys + s.length);
+    }
+    for (long i = 0; i < s.kept; ++i) places[row * s.kept + i] = Bits<T>(keys[i]);
+  }
+}
+
+template <class T>
+void search_rows(const Team& team, const Search& s, const T* sorted, const T* x, long* places) {
+  const Range part = team.share(s.rows * s.count);
+  for (long i = part.begin; i < part.end; ++i) {
+    const T* row = s.rows > 1 ? sorted + i / s.count * s.length : sorted;
+    long low = 0;
+    for (long high = s.length; low < high;) {
+      const long middle = (low + high) / 2;
+      const bool before = s.right ? row[middle] > x[i] : row[middle] >= x[i];
+      high = before ? middle : high, low = before ? low : middle + 1;
+    }
+    places[i] = low;
+  }
+}
+
+#define ABELE_FOR(T)                                                         \
+  template void scan(const Team&, const Scan&, const T*, T*);                \
+  template void sort_rows(const Team&, const Sort&, const T*, long*, long*); \
+  template void search_rows(const Team&, const Search&, const T*, const T*, long*);
+ABELE_FOR(float) ABELE_FOR(double) ABELE_FOR(int) ABELE_FOR(long)
+
+}  // namespace abele
