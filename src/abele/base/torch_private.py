@@ -1,7 +1,8 @@
 """Every private torch API that the project uses, so that a new torch breaks one file at most."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from threading import get_ident
 from typing import Any, TypeVar
@@ -36,12 +37,39 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        frames: Any = torch._C._dynamo.eval_frame
+        with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, with_callees)
+
+
+class without_dynamo:
+    """Keep Dynamo, which wakes whenever no dispatch mode is on the stack, out of this thread."""
+
+    def __enter__(self) -> None:
+        self._callback = torch._C._dynamo.eval_frame.set_eval_frame(None)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._dynamo.eval_frame.set_eval_frame(self._callback)
+
+
+@contextmanager
+def compiled_functions_uncompiled() -> Iterator[None]:
+    """Make what `torch.compile` returned run its Python code, without importing Dynamo for that."""
+    with without_dynamo(), ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
 
 def hollow_tensor(cls: type[Subclass], like: Tensor) -> Subclass:
     """An instance of `cls` on the CPU with the geometry of `like` and no memory."""
     made: Any = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
     )
+    torch._C._set_conj(made, like.is_conj())
+    torch._C._set_neg(made, like.is_neg())
     return made
 
 
@@ -92,6 +120,13 @@ def running_autograd_number() -> int | None:
     """The number of the autograd node whose backward pass is running, if one is."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def checked_for_nan() -> str | None:
+    """The name of the running autograd node, if anomaly detection looks at what it returns."""
+    node = torch._C._current_autograd_node()
+    checked = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+    return node.name() if checked and node is not None else None
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -72,9 +72,14 @@ _filled_with(1, aten.ones.default, aten.ones_like.default, aten.new_ones.default
 CANONICAL[aten._efficientzerotensor.default] = CANONICAL[aten.zeros.default]
 CANONICAL[aten.zero.default] = CANONICAL[aten.zeros_like.default]
 CANONICAL[aten.fill.Scalar] = _full_like
-# Torch only flags these two views, and a graph has no flags.
-CANONICAL[aten._conj.default] = aten._conj_physical.default
-CANONICAL[aten._neg_view.default] = aten.neg.default
+
+
+@_rule(aten._conj.default)
+def _conjugate(x: Tensor | complex) -> Any:
+    # The backward pass of `z * 1j` hands over the number itself.
+    if isinstance(x, Tensor):
+        return NotImplemented
+    return _full([], x.conjugate(), torch.complex128)
 
 
 @_rule(aten.copy.default, aten.fill.Tensor)

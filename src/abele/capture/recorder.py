@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
+from abele import ops
 from abele.base import torch_private
 from abele.base.torch_private import Operator
 from abele.capture import mutation, shapes
@@ -22,7 +23,7 @@ from abele.capture.traced import (
     left_over_error,
     made_active,
 )
-from abele.capture.views import View
+from abele.capture.views import CONVERSION, View
 from abele.errors import CaptureError
 from abele.ir.graph import (
     Rules,
@@ -65,6 +66,7 @@ class Recorder(torch_private.DispatchMode):
     def paused(self) -> Iterator[None]:
         """Let torch work on real tensors."""
         with (
+            torch_private.without_dynamo(),
             torch_private.without_function_modes(),
             torch_private.without_dispatch_modes(),
             torch_private.without_autocast(),
@@ -149,6 +151,20 @@ class Recorder(torch_private.DispatchMode):
         with self.paused():
             self._become(traced, fresh)
 
+    def converted_view(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """`tensor.to(dtype)`, except that a change to either is a change to both."""
+
+        def convert(source: Tensor, _: torch.dtype) -> Tensor:
+            with self.paused():
+                view = self._seen(self._lift(source)).derive(CONVERSION, (dtype,), {})
+                if dtype.is_floating_point:
+                    view.read_only = f"It is a view as {source.dtype}, rounded to {dtype}."
+                return self._wrap(view)
+
+        # Autograd then counts the changes to both together, as for any view.
+        with self.applying({aten.view.dtype: convert}):
+            return tensor.view(dtype)
+
     def call(self, target: Any, args: Sequence[Any], like: Any) -> Any:
         """Record `target(*args)` as one node, whose results are shaped like `like`."""
         with self.paused():
@@ -189,6 +205,8 @@ class Recorder(torch_private.DispatchMode):
                 result = self._inside((number, operator), rule, *args, **kwargs)
                 if result is not NotImplemented:
                     return result
+        if operator is aten._is_any_true.default and (name := torch_private.checked_for_nan()):
+            return self._inside((-1, operator), self._detect_anomaly, name, *args)
         if torch_private.is_composite(operator):
             return self._inside((-1, operator), torch_private.decompose, operator, args, kwargs)
         if mutation.written_arguments(operator):
@@ -217,6 +235,12 @@ class Recorder(torch_private.DispatchMode):
                 return function(*args, **kwargs)
         finally:
             self._applying.pop()
+
+    def _detect_anomaly(self, function: str, is_nan: Tensor) -> Tensor:
+        """Put off autograd's search of a gradient for NaN until the step runs."""
+        message = f"Anomaly detection: {function}{self.tape.origin} returned nan values."
+        ops.check(~is_nan.any(), message)
+        return torch.zeros((), dtype=torch.bool)
 
     def _record(
         self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: bool

@@ -12,7 +12,7 @@ from abele.ir.graph import frozen, map_tensors, tensors_of
 _LARGEST_TRIAL = 1 << 21
 _REMEMBERED = 20_000
 _ABOUT_VALUES = re.compile(
-    "ZeroDivisionError|singular|positive|allocated size|sum of|offsets|Pivots|pivots passed"
+    "ZeroDivisionError|singular|positive|allocated size|sum (of|to)|offsets|Pivots|pivots passed"
 )
 _known: dict[Any, Any] = {}
 

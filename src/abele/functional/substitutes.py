@@ -16,6 +16,7 @@ from torch.nn import functional
 from abele.base import torch_private
 from abele.capture import Traced, checkpoint, constant_value, current
 from abele.functional import geometry, layers, scattering
+from abele.functional.masking import MASKED_WRITES
 from abele.functional.packing import PACKED
 from abele.functional.slicing import SCALAR_INDEXING
 from abele.ir.graph import Rules, rule_table, tensors_of
@@ -27,7 +28,7 @@ _substitute = rule_table(_TORCH)
 
 def eager_substitutes() -> list[Rules]:
     """The tables for one capture. They depend on which libraries have been loaded by now."""
-    return [_TORCH, RECURRENT, PACKED, SCALAR_INDEXING, _extensions()]
+    return [_TORCH, RECURRENT, PACKED, MASKED_WRITES, SCALAR_INDEXING, _extensions()]
 
 
 def call_substituted(tables: Iterable[Rules], func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,8 +41,9 @@ def call_substituted(tables: Iterable[Rules], func: Any, /, *args: Any, **kwargs
 
 @contextmanager
 def torch_patched() -> Iterator[None]:
-    """In this thread, replace what a function mode cannot see: checkpoints and causal masks."""
+    """Replace what a function mode cannot see: `torch.compile`, checkpoints and causal masks."""
     with (
+        torch_private.compiled_functions_uncompiled(),
         torch_private.checkpoints_marked(checkpoint),
         torch_private.causal_masks_detected(lambda mask: constant_value(mask) is not None),
     ):
@@ -97,6 +99,13 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any)
     # Torch writes a list of lengths straight into a tensor's memory.
     inputs, labels = (torch.as_tensor(each) for each in lengths)
     return functional.ctc_loss(log_probs, targets, inputs, labels, **options)
+
+
+@_substitute(functional.linear_cross_entropy)
+def _linear_cross_entropy(*args: Any, **options: Any) -> Tensor:
+    # The options only choose a way to save memory, with an operator that reads its labels.
+    options["options"] = None
+    return functional.linear_cross_entropy(*args, **options)
 
 
 def _scatter(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from abele.errors import Fault
+from abele.ir.graph import declare_effect
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,6 +41,15 @@ def guard(value: Tensor, ok: Tensor, message: str) -> Tensor:
     if not ok.all():
         raise Fault(message)
     return value.clone()
+
+
+@define("check(Tensor ok, str message) -> Tensor", lambda ok, _: torch.empty_like(ok))
+def check(ok: Tensor, message: str) -> Tensor:
+    """A fault with `message` unless all of `ok` is true, even if nothing uses the result."""
+    return guard(ok, ok, message)
+
+
+declare_effect(check)
 
 
 @define(

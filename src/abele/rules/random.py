@@ -13,6 +13,7 @@ from abele.capture import current
 from abele.capture.context import step_context
 from abele.capture.generator import Generator
 from abele.ir.graph import Opaque, Rules, rule_table
+from abele.ops import guard
 from abele.rules.half import widened
 
 aten = torch.ops.aten
@@ -91,10 +92,17 @@ def _randint_below(high: int, size: Size, **options: Any) -> Tensor:
     return _randint(0, high, size, **options)
 
 
-RANDOM[aten.rand_like.default] = _like(_rand)
-RANDOM[aten.randn_like.default] = _like(_randn)
-RANDOM[aten.randint_like.default] = _like(_randint_below)
-RANDOM[aten.randint_like.low_dtype] = _like(_randint)
+_rule(aten.rand_like.default, aten.rand_like.generator)(_like(_rand))
+_rule(aten.randn_like.default, aten.randn_like.generator)(_like(_randn))
+_rule(aten.randint_like.default, aten.randint_like.generator)(_like(_randint_below))
+_rule(aten.randint_like.low_dtype, aten.randint_like.low_generator_dtype)(_like(_randint))
+
+
+@_rule(aten.randint_like.Tensor, aten.randint_like.Tensor_generator)
+def _randint_below_tensor(x: Tensor, high: Tensor, *, dtype: Any = None, **_: Any) -> Tensor:
+    high = high.long()
+    high = guard(high.clamp(min=1), high > 0, "A random integer needs a bound above 0.")
+    return (_wide_bits(x.shape) % high).to(dtype or x.dtype)
 
 
 @_rule(getattr(aten.random, "from"))

@@ -152,6 +152,8 @@ class Dialect(TorchFunctionMode):
         result = call_mixed(func, partial(call_substituted, self._substitutes, func), args, kwargs)
         if func in LOSS_FUNCTIONS:
             return self.losses.mark(result)
+        if func is Tensor.view and result.dtype in _HELD and result.dtype != args[0].dtype:
+            return current().converted_view(result, held_dtype(result.dtype))
         if any(x.dtype in _HELD for x in tensors_of(result)):
             return rebuild(result, map(held, tensors_of(result)))
         return result

@@ -20,7 +20,7 @@ _NAMES = """
     binary_cross_entropy_with_logits kl_div poisson_nll_loss hinge_embedding_loss
     margin_ranking_loss soft_margin_loss multilabel_soft_margin_loss cosine_embedding_loss
     triplet_margin_loss ctc_loss gaussian_nll_loss multi_margin_loss multilabel_margin_loss
-    triplet_margin_with_distance_loss
+    triplet_margin_with_distance_loss linear_cross_entropy
 """
 LOSS_FUNCTIONS = frozenset(getattr(functional, name) for name in _NAMES.split())
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from abele.base import torch_private
+from abele.capture import current
 from abele.functional import layers
 from abele.functional.substitutes import eager_substitutes
 from abele.ir.graph import Rules, map_tensors, rule_table
@@ -56,7 +57,7 @@ def _view_bits(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     dtype = kwargs.get("dtype", args[0] if args else None)
     if x.dtype != torch.int64 or not isinstance(dtype, torch.dtype) or dtype.itemsize == 8:
         return NotImplemented
-    return x.int().view(dtype)
+    return current().converted_view(x, torch.int32).view(dtype)
 
 
 def _with_dense_gradient(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:

@@ -94,6 +94,7 @@ def test_the_tables_of_a_module_are_live():
 
 
 def test_distributions_are_validated_again_afterwards():
+    torch.distributions.Distribution.set_default_validate_args(True)  # Dynamo turns it off.
     with private.unvalidated_distributions():
         torch.distributions.Normal(0.0, -1.0)
     with pytest.raises(ValueError, match="scale"):
@@ -133,3 +134,29 @@ def test_a_tensor_inside_vmap_is_a_wrapper():
     torch.vmap(lambda row: seen.append(private.is_transformed(row)) or row)(torch.ones(2))
     assert seen == [True]
     assert not private.is_transformed(torch.ones(2))
+
+
+def test_a_hollow_tensor_keeps_the_flags_of_a_conjugate():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    like = torch.empty(2, dtype=torch.complex64, device="meta").conj()
+    assert private.hollow_tensor(Hollow, like).is_conj()
+    assert private.hollow_tensor(Hollow, like.imag).is_neg()
+
+
+def test_anomaly_detection_names_the_node():
+    x, names = torch.ones((), requires_grad=True), []
+    for enabled in (False, True):
+        y = x.sin()
+        y.register_hook(lambda _: names.append(private.checked_for_nan()))
+        with torch.autograd.set_detect_anomaly(enabled):
+            y.backward()
+    assert names == [None, "SinBackward0"]
+
+
+def test_compiled_functions_can_be_left_uncompiled():
+    function = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
+    with private.compiled_functions_uncompiled():
+        assert function(torch.zeros(())) == 0
+    assert function(torch.zeros(())) == 1

@@ -106,3 +106,17 @@ def test_batch_norm_updates_its_statistics():
         return torch.nn.functional.batch_norm(x, mean, variance, training=True), mean, variance
 
     assert_like_eager(function, torch.randn(4, 3, 2))
+
+
+def test_operators_that_refuse_zeros(backend):
+    def function(x, lengths):
+        return [torch.segment_reduce(x, how, lengths=lengths) for how in ("sum", "max")]
+
+    assert_like_eager(function, torch.randn(5, 2), torch.tensor([2, 3]))
+
+
+def test_dynamo_does_not_compile_the_recorder():
+    graphs = []
+    function = torch.compile(lambda x: x.sin() * 2, backend=lambda g, _: graphs.append(g) or g)
+    assert targets(trace(function, torch.ones(2))) == [aten.sin.default, aten.mul.Tensor]
+    assert not graphs

@@ -18,6 +18,8 @@ VIEWS = [
     lambda x, r: x.diagonal(0, 0, -1) if x.dim() > 1 else x,
     lambda x, r: x.unfold(0, 1, 2),
     lambda x, r: x.narrow(0, 0, (len(x) + 1) // 2),
+    lambda x, r: x.expand(2, *x.shape)[1],
+    lambda x, r: x.unfold(0, min(len(x), 2), 1)[0],
     lambda x, r: x.contiguous(),
     lambda x, r: x.clone(),
     lambda x, r: x * 2,
@@ -112,8 +114,58 @@ def test_changes_of_other_kinds(function):
         (lambda x: x[0].add_(x), RuntimeError, "doesn't match the broadcast shape"),
         (lambda x: x.long().add_(x), RuntimeError, "can't be cast"),
         (lambda x: x.set_(x * 2), CaptureError, "replaces a tensor's memory"),
+        (lambda x: x.expand(2, 2, 3).add_(1), CaptureError, "result of expand .* share one place"),
+        (lambda x: x.unfold(1, 2, 1).mul_(2), CaptureError, "result of unfold .* share one place"),
+        (lambda x: x[1].view(torch.int32).unfold(0, 1, 2).zero_(), CaptureError, "unfold.*Clone"),
     ],
 )
 def test_impossible_changes_are_refused(function, error, message):
     with pytest.raises(error, match=message):
         session_for(function, torch.ones(2, 3))
+
+
+def complex_view(x):
+    return torch.view_as_complex(x.view(-1, 2))
+
+
+WRITES = [
+    lambda x: x.view(torch.int32).bitwise_and_(-65536),
+    lambda x: x[:, 1].view(torch.int32).bitwise_xor_(-(2**31)),
+    lambda x: x.view(torch.int32).unfold(1, 1, 2).zero_(),
+    lambda x: x[1:].view(torch.uint8)[:, ::4].zero_(),
+    lambda x: x.view(torch.int64)[0].bitwise_and_(-(2**32)),
+    lambda x: x.view(torch.int16).copy_(torch.arange(33, dtype=torch.int16)[1:].view(4, 8)),
+    lambda x: complex_view(x).mul_(1j),
+    lambda x: complex_view(x).real.add_(1),
+    lambda x: complex_view(x).conj().add_(2j),
+    lambda x: complex_view(x).conj().imag[1:].add_(3),
+    lambda x: complex_view(x).conj().resolve_conj().mul_(2),
+    lambda x: (complex_view(x).conj(), x.add_(1))[0].mul_(1 + 1j),
+    lambda x: x.expand(3, 4, 4)[1].add_(1),
+    lambda x: x[0].expand(3, 4).fill_(2),
+    lambda x: x[1:].unfold(1, 2, 1).fill_(x[0, 0]),
+    lambda x: x.unfold(1, 2, 1)[:, 0].add_(1),
+    lambda x: x.unfold(1, 3, 1)[1:].zero_(),
+    lambda x: x.as_strided((3, 3), (1, 1))[0].mul_(2),
+    lambda x: x.as_strided((3, 2), (2, 3)).mul_(2),
+]
+
+
+def test_writes_through_every_kind_of_view(backend):
+    def function(x):
+        copies = [x.clone() for _ in WRITES]
+        for write, copy in zip(WRITES, copies, strict=True):
+            write(copy)
+        return copies
+
+    assert_like_eager(function, torch.randn(4, 4), gradients=False, rtol=1e-6, atol=1e-30)
+
+
+def test_gradients_pass_through_writes_to_views():
+    def function(x):
+        x.unfold(1, 2, 1)[:, 1].mul_(3)
+        x.expand(2, 4, 4)[1, 0].mul_(-2)
+        complex_view(x).conj().mul_(2 + 1j)
+        return x, torch.view_as_real(complex_view(x).conj() * complex_view(x * 2 + 1))
+
+    assert_like_eager(function, torch.randn(4, 4))

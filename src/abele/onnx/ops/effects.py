@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from abele.errors import Fault
-from abele.ir.graph import declare_effect
 from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import choice
 from abele.onnx.registry import graphcore_op
-from abele.ops import define, printing
+from abele.ops import check, printing
 from abele.step.tensor_ids import GRADIENT
 
 
@@ -44,17 +42,8 @@ def print_tensor(
     return printing.printed(x, title or name, style, gradient_title if print_gradient else None)
 
 
-@define("abort_if(Tensor condition) -> Tensor", torch.empty_like)
-def _abort_if(condition: Tensor) -> Tensor:
-    if condition:
-        raise Fault("Abort Program: the model reached an Abort op.")
-    return condition.clone()
-
-
-declare_effect(_abort_if)
-
-
 @graphcore_op("Abort", has_effect=True)
 def abort(condition: Tensor | None = None) -> tuple[()]:
-    _abort_if(torch.tensor(True) if condition is None else (condition != 0).any())
+    going_on = torch.tensor(False) if condition is None else (condition == 0).all()
+    check(going_on, "Abort Program: the model reached an Abort op.")
     return ()
