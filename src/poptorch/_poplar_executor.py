@@ -31,6 +31,7 @@ from poptorch._optimizer.link import OptimizerLink
 from poptorch._optimizer.reader import read_optimizer
 from poptorch._trace.arguments import Arguments, Signature, Template
 from poptorch._trace.grouping import Grouping, grouping_of, offer_grouping
+from poptorch._trace.stand_ins import restored_on_failure
 from poptorch.enums import CommGroupType, ConnectionType, VariableRetrievalMode
 from poptorch.ops._blocks import module_repr
 from poptorch.options import Options
@@ -372,12 +373,18 @@ class PoplarExecutor:
         return self._executable
 
     def _compile(self, arguments: Arguments, saved: Snapshot | None = None) -> Executable:
+        with restored_on_failure(self._model, self._user_model):
+            return self._build(arguments, saved)
+
+    def _build(self, arguments: Arguments, saved: Snapshot | None) -> Executable:
         start = time.perf_counter()
         log_options(self._options)
         if self._training and wrapping_of(self._user_model) is not self._wrapping:
             self._wrapping = Wrapping(self._user_model, self.destroy)
         template = Template(self._signature, arguments)
-        executable = Executable(self._model, template, self._options, self._link, self._groupings)
+        executable = Executable(
+            self._model, self._user_model, template, self._options, self._link, self._groupings
+        )
         if self._export is not None:
             self._export.give_code(executable.session)
         if saved is not None:

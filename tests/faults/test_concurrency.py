@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import torch
+from small_models import WithLoss
 from tallies import ArtTally, TorchTally
 
 import poptorch
@@ -97,3 +99,15 @@ def test_a_child_forked_during_a_call_is_refused_and_never_left_waiting(backend)
         finally:
             go_on.set()
     assert training.updates() == 3
+
+
+def test_a_forked_child_can_read_weights_and_moments_that_take_threads_to_copy():
+    model = WithLoss(torch.nn.Linear(512, 512))
+    optimizer = poptorch.optim.Adam(model.parameters())
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(torch.ones(64, 512))
+    for read in (model.state_dict, optimizer.state_dict):
+        (child := multiprocessing.get_context("fork").Process(target=read)).start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0

@@ -134,6 +134,15 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table of a module's children."""
+    return module._modules
+
+
+TENSOR_TABLES = ("_parameters", "_buffers")
+"""The attributes of a module that `own_parameters` and `own_buffers` give."""
+
+
 def mark_as_parameter(tensor: Any) -> None:
     """Make `isinstance(tensor, Parameter)` true of an instance of a tensor subclass."""
     tensor._is_param = True

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from abele import ops
 from abele.base import torch_private
+from abele.base.signals import safe_point, signals_at_safe_points
 from abele.base.torch_private import Operator
 from abele.capture import mutation, shapes
 from abele.capture.canonical import CANONICAL
@@ -55,6 +56,7 @@ class Recorder(torch_private.DispatchMode):
     @contextmanager
     def recording(self) -> Iterator["Recorder"]:
         with (
+            signals_at_safe_points(),
             made_active(self),
             torch.inference_mode(False),
             torch_private.replaying_views(True),
@@ -193,6 +195,7 @@ class Recorder(torch_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.without_function_modes():
             if not self._applying:
+                safe_point()
                 self.tape.origin = self.origins.here()
             if func.namespace == "profiler":
                 return func(*args, **(kwargs or {}))

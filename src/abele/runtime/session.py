@@ -168,12 +168,15 @@ class Session:
         if os.getpid() != self._process:
             raise AbeleError(
                 "A compiled model cannot run in a forked child of the process that compiled it. "
-                "Wrap the model in the child, or start the child with the 'spawn' method."
+                "Start the child with the 'spawn' method, and wrap the model there."
             )
 
     def check_readable(self) -> None:
-        """Refuse to wait in a forked child for a call that only its parent can finish."""
-        if os.getpid() != self._process and self._running not in (0, threading.get_ident()):
+        """Keep a forked child from waiting for a call, or for threads, that only its parent has."""
+        if os.getpid() == self._process:
+            return
+        torch.set_num_threads(1)  # OpenMP does not survive a fork, and a large copy would hang.
+        if self._running not in (0, threading.get_ident()):
             raise AbeleError(
                 "This forked child began while another thread was training the model, so its "
                 "weights may be half updated. Read them in the parent, or fork between calls."
@@ -201,6 +204,7 @@ class Session:
 
     def read(self, name: Name) -> Tensor:
         """A copy of the stack in a slot of state."""
+        self.check_readable()
         with self._lock:
             gathered = self._peers.everyones.get(name) if self._peers else None
             return (self._settled(name) if gathered is None else gathered).to("cpu", copy=True)

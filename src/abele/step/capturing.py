@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from abele.base import settings
+from abele.base.signals import signals_at_safe_points
 from abele.ir.layout import Layout
 from abele.step import optim
 from abele.step.assembly import Assembly, Step
@@ -17,7 +18,7 @@ _capturing = threading.RLock()
 def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None = None) -> Step:
     """Run `model.forward` once and make the program of one iteration, with an update if asked."""
     start = time.perf_counter()
-    with _capturing:
+    with _capturing, signals_at_safe_points():
         if optimizer is None:
             step = Assembly(model, layout).build()
         else:

@@ -34,11 +34,12 @@ _UNGUARDED = nullcontext()
 
 
 class Executable:
-    """Captures `module`. `link` leads to its optimizer, or is None for inference."""
+    """Captures `module`, a shallow copy of the user's `original`. Inference has no `link`."""
 
     def __init__(
         self,
         module: nn.Module,
+        original: nn.Module,
         template: Template,
         options: Options,
         link: OptimizerLink | None,
@@ -56,7 +57,9 @@ class Executable:
         optimizer = reading.for_engine(self.variables, options) if reading else None
         self.anchors = Anchors(options, optimizer)
         described = {name: host.describe() for name, host in self.variables.items()}
-        tracer = Tracer(module, self.variables, template, options, self.anchors, link is not None)
+        tracer = Tracer(
+            module, original, self.variables, template, options, self.anchors, link is not None
+        )
         with compile_hooks():
             model = Model(tracer, described, self._inputs())
             step = capture_step(model, layout_of(options), optimizer)

@@ -285,11 +285,11 @@ class Wrapping:
     def wrap(self) -> None:
         module = self._module()
         if module is not None and type(module) is self._original and not self._ended:
-            module.__class__ = self._wrapper
+            object.__setattr__(module, "__class__", self._wrapper)
 
     def unwrap(self) -> None:
         if (module := self._module()) is not None and type(module) is self._wrapper:
-            module.__class__ = self._original
+            object.__setattr__(module, "__class__", self._original)
 
     def destroy(self) -> None:
         if destroy := self._destroy():

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,7 +95,10 @@ class OptimizerLink:
     def close(self) -> None:
         """Let go of the session. The optimizer keeps its state, for whatever trains it next."""
         with self._lock:
-            self._settings = self._device_state()[1]
+            _, self._settings = final = self._device_state()
+            if vars(self.optimizer).get("_device_state") == self._device_state:
+                # A cycle through this link would keep the weights until a full garbage collection.
+                vars(self.optimizer)["_device_state"] = partial(tuple, final)
             self._state = self._compiled = None
             self._attached = self._started = False
 
@@ -165,6 +169,8 @@ class OptimizerLink:
             self.optimizer._device_state = self._device_state
 
     def _device_state(self) -> tuple[Tensors | None, Tensors | None]:
+        if state := self._state:
+            state.session.check_readable()
         with self._lock:
             if self._moments is not None:
                 logger.debug("Using cached optimiser state dict")

@@ -28,7 +28,7 @@ class Signature:
     """The parameters of a model's `forward`."""
 
     def __init__(self, forward: Callable[..., Any]):
-        parameters = inspect.signature(forward).parameters.values()
+        parameters = _parameters_of(forward)
         by_position = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
         self._positional = [item for item in parameters if item.kind in by_position]
         self._keywords = [item for item in parameters if item.kind is _Parameter.KEYWORD_ONLY]
@@ -65,6 +65,19 @@ class Signature:
                 break
             args.pop()
         return Arguments(tuple(args), arguments.kwargs)
+
+
+def _parameters_of(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    if not isinstance(forward, torch.ScriptMethod):
+        return list(inspect.signature(forward).parameters.values())
+    return [
+        _Parameter(
+            item.name if item.name.isidentifier() else f"input_{number}",
+            _Parameter.KEYWORD_ONLY if item.kwarg_only else _Parameter.POSITIONAL_OR_KEYWORD,
+            default=item.default_value if item.has_default_value() else _Parameter.empty,
+        )
+        for number, item in enumerate(forward.schema.arguments[1:])
+    ]
 
 
 def _take(kwargs: dict[str, Any], parameter: inspect.Parameter) -> Any:

@@ -20,7 +20,8 @@ from poptorch._trace.arguments import Template
 from poptorch._trace.dialect import Dialect, held, returned
 from poptorch._trace.holders import opened
 from poptorch._trace.placement import Placement
-from poptorch._trace.variables import HostVariable, substituted
+from poptorch._trace.stand_ins import substituted
+from poptorch._trace.variables import HostVariable
 from poptorch.options import Options
 
 
@@ -48,11 +49,15 @@ class Results:
 
 
 class Tracer:
-    """The engine's `forward` for a module. Calling it fills in its public attributes."""
+    """The engine's `forward` for a module. Calling it fills in its public attributes.
+
+    `module` is a shallow copy of `original`, to which its hooks may still refer.
+    """
 
     def __init__(
         self,
         module: nn.Module,
+        original: nn.Module,
         hosts: Mapping[str, HostVariable],
         template: Template,
         options: Options,
@@ -61,7 +66,7 @@ class Tracer:
     ):
         self._module, self._hosts, self._template = module, hosts, template
         self._options, self._training = options, training
-        self._anchors = anchors
+        self._original, self._anchors = original, anchors
         self._outputs: list[Output] = []
         self.results = Results()
         self.devices = 0
@@ -78,11 +83,12 @@ class Tracer:
         pairs = [(host.tensor, twins[name]) for name, host in hosts.items()]
         dialect = Dialect(pairs, self._options, self._training)
         self._name_variables(variables)
+        data = set(map(recorder.node, inputs))
         inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
         args, kwargs = self._template.filled(inputs)
         placement = Placement(self._options, self._training)
         with (
-            substituted(self._module, hosts, twins),
+            substituted([self._module, self._original], hosts, twins, data),
             placement.recording(),
             self._anchors.naming_results(self._module),
             trapping(variables)

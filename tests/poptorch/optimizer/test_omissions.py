@@ -78,3 +78,26 @@ def test_state_in_a_plain_attribute(update, caplog):
 def test_a_numpy_argument(caplog):
     infer(lambda x, array: x + torch.from_numpy(array), torch.ones(2), np.ones(2))
     assert "a NumPy array is compiled in as a constant" in caplog.text
+
+
+class Recurrent(nn.Linear):
+    def __init__(self, paired):
+        super().__init__(2, 2)
+        self.paired, self.h, self.shown, self.cached = paired, None, None, None
+
+    def step(self, x):
+        if self.cached is None:
+            self.cached = self.weight * 2
+        return x @ self.cached if self.h is None else x + self.h[0]
+
+    def forward(self, x):
+        self.shown = self.step(x)
+        self.h = (self.shown.detach(), x) if self.paired else self.shown.detach()
+        return self.shown
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_state_in_an_attribute_that_starts_as_none(paired, caplog):
+    poptorch.inferenceModel(nn.Sequential(layer := Recurrent(paired)))(torch.ones(2))
+    assert len(caplog.records) == 1 and "forward changes Recurrent.h," in caplog.text
+    assert layer.h is None

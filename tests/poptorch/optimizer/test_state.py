@@ -10,6 +10,7 @@ import pytest
 import torch
 from reference import options_for
 from regressor import Regressor, assert_equal, batch
+from small_models import WithLoss
 
 import poptorch
 from poptorch import optim
@@ -297,3 +298,17 @@ def test_values_are_logged_when_they_change(caplog):
         f"learningRate={rate}, weightDecay=0 (const)"
         for rate in (0.5, 2)
     ]
+
+
+def test_a_dropped_trainer_frees_its_optimizer_without_a_garbage_collection():
+    model = WithLoss(torch.nn.Linear(2, 2))
+    optimizer = poptorch.optim.AdamW(model.parameters())
+    gc.disable()
+    try:
+        poptorch.trainingModel(model, optimizer=optimizer)(torch.ones(2))
+        assert optimizer.state_dict()["ipu_state"]
+        watched = weakref.ref(optimizer)
+        del optimizer
+        assert watched() is None
+    finally:
+        gc.enable()
