@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import WIDE, Buffer, Expr, constant
+from abele.backends.native.expressions import WIDE, Buffer, Expr, identity
 from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
 from abele.backends.native.loops import Loop
 
@@ -156,7 +156,7 @@ class Body:
 
     def _reduce(self, loop: Loop, term: Term) -> None:
         combine, vector, dtype = loop.combine or "", bool(self._lanes), loop.expr.dtype
-        start = self._as(vector, Term(_literal(_identity(combine, dtype))), loop.expr).text
+        start = self._as(vector, Term(_literal(identity(combine, dtype))), loop.expr).text
         across = vector and not loop.lanes_kept
         total, each = f"total{len(self._closing)}", self._as(vector, term, loop.expr).text
         if across and self._ragged:
@@ -284,16 +284,6 @@ def _converted(text: str, source: torch.dtype, target: torch.dtype, vector: bool
     if source in WIDE or target in WIDE:
         return f"convert<{TYPES[target]}, {TYPES[source]}>({text})"
     return f"to_float({text})" if target == torch.float32 else f"to_int({text})"
-
-
-def _identity(combine: str, dtype: torch.dtype) -> Expr:
-    if combine in ("add", "mul"):
-        return constant(combine == "mul", dtype)
-    if dtype.is_floating_point:
-        return constant(float("-inf" if combine == "maximum" else "inf"), dtype)
-    return constant(
-        torch.iinfo(dtype).min if combine == "maximum" else torch.iinfo(dtype).max, dtype
-    )
 
 
 def number_text(number: bool | int | float) -> str:

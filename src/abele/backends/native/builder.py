@@ -173,15 +173,18 @@ class Builder:
         self.add(Loop(axes, (), part.at(position), *_address(target, placing(position))))
 
     def scatter(
-        self, target: Value, part: Value, placing: Placing, serial: Collection[int], add: bool
+        self,
+        target: Value,
+        part: Value,
+        placing: Placing,
+        serial: Collection[int],
+        combine: str | None,
     ) -> None:
         """Like `write`, where elements that differ only along `serial` may go to one place."""
         axes, position = _axes(part.shape)
         kept, ordered = _parted(axes, serial)
         buffer, index = _address(target, placing(position))
-        self.add(
-            Loop(kept, ordered, part.at(position), buffer, index, "add" if add else None, True)
-        )
+        self.add(Loop(kept, ordered, part.at(position), buffer, index, combine, True))
 
     def reduce(self, combine: str, value: Value, dims: Iterable[int]) -> Value:
         """Combine along `dims`, which stay with size 1, by add, mul, maximum or minimum."""

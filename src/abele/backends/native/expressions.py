@@ -163,6 +163,17 @@ def constant(number: Number, dtype: torch.dtype) -> Expr:
     return Expr("constant", register, detail=number)
 
 
+def identity(combine: str, dtype: torch.dtype) -> Expr:
+    """What leaves any value as it is when they are combined."""
+    if combine in ("add", "mul"):
+        return constant(combine == "mul", dtype)
+    if dtype.is_floating_point:
+        return constant(float("-inf" if combine == "maximum" else "inf"), dtype)
+    return constant(
+        torch.iinfo(dtype).min if combine == "maximum" else torch.iinfo(dtype).max, dtype
+    )
+
+
 def load(buffer: Buffer, index: Index) -> Expr:
     return Expr("load", REGISTERS.get(buffer.dtype, buffer.dtype), detail=buffer, index=index)
 

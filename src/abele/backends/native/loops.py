@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import Buffer, Expr
+from abele.backends.native.expressions import WIDE, Buffer, Expr
 from abele.backends.native.indexing import ZERO, Axis, Index, Lookup, Quotient, counter, flatten
 
+_BY_LANE = ("index", "div", "quotient", "pow")
+"""What vectors of int64 have no instruction for."""
 _GATHER = 40
 """The instructions that reading a vector's lanes one by one takes as long as."""
 
@@ -98,7 +100,10 @@ class Loop:
         """Whether collecting lanes from all over memory would cost more than vectors save."""
         steps = [index.terms.get(axis, 0) for index in (self.index, *self.now.values())]
         gathers = sum(step not in (0, 1) for step in steps)
-        return gathers * _GATHER > min(axis.extent, 16) * (self.expr.cost + len(steps))
+        wide = self.target.dtype in WIDE or any(buffer.dtype in WIDE for buffer in self.reads)
+        return gathers * _GATHER * (3 if wide else 1) > min(axis.extent, 16) * (
+            self.expr.cost + len(steps)
+        )
 
     def cuts(self) -> set[int]:
         """The number of iterations of the first loop, of the first two together, and so on."""
@@ -258,7 +263,7 @@ class _Lanes:
                 varies = True in [self.of_expr(arg) for arg in expr.args]
             else:
                 varies = self.of_index(self.loop.now[expr.index])
-            self.possible &= not (varies and expr.op == "index" and expr.dtype == torch.int64)
+            self.possible &= not (varies and expr.dtype == torch.int64 and expr.op in _BY_LANE)
             self.known[expr] = varies
         return self.known[expr]
 

@@ -293,6 +293,20 @@ CASES = {
         lambda x, u, v: [torch.addr(x, u, v, alpha=2), u.addmv(x, v), u.addmv(x, v, beta=3)],
         *(real(4, 5), real(4), real(5)),
     ),
+    "gamma": (
+        lambda x, y: [x.lgamma(), x.digamma(), y.digamma()],
+        positive(21),
+        real(21, dtype=torch.float64),
+    ),
+    "poles of gamma": (torch.digamma, extremes()[torch.arange(18) != 9]),
+    "reducing scatters": (
+        lambda x, i: [
+            x.scatter_reduce(0, i, x + 1, how, include_self=own)
+            for how in ("sum", "mean", "amax", "amin")
+            for own in (False, True)
+        ],
+        *(real(5, 3), whole(0, 4, 5, 3)),
+    ),
     "filling": (lambda x, i: x.index_fill(1, i, 2.0), real(4, 5), whole(-5, 5, 3)),
     "second derivatives of convolutions": (
         lambda x, w: [

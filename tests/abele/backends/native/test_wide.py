@@ -64,6 +64,7 @@ CASES = {
         lambda x, i: [*((x * 9).to(t) for t in TYPES), *(i.to(t) for t in TYPES), i.int() * x],
         *(real(21).detach(), whole(-(1 << 40), 1 << 40, 21)),
     ),
+    "halves": (lambda x: (x.half() * 3).double(), real(21).detach().float()),
     "integers": (
         lambda x: [x * x + ~x, (x >> 35) ^ (x << 3), x.abs(), x.sum(1), x.amin(1), (x > 0).sum(0)],
         whole(-(1 << 62), 1 << 62, 3, 19),

@@ -23,6 +23,8 @@ ABELE_INLINE hd all(double x) { return x - hd{}; }
 
 #if defined(__AVX512F__)
 ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4); }
+#elif defined(__FMA__) && defined(ABELE_ELEMENTWISE_FMA)
+ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_elementwise_fma(a, b, c); }
 #elif defined(__AVX2__) && defined(__FMA__)
 ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_ia32_vfmaddpd256(a, b, c); }
 #else

@@ -107,8 +107,14 @@ ABELE_INLINE Shorts to_shorts<Half>(vf x) {
   return __builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1);
 }
 #elif defined(__AVX2__) && defined(__F16C__)
+#if defined(__clang__)
+typedef __fp16 Halves __attribute__((vector_size(16)));
+template <>
+ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_convertvector((Halves)x, vf); }
+#else
 template <>
 ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps256(x); }
+#endif
 template <>
 ABELE_INLINE Shorts to_shorts<Half>(vf x) { return __builtin_ia32_vcvtps2ph256(x, 0); }
 #endif
@@ -320,8 +326,7 @@ ABELE_DOUBLES_BY_LANE(erf)
 // Division that rounds towards zero. It cannot trap, since unused lanes hold any divisor.
 ABELE_INLINE long quotient(long x, long y) { return y == -1 ? -x : y ? x / y : 0; }
 ABELE_INLINE int quotient(int x, int y) { return y == -1 ? -x : y ? x / y : 0; }
-ABELE_PAIRS_OF(vi, W, quotient) ABELE_PAIRS_OF(hl, H, quotient)
-ABELE_WIDE_PAIR(quotient, quotient(a, b))
+ABELE_PAIRS_OF(vi, W, quotient)
 
 ABELE_INLINE long pow(long x, long n) {
   if (n < 0) return x == 1 || x == -1 ? (n & 1 ? x : 1) : 0;
@@ -330,7 +335,7 @@ ABELE_INLINE long pow(long x, long n) {
   return result;
 }
 ABELE_INLINE int pow(int x, int n) { return pow(long(x), long(n)); }
-ABELE_PAIRS_OF(vi, W, pow) ABELE_PAIRS_OF(hl, H, pow)
+ABELE_PAIRS_OF(vi, W, pow)
 
 #define ABELE_PAIR_BY_LANE(name)                                                    \
   ABELE_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }   \

@@ -10,6 +10,11 @@
 #endif
 static_assert(sizeof(0.1) == 8, "The compiler that CXX names rounds constants to float32.");
 
+// Newer Clangs have this in place of the processor's own.
+#if defined(__clang__) && __clang_major__ >= 17
+#define ABELE_ELEMENTWISE_FMA
+#endif
+
 #define ABELE_INLINE inline __attribute__((always_inline))
 
 namespace abele {
@@ -92,6 +97,8 @@ ABELE_INLINE void store(float* p, vf x, int n) {
 ABELE_INLINE vf fma(vf a, vf b, vf c) {
 #if defined(__AVX512F__)
   return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif defined(__FMA__) && defined(ABELE_ELEMENTWISE_FMA)
+  return __builtin_elementwise_fma(a, b, c);
 #elif defined(__AVX2__) && defined(__FMA__)
   return __builtin_ia32_vfmaddps256(a, b, c);
 #else

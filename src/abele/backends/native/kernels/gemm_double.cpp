@@ -13,7 +13,8 @@ using InMemory = HalfLanes<double>::InMemory;
 constexpr int kRows = 6, kVectors = simd::kRegisters / 8, kColumns = kVectors * H;
 // A block. With one chunk of depth, b is copied once for all rows, so few rows at a time will do.
 constexpr long kDepth = 128, kWidth = 128, kFewRows = 4 * kRows, kManyRows = 40 * kRows;
-static_assert(2 * (kDepth + kManyRows) * kWidth <= kThreadScratch);
+constexpr long kStride = kWidth + 8;  // Rows a power of two apart would evict each other.
+static_assert(2 * (kDepth + kManyRows) * kStride <= kThreadScratch);
 
 // Copies b[depth, width] as panels of kColumns columns, with zeros up to a whole vector.
 void pack(const Gemm& s, const double* b, long depth, long width, double* to) {
@@ -59,7 +60,7 @@ void multiply(const Gemm& s, const double* a, long rows, long depth, const doubl
   ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
     ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
       const hd before = *(const InMemory*)(start + i * start_row + j * H);
-      *(InMemory*)(c + i * kWidth + j * H) = before + sums[i][j];
+      *(InMemory*)(c + i * kStride + j * H) = before + sums[i][j];
     }
   }
 }
@@ -80,17 +81,19 @@ void strip(const Team& team, const Gemm& s, long batch, Range rows, Range column
         pack(s, b + p * s.b_row + columns.begin * s.b_column, depth, width, packed);
       for (long j = 0; j < width; j += kColumns) {
         for (long i = 0; i < count; i += kRows) {
-          double* tile = block + i * kWidth + j;
+          double* tile = block + i * kStride + j;
           multiply<kVectors>(s, a + (top + i) * s.a_row + p * s.a_column, count - i, depth,
-                             packed + j * depth, p ? tile : first + j, p ? kWidth : 0, tile,
+                             packed + j * depth, p ? tile : first + j, p ? kStride : 0, tile,
                              simd::ceil_div(width - j, H));
         }
       }
     }
     if (epilogue.run)
-      epilogue.run(epilogue.context, {batch, top, count, columns.begin, width, block, kWidth});
+      epilogue.run(epilogue.context, {batch, top, count, columns.begin, width, block, kStride});
     for (long i = 0; c && i < count; ++i) {
-      __builtin_memcpy(c + (top + i) * s.c_row + columns.begin, block + i * kWidth, width * 8);
+      float* to = (float*)(c + (top + i) * s.c_row + columns.begin);
+      const float* from = (const float*)(block + i * kStride);
+      simd::along(2 * width, [&](long j, int n) { store(to + j, load(from + j), n); });
     }
   }
 }

@@ -156,7 +156,7 @@ class _Volume:
     def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
         padded, dx = self._padded()
         parts = self.flat.input_grad(self._planes(dy)).reshape(self.covered)
-        self.builder.scatter(padded, parts, self._source, [1, 3], add=True)
+        self.builder.scatter(padded, parts, self._source, [1, 3], "add")
         if bias is None:
             return dx
         return self.builder.map(lambda x, b: x + b, dx, bias.reshape([bias.size, 1, 1, 1]))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from abele.backends.native.builder import Builder, broadcast
-from abele.backends.native.expressions import Number, lookup, where
+from abele.backends.native.expressions import Number, call, cast, identity, lookup, where
 from abele.backends.native.indexing import Index, Position
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Check
@@ -80,12 +80,12 @@ def _embedding(builder: Builder, weight: Value, index: Value, *_: Any) -> Value:
 
 
 def _scattered(
-    builder: Builder, x: Value, dim: int, index: Value, source: Value, add: bool
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, combine: str | None
 ) -> Value:
     placing = _along(builder, x, dim, index)
     part = builder.convert(source, x.dtype).view(index.shape, lambda at: at)
     result = builder.copy(x)
-    builder.scatter(result, part, placing, [dim % x.rank], add)
+    builder.scatter(result, part, placing, [dim % x.rank], combine)
     return result
 
 
@@ -93,15 +93,43 @@ def _scattered(
 def _scatter(builder: Builder, x: Value, dim: int, index: Value, source: Value | Number) -> Value:
     if not isinstance(source, Value):
         source = builder.full(index.shape, source, x.dtype)
-    return _scattered(builder, x, dim, index, source, add=False)
+    return _scattered(builder, x, dim, index, source, None)
 
 
 @lowers("scatter_add")
 def _scatter_add(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
     require(x.dtype != torch.bool)
     return builder.convert(
-        _scattered(builder, builder.widen(x), dim, index, source, add=True), x.dtype
+        _scattered(builder, builder.widen(x), dim, index, source, "add"), x.dtype
     )
+
+
+_COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+
+@lowers("scatter_reduce.two")
+def _scatter_reduce(
+    builder: Builder,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    how: str,
+    include_self: bool = True,
+) -> Value:
+    require(how in _COMBINES and x.dtype != torch.bool)
+    require(how != "mean" or x.dtype.is_floating_point)
+    total, combine = builder.widen(x), _COMBINES[how]
+    if not include_self:
+        total = _scatter(builder, total, dim, index, identity(combine, total.dtype).detail)
+    total = _scattered(builder, total, dim, index, source, combine)
+    if how == "mean":
+        own, ones = (
+            builder.full(*each, torch.int32) for each in ((x.shape, include_self), (index.shape, 1))
+        )
+        counts = _scattered(builder, own, dim, index, ones, "add")
+        total = builder.map(lambda y, n: y / cast(call("maximum", n, 1), y.dtype), total, counts)
+    return builder.convert(total, x.dtype)
 
 
 @lowers("index_add")
@@ -114,7 +142,7 @@ def _index_add(
 
 @lowers("index_copy")
 def _index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _scattered(builder, x, dim, _spread(index, dim, source.shape), source, add=False)
+    return _scattered(builder, x, dim, _spread(index, dim, source.shape), source, None)
 
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
@@ -194,5 +222,5 @@ def _index_put(
     require(source.rank <= len(subscript.shape) and not (add and x.dtype == torch.bool))
     result = builder.copy(builder.widen(x))
     part = builder.convert(source, result.dtype).expand(subscript.shape)
-    builder.scatter(result, part, subscript.source, subscript.dims, add)
+    builder.scatter(result, part, subscript.source, subscript.dims, "add" if add else None)
     return builder.convert(result, x.dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -160,6 +161,31 @@ def _logit(x: Expr, eps: float | None = None) -> Expr:
 def _logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
     return where((x < low) | (x > 1 - constant(low, x.dtype)), outside, grad / (x * (1 - x)))
+
+
+@formula("digamma")
+def _digamma(x: Expr) -> Expr:
+    """By reflection and ten steps of recurrence, up to where the asymptotic series is exact."""
+    y = where(x < 0, 1 - x, x)
+    far, angle = y + 10, (x - call("round", x)) * math.pi
+    z = 1 / (far * far)
+    terms = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
+    series = reduce(lambda total, term: (total + term) * z, terms[1:], z * terms[0])
+    result = log(far) - 0.5 / far - series - sum((1 / (y + i) for i in range(1, 10)), 1 / y)
+    pole = where(angle.eq(0), math.nan, math.pi * call("cos", angle) / call("sin", angle))
+    return where(x < 0, result - pole, result)
+
+
+@formula("polygamma")
+def _trigamma(order: int, x: Expr) -> Expr:
+    """With as many terms as torch takes."""
+    require(order == 1)
+    y = where(x < 0.5, 1 - x, x)
+    far, sine = y + 6, call("sin", x * math.pi)
+    z = 1 / (far * far)
+    series = (1 + 0.5 / far + z * (1 / 6 - z * (1 / 30 - z * (1 / 42)))) / far
+    result = sum((1 / ((y + i) * (y + i)) for i in range(6)), series)
+    return where(x < 0.5, math.pi**2 / (sine * sine) - result, result)
 
 
 def _rounding(op: str, name: str) -> None:

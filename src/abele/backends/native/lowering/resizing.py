@@ -114,6 +114,6 @@ def _interpolate_backward(
         total = builder.copy(zeros, builder.order_of(builder.share(grad)))
         for after, weigh in (False, lambda g, t: g * (1 - t)), (True, lambda g, t: g * t):
             part = builder.map(weigh, grad, line.fraction(grad.shape, grad.dtype))
-            builder.scatter(total, part, line.neighbour(after), [line.dim], add=True)
+            builder.scatter(total, part, line.neighbour(after), [line.dim], "add")
         grad = total
     return finish(builder, grad)

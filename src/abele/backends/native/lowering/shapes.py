@@ -295,7 +295,7 @@ def _edges_backward(
         for start, count, first in ends:
             if count:
                 part = builder.widen(grad).narrow(dim, start, count)
-                builder.scatter(total.narrow(dim, first, count, step), part, tuple, [dim], add=True)
+                builder.scatter(total.narrow(dim, first, count, step), part, tuple, [dim], "add")
         grad = total
     return builder.convert(grad, x.dtype)
 

@@ -41,7 +41,7 @@ class Unfolded:
     def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
         padded, dx = self._padded()
         parts = product(self.builder, self._grouped(dy), self.matrices).reshape(self.windows)
-        self.builder.scatter(padded, parts, self._source, range(2, 2 + 2 * self.axes), add=True)
+        self.builder.scatter(padded, parts, self._source, range(2, 2 + 2 * self.axes), "add")
         return self._biased(dx, bias)
 
     def weight_grad(self, x: Value, dy: Value) -> Value:
