@@ -23,6 +23,7 @@ from poptorch._device.batching import layout_of
 from poptorch._device.option_log import log_options
 from poptorch._device.own_options import own_options, suited_to_accumulator
 from poptorch._errors import Error, translated, translated_errors
+from poptorch._executor.changes import HostChanges
 from poptorch._executor.executable import Executable
 from poptorch._executor.export import Export, Snapshot, write_export
 from poptorch._executor.host import Wrapping, plain_torch, unwrapping, wrapping_of
@@ -99,6 +100,7 @@ class PoplarExecutor:
         self._link: OptimizerLink | None = None
         self._executable: Executable | None = None
         self._executable_inputs: Template | None = None
+        self._changes: HostChanges | None = None
         self._groupings: dict[str, Grouping | None] = {}
         self._export: Export | None = None
         """A file whose code the next compilation may use."""
@@ -150,6 +152,8 @@ class PoplarExecutor:
         found = getattr(self.model, name)
         if isinstance(found, nn.Parameter):
             offer_grouping(found, partial(_group_replicas, weakref.ref(self), name))
+        elif name in ("train", "eval") and self._changes is not None:
+            self._changes.mode_asked = self.model
         return found
 
     def __repr__(self) -> str:
@@ -182,6 +186,8 @@ class PoplarExecutor:
                     self.attachToDevice()
                 elif not self._training and self._wrapping is not None:
                     self._follow_trainer()
+                if changes := self._changes:
+                    changes.look(self._wrapping)
                 return executable.run(arguments)
         except AbeleError as error:
             raise translated(error) from None
@@ -206,7 +212,7 @@ class PoplarExecutor:
             if self._attachment.attached:
                 self.detachFromDevice()
             self._finalizer()
-            self._executable = self._executable_inputs = None
+            self._executable = self._executable_inputs = self._changes = None
             if self._training and self._wrapping is not None:
                 self._wrapping.end()
 
@@ -237,6 +243,8 @@ class PoplarExecutor:
         with self._lock:
             self._compiled().host_weights.push()
             self._note_push()
+            if self._changes is not None:
+                self._changes.copies_by_hand = True
 
     def copyNamedBuffersToDevice(self) -> None:
         """Do that for just the buffers that `Options.updatableNamedBuffers` lists."""
@@ -406,6 +414,7 @@ class PoplarExecutor:
         self._finalizer = weakref.finalize(self, _let_go, executable, self._attachment, own)
         self._finalizer.atexit = False
         executable.start()
+        self._changes = HostChanges(self._user_model, executable, self._link)
         if own is not None:
             executor = weakref.ref(self)
             own.host_weights = executable.host_weights

@@ -181,13 +181,13 @@ class Options(OptionStore):
         long_name: str,
         output_mode: OutputMode | None = None,
         output_return_period: int = 1,
-    ) -> None:
+    ) -> Self:
         """Make the tensor `long_name` readable after a call, as `getAnchoredTensor(short_name)`."""
         if output_mode is OutputMode.Default:
             output_mode = None
         period = 1 if output_mode is None else _period_for(output_mode, output_return_period)
         anchor = _Anchor(long_name, output_mode, period)
-        self._store(anchored_tensors={**self.anchored_tensors, short_name: anchor})
+        return self._store(anchored_tensors={**self.anchored_tensors, short_name: anchor})
 
     def randomSeed(self, random_seed: int) -> Self:
         """Seed the model's random numbers, and also call `torch.manual_seed`."""

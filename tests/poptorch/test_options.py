@@ -174,3 +174,14 @@ def test_a_file_can_only_set_options(line, tmp_path):
     with pytest.raises(poptorch.ConfigFileError, match=r"line 1 of model\.conf"):
         Options().loadFromFile(path)
     assert not mark.exists()
+
+
+def test_anchor_tensor_chains():
+    assert poptorch.Options().deviceIterations(2).anchorTensor("a", "b").device_iterations == 2
+
+
+def test_a_misspelt_popart_key_draws_a_warning(caplog):
+    poptorch.Options()._Popart.set("autoRecomputation", 3).setPatterns({}).setEngineOptions({})
+    assert not caplog.text
+    poptorch.Options()._Popart.set("enableStochasticRonding", True)
+    assert "Did you mean 'enableStochasticRounding'?" in caplog.text

@@ -278,3 +278,16 @@ def without_gradient_hooks(tensor: Tensor) -> Iterator[None]:
 
 is_transformed: Any = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether a tensor is the wrapper that `vmap` or `torch.func.grad` puts around another."""
+
+
+def has_step_code(optimizer: Any) -> bool:
+    """Whether an optimizer has step hooks, or a `step` of its own that is not a scheduler's."""
+    step = vars(optimizer).get("step")
+    if code := getattr(step, "__code__", None):
+        step = code.co_filename != torch.optim.lr_scheduler.__file__
+    return bool(step or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def times_written(tensor: Tensor) -> int:
+    """A count of in-place changes. It misses those through `.data` and to inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -40,10 +40,15 @@ def prepare(plan: Plan, device: DeviceInfo) -> None:
     if cached is None:
         _log.info("Starting compilation")
         plan.engine.prepare()
-        _log.info(f"Graph compiled for the {plan.engine.backend} backend")
+        _log_compiled(plan.engine.backend == "native")
     else:
         export(plan, cached)
         plan.engine.prepare()
+
+
+def _log_compiled(native: bool) -> None:
+    replay = "a list of PyTorch operators to replay. No native code has been built"
+    _log.info(f"Graph compiled to {'native code' if native else replay}")
 
 
 def export(
@@ -57,7 +62,7 @@ def export(
     if with_code:
         _log.info("Starting compilation")
         sections = dict(portable.code_sections(plan.engine))
-        _log.info("Graph compiled")
+        _log_compiled(bool(sections))
     if weights:
         sections[_WEIGHTS] = safetensors.torch.save({id: x.clone() for id, x in weights.items()})
     metadata = {"program": portable.program_digest(plan.engine.step)} if with_code else {}

@@ -1,11 +1,13 @@
 """The groups of `Options`: Training, Precision, Distributed, TensorLocations, Jit and _Popart."""
 
+import difflib
 import os
 from typing import Any, Self
 
 import torch
 
 from poptorch._config.option_store import Freezable, OptionStore, member, whole_number
+from poptorch._config.popart_keys import POPART_KEYS
 from poptorch._logging import logger
 from poptorch.enums import HalfFloatCastingBehavior, MeanReductionStrategy, ReductionType
 
@@ -17,8 +19,12 @@ class _PopartOptions(Freezable):
         self.options: dict[str, Any] = {}
 
     def set(self, key: str, value: Any) -> Self:
-        """Store one session option."""
+        """Store one session option, with a warning if PopTorch has none of that name."""
         self.checkIsFrozen(key)
+        if key not in POPART_KEYS and key not in self.options:
+            close = difflib.get_close_matches(str(key), POPART_KEYS, 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            logger.warning("_Popart has no option %r, so setting it has no effect.%s", key, hint)
         self.options[key] = value
         return self
 

@@ -64,7 +64,9 @@ class Executable:
             model = Model(tracer, described, self._inputs())
             step = capture_step(model, layout_of(options), optimizer)
         warn_of_omissions(self.variables, step, reading)
-        self.devices = tracer.devices
+        self.devices, self.used = tracer.devices, tracer.used
+        self.optimized = reading.names_among(self.variables) if reading else []
+        """The parameters that are in the optimizer, frozen or not."""
         self._results = tracer.results
         self.session = Session(step, options.show_compilation_progress_bar)
         self.host_weights = HostWeights(self.variables, self.session)

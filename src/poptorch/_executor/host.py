@@ -61,6 +61,8 @@ class HostWeights:
         self._touched = False
         """Whether a tensor that training does not change has been used since it became stale."""
         self._marks = 0
+        self._stamps: dict[str, tuple[int, int]] = {}
+        """The identity and the count of changes of each tensor, when it last equalled its copy."""
         self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
         """Gives the function that should make an implicit pull, if it still exists."""
         self.on_copy: Callable[[], None] = lambda: None
@@ -79,6 +81,7 @@ class HostWeights:
             for name in wanted:
                 host = self._variables[name]
                 self._session.write(names.variable(name), host.for_replicas(host.tensor.detach()))
+                self._stamps[name] = _stamp(host.tensor)
             self.on_copy()
 
     def pull(self) -> None:
@@ -100,6 +103,7 @@ class HostWeights:
                     self._session.read_into(slot, tensor)
                 else:
                     tensor.copy_(host.for_host(self._session.read(slot)))
+                self._stamps[name] = _stamp(tensor)
             self._unwatch()
             self.on_copy()
 
@@ -115,6 +119,38 @@ class HostWeights:
         if self.stale and self._marks == marks:  # With more marks, another thread has trained.
             self._unwatch()
         return True
+
+    @property
+    def exposed(self) -> bool:
+        """Whether anything has had the chance to change the tensors since the latest training."""
+        return self._touched or not self.stale
+
+    def difference(
+        self, chosen: Iterable[str], thorough: bool, followed: "HostWeights | None"
+    ) -> tuple[str, bool] | None:
+        """A tensor that is newer than its copy, and whether another executor is training it.
+
+        Unless `thorough`, values are compared only where torch has counted a change.
+        """
+        with torch_private.without_function_modes():
+            for name in chosen:
+                if (tensor := self._present(name)) is None or isinstance(tensor, Traced):
+                    continue
+                if (trainer := _trainer_of(tensor)) is not None:
+                    if trainer is not self and trainer is not followed:
+                        return name, True
+                elif (stamp := _stamp(tensor)) != self._stamps.get(name) or thorough:
+                    if not self._equals_copy(name, tensor) and _trainer_of(tensor) is None:
+                        return name, False
+                    self._stamps[name] = stamp
+        return None
+
+    def _equals_copy(self, name: str, tensor: Tensor) -> bool:
+        if self._variables[name].grouping or tensor.is_meta:
+            return True
+        copy = self._session.live(names.variable(name))
+        tensor = tensor.detach().to(copy)
+        return tensor.equal(copy) or tensor.allclose(copy, 0, 0, equal_nan=True)
 
     def mark_stale(self) -> None:
         self._marks += 1
@@ -243,6 +279,17 @@ def _release(tensor: Tensor, on_use: Callable[[Tensor], None]) -> None:
         if issubclass(kind := type(tensor), _Stale):
             tensor.__class__ = kind.__bases__[1]
         vars(tensor).pop("_on_use", None)
+
+
+def _trainer_of(tensor: Tensor) -> HostWeights | None:
+    """Whoever has newer values than `tensor` does."""
+    on_use = vars(tensor).get("_on_use")
+    return on_use.__self__ if on_use and on_use.__func__ is HostWeights._on_use else None
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    with torch_private.without_function_modes():
+        return id(tensor), torch_private.times_written(tensor)
 
 
 def _used(tensor: Any) -> Any:

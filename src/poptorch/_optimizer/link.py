@@ -10,6 +10,7 @@ from torch import Tensor
 
 from abele.base import torch_private
 from abele.runtime import training
+from abele.step import optim as engine
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
 from poptorch._optimizer.log import OptimizerWarnings, described
@@ -40,6 +41,10 @@ class OptimizerLink:
         self._overruled: object = None
         """A loaded state whose settings a later `set` has replaced."""
         self._warnings.check(optimizer, self.reading.kind)
+        self._host_state = optimizer.state
+        """Loading or resetting an optimizer replaces this table."""
+        self.rates: list[Any] = []
+        """Each group's `lr` as the optimizer held it when it was last found unchanged."""
         self._logged: list[str] = []
         self._description = described(optimizer, self.reading)
 
@@ -55,7 +60,10 @@ class OptimizerLink:
         elif optimizer is not self.optimizer:
             self._moments = None
         self._warnings.check(optimizer, reading.kind)
+        if optimizer is not self.optimizer:
+            self._host_state = optimizer.state
         self.optimizer, self.reading, self._overruled = optimizer, reading, _loaded(optimizer)
+        self.rates = [group["lr"] for group in optimizer.param_groups]
         self._description = described(optimizer, reading)
         self._use(reading.values, {})
         if self._started:
@@ -64,7 +72,7 @@ class OptimizerLink:
 
     def reading_to_compile(self) -> Reading:
         """The reading, with any `param_groups` that have been loaded since it was made."""
-        self._warnings.check_moments(self.optimizer)
+        self._warnings.check_unused(self.optimizer)
         loaded = _loaded(self.optimizer)
         if loaded is not None and loaded is not self._overruled:
             self.reading = read_optimizer(self.optimizer)
@@ -73,6 +81,7 @@ class OptimizerLink:
     def compiled(self, state: OptimizerState) -> None:
         """Start to serve a session that was made for the present reading."""
         self._state, self._compiled, self._logged = state, self.reading, []
+        self._host_state = self.optimizer.state
         training.set_hypers(state.session, *self.values)
         self._log()
 
@@ -126,6 +135,38 @@ class OptimizerLink:
             self._use(*state.fitted(reading, settings))
         self._write(state, moments)
         optimizer._loaded_state = self._moments = self._overruled = None
+        self._host_state = optimizer.state
+
+    def warn_of_changes(self, has_trained: bool) -> None:
+        """Say what has been done to the optimizer, since it was read, that updates will not see."""
+        optimizer, warn = self.optimizer, self._warnings.warn
+        self.rates = [group["lr"] for group in optimizer.param_groups]
+        if self.has_loaded or self._compiled is None:
+            return
+        self._warnings.check_unused(optimizer)
+        if optimizer.state is not self._host_state:
+            self._host_state = optimizer.state
+            if has_trained and any(map(engine.moments_of, self._compiled.rules)):
+                warn(
+                    "The optimizer's state was replaced, but the executor goes on with its own "
+                    "moments. To start afresh, call destroy() and set a new optimizer. To resume, "
+                    "load what a poptorch.optim optimizer saved after training."
+                )
+        try:
+            now = read_optimizer(optimizer)
+        except (AssertionError, ValueError):  # `setOptimizer` will say what is wrong.
+            now = None
+        if now is not None and not now.groups_like(self.reading):
+            warn(
+                "The optimizer's parameter groups have changed, but the executor trains those "
+                "that it was compiled for. Call destroy(), and then setOptimizer(optimizer)."
+            )
+        elif now is None or not now.updates_like(self.reading):
+            warn(
+                "The optimizer's learning rate or another of its values has changed, but the "
+                "executor keeps the old one. Call setOptimizer(optimizer) after each change, such "
+                "as a scheduler's step()."
+            )
 
     def moments(self) -> Tensors | None:
         """The newest moments, which must not be changed, or None before the first `attach`."""

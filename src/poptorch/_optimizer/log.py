@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abele.base import torch_private
 from abele.ir.graph import tensors_of
 from poptorch import optim
 from poptorch._logging import backend_logger, logger
@@ -42,7 +43,7 @@ class OptimizerWarnings:
                 "Poptorch does not run Python optimizer code directly, so "
                 f"{type(optimizer).__name__} acts as {kind}."
             )
-        self.check_moments(optimizer)
+        self.check_unused(optimizer)
         own = {name for name in vars(optimizer) if not name.startswith("_")}
         if isinstance(optimizer, optim.Optimizer):
             own -= {"variable_attrs", *optimizer._extras}
@@ -55,7 +56,13 @@ class OptimizerWarnings:
         for number, group in enumerate(optimizer.param_groups):
             self._unexpected(f"group {number} attribute", kind, group.keys() - known)
 
-    def check_moments(self, optimizer: torch.optim.Optimizer) -> None:
+    def check_unused(self, optimizer: torch.optim.Optimizer) -> None:
+        if torch_private.has_step_code(optimizer):
+            self.warn(
+                "An executor never calls the optimizer's step(), so its step hooks, and any step "
+                "that was assigned to it, are not run. To clip gradients, use max_grad_norm of a "
+                "poptorch.optim optimizer. To run any code around the step, use abele.compile."
+            )
         if next(tensors_of(optimizer.state), None) is not None:
             self.warn(
                 "The optimizer has moments from step() on the host, which an executor does not "

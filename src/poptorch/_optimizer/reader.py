@@ -78,9 +78,19 @@ class Reading:
             engine.AutoScale() if options.Training.automatic_loss_scaling else None,
         )
 
+    def names_among(self, variables: Mapping[str, HostVariable]) -> list[str]:
+        """The variables that are in any group."""
+        members = {id(x) for group in self.members for x in group}
+        return [name for name, host in variables.items() if id(host.tensor) in members]
+
     def groups_like(self, other: "Reading") -> bool:
         """Whether the same parameters are in each group."""
         mine, theirs = ([set(map(id, group)) for group in x.members] for x in (self, other))
+        return mine == theirs
+
+    def updates_like(self, other: "Reading") -> bool:
+        """Whether the rules and all their numbers are the same."""
+        mine, theirs = ((x.rules, x.values, x.max_grad_norm) for x in (self, other))
         return mine == theirs
 
     def check_replaces(self, compiled: "Reading") -> None:
@@ -186,7 +196,7 @@ def _rule(kind: str, optimizer: torch.optim.Optimizer, group: dict[str, Any]) ->
         )
     if isinstance(optimizer, optim.LAMB):
         return engine.Adam("lamb", True, optimizer.bias_correction, first, second)
-    decoupled = kind == "AdamW" or group.get("decoupled_weight_decay", False)
+    decoupled = group.get("decoupled_weight_decay", kind == "AdamW")
     return engine.Adam("adam", decoupled, True, first, second)
 
 

@@ -174,7 +174,8 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _hides_tensors(leaf: Any) -> bool:
-    return not callable(leaf) and bool(tensors_held_by(leaf))
+    is_data = isinstance(leaf, Iterable) or not callable(leaf)  # PyG's `Data` can be called.
+    return is_data and bool(tensors_held_by(leaf))
 
 
 def _hidden(leaf: Any) -> str:

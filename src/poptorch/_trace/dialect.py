@@ -21,6 +21,7 @@ from abele.functional.substitutes import call_substituted, torch_patched
 from abele.ir.graph import map_tensors, tensors_of
 from poptorch._errors import Error
 from poptorch._structures import rebuild
+from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.losses import LOSS_FUNCTIONS, Losses
 from poptorch._trace.promotion import call_mixed
 from poptorch._trace.substitutes import DEVICE, substitutes
@@ -87,9 +88,15 @@ def _in_force(dialect: "Dialect | None") -> Iterator[None]:
 class Dialect(TorchFunctionMode):
     """`twins` pairs each parameter and buffer with the tensor that stands for it."""
 
-    def __init__(self, twins: Iterable[tuple[Tensor, Any]], options: Options, training: bool):
+    def __init__(
+        self,
+        twins: Iterable[tuple[Tensor, Any]],
+        options: Options,
+        training: bool,
+        draws: HostDraws,
+    ):
         super().__init__()
-        self.losses = Losses()
+        self.losses, self._draws = Losses(), draws
         self.overlapped: dict[str, list[Tensor]] = {"input": [], "output": []}
         """The tensors that the model has said are its inputs and outputs."""
         self._substitutes = substitutes(options, training)
@@ -113,7 +120,7 @@ class Dialect(TorchFunctionMode):
     @contextmanager
     def on_host(self) -> Iterator[None]:
         """Let code use the module's own tensors, although their twins are in their places."""
-        with _in_force(None), _OnHost(self._hosts):
+        with _in_force(None), _OnHost(self._hosts), self._draws.ignored():
             yield
 
     def twin(self, tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from abele.capture import Traced, constant_value, current
+from abele.ir.graph import ancestors
 from abele.rules.exceptions import trapping
 from abele.step import Forward, Input, Keep, Output, synthetic
 from poptorch._device.batching import as_result, joined, keep_of, layout_of
@@ -19,6 +20,7 @@ from poptorch._trace.anchors import Anchors, input_name
 from poptorch._trace.arguments import Template
 from poptorch._trace.dialect import Dialect, held, returned
 from poptorch._trace.holders import opened
+from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.placement import Placement
 from poptorch._trace.stand_ins import substituted
 from poptorch._trace.variables import HostVariable
@@ -70,6 +72,8 @@ class Tracer:
         self._outputs: list[Output] = []
         self.results = Results()
         self.devices = 0
+        self.used: list[str] = []
+        """The variables that the results depend on."""
         self.half_loss = False
 
     def __call__(self, variables: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Forward:
@@ -81,7 +85,9 @@ class Tracer:
             for name, tensor in variables.items()
         }
         pairs = [(host.tensor, twins[name]) for name, host in hosts.items()]
-        dialect = Dialect(pairs, self._options, self._training)
+        draws = HostDraws(self._module)
+        dialect = Dialect(pairs, self._options, self._training, draws)
+        slots = {name: recorder.node(tensor) for name, tensor in variables.items()}
         self._name_variables(variables)
         data = set(map(recorder.node, inputs))
         inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
@@ -97,13 +103,16 @@ class Tracer:
             dialect.applied(),
         ):
             result = self._module(*args, **kwargs)
+        draws.warn()
         result = opened(result)
         self.devices = placement.check(tensors_in(result))
         dialect.check_overlapped("input", inputs)
         dialect.check_overlapped("output", tensors_in(result))
         self._check_buffers(variables)
         tensors = [dialect.twin(tensor) for tensor in tensors_in(result)]
-        loss = dialect.losses.final(tensors) if self._training else None
+        loss = dialect.losses.final(tensors, data) if self._training else None
+        live = ancestors(list(map(recorder.node, tensors)))
+        self.used = [name for name, node in slots.items() if node in live]
         self._collect(result, tensors, inputs)
         if loss is not None:
             self.half_loss = loss.dtype == torch.float16

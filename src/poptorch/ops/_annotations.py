@@ -22,7 +22,7 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
         raise AssertionError(f"Unsupported reduction type {reduction!r}: use sum, mean or none.")
     loss = x if reduction == "none" else x.sum() if reduction == "sum" else x.mean()
     dialect = current_dialect()
-    return loss if dialect is None else dialect.losses.mark(dialect.twin(loss))
+    return loss if dialect is None else dialect.losses.mark(dialect.twin(loss), chosen=True)
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:

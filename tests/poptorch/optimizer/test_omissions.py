@@ -1,5 +1,7 @@
 """What a compiled model leaves out, and PyTorch would not, draws a warning."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +103,35 @@ def test_state_in_an_attribute_that_starts_as_none(paired, caplog):
     poptorch.inferenceModel(nn.Sequential(layer := Recurrent(paired)))(torch.ones(2))
     assert len(caplog.records) == 1 and "forward changes Recurrent.h," in caplog.text
     assert layer.h is None
+
+
+def test_an_argument_that_hides_tensors_and_can_be_called(caplog):
+    class Graph:
+        def __init__(self):
+            self.x = torch.ones(2)
+
+        def __iter__(self):
+            yield "x", self.x
+
+        __call__ = __iter__
+
+    infer(lambda graph: graph.x + 1, Graph())
+    assert "the tensors in a Graph are compiled in as constants" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("draw", "name"),
+    [
+        (lambda _: random.random(), "random"),
+        (lambda _: np.random.rand(), "np.random"),
+        (lambda self: self.rng.random(), "Pair.rng"),
+    ],
+)
+def test_random_numbers_from_python(draw, name, caplog):
+    model = Pair(lambda self, x: poptorch.CPU(lambda y: y * draw(self), "again")(x))
+    model.rng = np.random.default_rng(0)
+    poptorch.inferenceModel(model)(torch.ones(2))
+    assert not caplog.text
+    model.function = lambda self, x: x * draw(self)
+    poptorch.inferenceModel(model)(torch.ones(2))
+    assert f"drawn from {name} while" in caplog.text

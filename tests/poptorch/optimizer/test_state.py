@@ -249,7 +249,7 @@ def test_a_schedulers_names_are_reported_when_no_scheduler_set_them(caplog):
     executor, optimizer = trainer(lambda p: optim.SGD(p, 0.1))
     optimizer.step = optimizer.param_groups[0]["initial_lr"] = 3
     executor.setOptimizer(optimizer)
-    assert [message.rpartition(": ")[2] for message in caplog.messages] == [
+    assert [message.rpartition(": ")[2] for message in caplog.messages[1:]] == [
         "['step']",
         "['initial_lr']",
     ]

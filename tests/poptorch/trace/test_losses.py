@@ -61,6 +61,8 @@ def test_arithmetic_after_it_is_not_and_that_is_said_once(function, caplog):
     [
         (lambda w: w.sum(), "Couldn't find a loss in graph"),
         (lambda w: squared(w) + absolute(w), "Multiple independent losses"),
+        (lambda w: (squared(w), absolute(w)), "Multiple independent losses"),
+        (lambda w: poptorch.identity_loss(w, "sum") + squared(w), "Multiple independent losses"),
         (lambda w: poptorch.identity_loss(w.expand(2), "none"), "must be a scalar tensor"),
         (
             lambda w: (absolute(w), poptorch.cond(w > 0, squared, [w], squared, [w])),
@@ -71,3 +73,22 @@ def test_arithmetic_after_it_is_not_and_that_is_said_once(function, caplog):
 def test_a_model_needs_one_scalar_loss(function, message):
     with pytest.raises(poptorch.Error, match=message):
         gradient(function)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: (poptorch.identity_loss(w * w, "sum"), absolute(w)),
+        lambda w: (absolute(w), poptorch.identity_loss(squared(w), "none")),
+        lambda w: (absolute(w).detach(), squared(w)),
+        lambda w: (absolute(w.detach()), squared(w), w.sum().detach()),
+        lambda w: (total := w.sum(), squared(total[None])),
+    ],
+)
+def test_a_metric_may_be_returned_beside_the_loss(function, caplog):
+    assert gradient(function) == 6 and not caplog.text
+
+
+def test_a_scalar_that_may_be_the_loss_that_was_meant_draws_a_warning(caplog):
+    assert gradient(lambda w: (w.abs().mean(), squared(w))) == 6
+    assert "not the other scalar" in caplog.text

@@ -1,0 +1,39 @@
+"""The names of PopART's session options that PopTorch passes on."""
+
+_KEYS = """
+    accumulateOuterFragmentSettings.excludedVirtualGraphs accumulateOuterFragmentSettings.schedule
+    accumulationAndReplicationReductionType accumulationFactor aliasZeroCopy autoRecomputation
+    autodiffSettings.stitchStrategy automaticLossScalingSettings.binEdgeLocation
+    automaticLossScalingSettings.enabled automaticLossScalingSettings.gradientTensorTrackingMethod
+    automaticLossScalingSettings.thresholdUpperCountProportion
+    automaticLossScalingSettings.updatePeriod batchSerializationSettings.batchSchedule
+    batchSerializationSettings.concatOnExecutionPhaseChange
+    batchSerializationSettings.concatOnPipelineStageChange
+    batchSerializationSettings.concatOnVirtualGraphChange batchSerializationSettings.factor
+    batchSerializationSettings.method batchSerializationSettings.transformContext cachePath
+    compilationProgressTotal compileEngine constantWeights convolutionOptions
+    customCodeletCompileFlags customCodelets decomposeGradSum defaultBufferingDepth
+    defaultPrefetchBufferingDepth delayVarUpdates disableGradAccumulationTensorStreams
+    disableOptimizerStateTensorStreams dotChecks dotOpNames enableDistributedReplicatedGraphs
+    enableEngineCaching enableExplicitIR enableExplicitMainLoops enableFloatingPointChecks
+    enableFullyConnectedPass enableGradientAccumulation enableInplaceAmbiguityChecking
+    enableLoadAndOffloadRNGState enableMergeExchange enableNonStableSoftmax enableOutlining
+    enableOutliningCopyCostPruning enablePipelining enablePrefetchDatastreams enableReplicatedGraphs
+    enableSerializedMatmuls enableStableNorm enableStochasticRounding enableSupportedDataTypeCasting
+    engineOptions ensureFp32LossScaleTensor executionPhaseSettings.phases
+    executionPhaseSettings.stages explicitRecomputation exportPoplarComputationGraph
+    exportPoplarVertexGraph finalDotOp firstDotOp gclOptions globalReplicaOffset
+    globalReplicationFactor groupHostSync groupNormStridedChannelGrouping hardwareInstrumentations
+    instrumentWithHardwareCycleCounter kahnTieBreaker location_accumulator location_activation
+    location_optimizer location_weight logDir looseThresholdAtPeak lstmOptions matmulOptions
+    meanAccumulationAndReplicationReductionStrategy mergeVarUpdate mergeVarUpdateMemThreshold
+    numIOTiles opxAliasChecking opxModifyChecking outlineSequenceBreakCost outlineThreshold
+    partialsTypeMatMuls patterns patterns_level rearrangeAnchorsOnHost rearrangeStreamsOnHost
+    replicatedCollectivesSettings.mergeAllReduceCollectives
+    replicatedCollectivesSettings.prepareScheduleForMergingCollectives reportOptions
+    saveInitializersToFile scheduleNonWeightUpdateGradientConsumersEarly separateCallOpPdfs
+    serializedPoprithmsShiftGraphsDir strictOpVersions subgraphCopyingStrategy swapLimitScheduler
+    syntheticDataMode timeLimitScheduler transitiveClosureOptimizationThreshold
+    updatableNamedBuffers useHostCopyOps virtualGraphMode
+"""
+POPART_KEYS = frozenset(_KEYS.split())
