@@ -5,11 +5,12 @@ from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Mode
 from abele.onnx.files import external_path, external_path_of, is_borrowed, load_model, model_folder
 from abele.onnx.graph import LAST_POPART_OPSET, opset_versions
-from abele.onnx.inference import LARGEST_CONSTANT, Inference
+from abele.onnx.inference import Inference
 from abele.onnx.interpreter import Interpreter
 from abele.onnx.registry import GRAPHCORE, ONNX, Op
 from abele.onnx.registry import registered_ops as supported_ops
 from abele.onnx.tensors import (
+    LARGEST_CONSTANT,
     TensorType,
     from_numpy,
     onnx_dtype,

@@ -6,16 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TypeProto
 from torch import Tensor
 
 from abele import capture
-from abele.onnx import functions
-from abele.onnx.errors import ModelError
+from abele.onnx import functions, uncompiled
+from abele.onnx.errors import ModelError, NotStatic, Unsupported
 from abele.onnx.graph import Graph, Node
 from abele.onnx.registry import Op
-from abele.onnx.tensors import TensorType
+from abele.onnx.tensors import to_numpy, type_proto
+from abele.onnx.uncompiled import Deferred, Step
 from abele.ops import guard
 
 _BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -50,6 +52,10 @@ class Context:
     mode: Mode
     variables: dict[str, Variable] = field(default_factory=dict)
     in_control_flow: bool = False
+    uncompiled: bool = False
+    """Whether shapes may depend on data."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The size of each dimension that the model's inputs name."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,8 @@ class Body:
         own = {**graph.initializers, **dict(zip(graph.inputs, arguments, strict=False))}
         values = ChainMap(own, self.outer)  # type: ignore[arg-type]
         for node in graph.pruned(graph.outputs):
-            own.update(Call(node, graph, values, self.context).results())
+            own.update(Call(node, graph, values, self.context).results_or_deferred())
+        uncompiled.check_computed(values, graph.outputs)
         return [values.get(name) for name in graph.outputs]
 
     def as_control_flow(self) -> "Body":
@@ -108,12 +115,38 @@ class Call:
         pairs = zip(node.proto.output, results, strict=False)
         return {name: result for name, result in pairs if name}
 
+    def results_or_deferred(self) -> dict[str, Any]:
+        """The same, but a result whose shape depends on data is a `Deferred`."""
+        values = {
+            name: self.values[name] for name in sorted(self.node.reads) if name in self.values
+        }
+        cause = next((x.cause for x in values.values() if isinstance(x, Deferred)), None)
+        if cause is None:
+            try:
+                return self.results()
+            except NotStatic as error:
+                cause = error
+        stores = any(
+            values.get(name) is variable.original
+            for name in Graph([], [], {}, [self.node]).stored
+            for variable in self.context.variables.values()
+        )
+        if stores or not uncompiled.can_repeat(self.node, self.mode.training):
+            raise NotStatic(
+                f"{self.node} needs static shapes, as it draws random numbers, has a side effect "
+                f"or joins replicas. {cause}"
+            )
+        context = Context(replace(self.mode, fuse_softmax_loss=False), uncompiled=True)
+        node, graph = self.node, self.graph
+        step = Step(node, values, lambda given: Call(node, graph, given, context).results())
+        return uncompiled.defer(step, cause, graph.declared, self.context.sizes)
+
     def run_function(self) -> tuple[Any, ...]:
         """Run the function that defines the node's op."""
         node, inputs = self.node, self._inputs()
         graph = node.callee
         if graph is None and node.schema:
-            types = [TypeProto() if x is None else _type_proto(x) for x in inputs]
+            types = [TypeProto() if x is None else type_proto(x) for x in inputs]
             function = functions.standard_body(node.schema, node.opset, node.proto, types)
             with _outside_capture():
                 graph = node.reader.function(function, node.proto)
@@ -137,7 +170,9 @@ class Call:
         if variable is None:
             return False
         if self.context.in_control_flow:
-            raise ValueError("updates an initializer inside If, Loop or Scan. Move it outside.")
+            raise Unsupported(
+                f"{self.node} updates an initializer inside If, Loop or Scan. Move it outside."
+            )
         variable.latest = value.detach()
         return True
 
@@ -177,7 +212,11 @@ class Call:
         value = capture.constant_value(tensor)
         if value is None:
             raise self._not_static(op, position)
-        kind, numbers = op.static_inputs[position], _flat(value.tolist())
+        kind = op.static_inputs[position]
+        if kind is np.ndarray:
+            with _outside_capture():
+                return to_numpy(value)
+        numbers = _flat(value.tolist())
         if kind is list:
             return numbers
         if len(numbers) > 1:
@@ -186,10 +225,10 @@ class Call:
             return None
         return numbers[0] if kind is float else kind(numbers[0])
 
-    def _not_static(self, op: Op, position: int) -> ModelError:
+    def _not_static(self, op: Op, position: int) -> NotStatic:
         node = self.node
         version = node.schema.since_version if node.schema else node.opset
-        return ModelError(
+        return NotStatic(
             f"Need the value of the {node.domain}.{op.name}:{version} input "
             f"'{op.inputs[position]}' to determine the output shape, but "
             f"'{node.proto.input[position]}' depends on the model's input data. Shapes are static, "
@@ -204,12 +243,6 @@ def _outside_capture() -> AbstractContextManager[None]:
 
 def _flat(numbers: Any) -> list[Any]:
     return [x for row in numbers for x in _flat(row)] if isinstance(numbers, list) else [numbers]
-
-
-def _type_proto(value: Any) -> TypeProto:
-    if isinstance(value, Tensor):
-        return TensorType.of(value).to_proto()
-    return TypeProto(sequence_type={"elem_type": _type_proto(value[0])} if value else {})
 
 
 def _widened(x: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from abele.onnx import functions
 from abele.onnx.custom import find_custom_op
 from abele.onnx.errors import ModelError
 from abele.onnx.registry import GRAPHCORE, ONNX, Op, find_op
-from abele.onnx.tensors import read_sparse_tensor, read_tensor
+from abele.onnx.tensors import TensorType, read_sparse_tensor, read_tensor
 
 LAST_POPART_OPSET = 11
 
@@ -86,6 +86,8 @@ class Graph:
     nodes: list[Node]
     ranks: dict[str, int] = field(default_factory=dict)
     """The rank of each input that declares one."""
+    declared: dict[str, TensorType] = field(default_factory=dict)
+    """The types that the file gives for inputs, outputs and other tensors."""
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -128,6 +130,27 @@ class Graph:
             names |= _marked(node, _static_positions(node), lambda graph: graph.static)
         return names
 
+    def static_beside(self, data: Iterable[str]) -> set[str]:
+        """`static`, without what decides only shapes that the values of `data` decide too."""
+        varying = set(data)
+        for node in self.nodes:
+            for at, id in enumerate(node.proto.output):
+                if id and not varying.isdisjoint(_values_behind(node, [at])):
+                    varying.add(id)
+
+        def static_in(node: Node, graph: Graph) -> set[str]:
+            pairs = zip(graph.inputs, node.arguments, strict=False)
+            passed = {formal for formal, actual in pairs if actual in varying}
+            return graph.static_beside(passed | (varying & graph.free))
+
+        names: set[str] = set()
+        for node in reversed(self.nodes):
+            outputs = enumerate(node.proto.output)
+            if wanted := [at for at, id in outputs if id in names and id not in varying]:
+                names |= _values_behind(node, wanted)
+            names |= _marked(node, _static_positions(node), partial(static_in, node)) - {""}
+        return names
+
     @property
     def has_static_inputs(self) -> bool:
         """Whether an input's value decides a shape. A loop over such a body is unrolled."""
@@ -165,7 +188,10 @@ class Reader:
         outputs = [each.name for each in proto.output]
         types = {each.name: each.type.tensor_type for each in proto.input}
         ranks = {name: len(x.shape.dim) for name, x in types.items() if x.HasField("shape")}
-        return Graph(inputs, outputs, initializers, list(map(self.node, proto.node)), ranks)
+        values = (*proto.value_info, *proto.input, *proto.output)
+        declared = {each.name: x for each in values if (x := TensorType.from_proto(each.type))}
+        nodes = list(map(self.node, proto.node))
+        return Graph(inputs, outputs, initializers, nodes, ranks, declared)
 
     def function(self, function: FunctionProto, caller: NodeProto) -> Graph:
         """The body of `function`, with the attributes of `caller` filled in."""

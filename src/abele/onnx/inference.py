@@ -13,10 +13,7 @@ from abele.errors import AbeleError
 from abele.onnx.evaluation import Call, Context, Mode
 from abele.onnx.graph import Graph, Node, Reader
 from abele.onnx.registry import ONNX
-from abele.onnx.tensors import TensorType, write_tensor
-
-# Only small constants can be shapes, axes or scales, so only those are worth folding.
-LARGEST_CONSTANT = 256
+from abele.onnx.tensors import LARGEST_CONSTANT, TensorType, write_tensor
 
 
 class Inference:

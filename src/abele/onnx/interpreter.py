@@ -1,5 +1,6 @@
 """An ONNX model as a torch function."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.evaluation import Call, Context, Mode, Variable
-from abele.onnx.graph import LAST_POPART_OPSET, Node, Reader, opset_versions
+from abele.onnx.graph import LAST_POPART_OPSET, Graph, Node, Reader, opset_versions
 from abele.onnx.registry import ONNX
 from abele.onnx.tensors import TensorType
+from abele.onnx.uncompiled import check_computed
 from abele.ops import guard
 
 Hook = Callable[[str, Tensor], Tensor]
@@ -57,7 +59,7 @@ class Interpreter:
         self.inputs = {each.name: _declared_type(each) for each in streamed}
         self.outputs = graph.outputs
         self.initializers = graph.initializers
-        self.static = frozenset(graph.static.intersection(graph.initializers))
+        self.static = _static_initializers(graph)
         self.updated = frozenset(graph.stored.intersection(graph.initializers))
         self.names = frozenset([*graph.inputs, *graph.initializers, *graph.producers])
         self.legacy = reader.legacy
@@ -92,7 +94,7 @@ class Interpreter:
             hook: Sees each tensor of the main graph. Later nodes use what it returns.
             around: Gives a context manager to hold while a node of the main graph runs.
         """
-        context = Context(mode)
+        context = Context(mode, sizes=self._sizes(tensors))
         values = self._evaluate(tensors, wanted, context, hook, around)
         with torch.no_grad():
             for name, variable in context.variables.items():
@@ -101,6 +103,17 @@ class Interpreter:
         for name in list(values) if wanted is None else wanted:
             values[name] = self._narrowed(name, values[name])
         return values
+
+    def _sizes(self, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+        """The size of each dimension that the inputs name, unless they disagree about it."""
+        found: defaultdict[str, set[int]] = defaultdict(set)
+        for name in self.inputs.keys() & tensors.keys():
+            for symbol, size in zip(
+                self.inputs[name].shape or (), tensors[name].shape, strict=False
+            ):
+                if isinstance(symbol, str) and symbol != "?":
+                    found[symbol].add(size)
+        return {symbol: sizes.pop() for symbol, sizes in found.items() if len(sizes) == 1}
 
     def _nodes(self, wanted: Collection[str] | None) -> list[Node]:
         if wanted is None:
@@ -132,8 +145,11 @@ class Interpreter:
                 context.variables[name] = Variable(values[name], values[name])
         for node in self._nodes(wanted):
             with around(node.proto) if around else nullcontext():
-                for name, value in Call(node, self._graph, values, context).results().items():
+                for name, value in (
+                    Call(node, self._graph, values, context).results_or_deferred().items()
+                ):
                     define(name, value)
+        check_computed(values, wanted or ())
         others = [name for name, value in values.items() if not isinstance(value, Tensor)]
         if refused := sorted(set(others).intersection(wanted or ())):
             raise ModelError(f"Only tensors can be results, and {refused} are not tensors.")
@@ -149,6 +165,17 @@ class Interpreter:
             f"Models of opset {LAST_POPART_OPSET + 1} and later keep 64."
         )
         return guard(narrow, narrow.long() == tensor.long(), message)
+
+
+def _static_initializers(graph: Graph) -> frozenset[str]:
+    names = graph.static.intersection(graph.initializers)
+    if graph.has_static_inputs:
+        # A weight before a NonZero decides a shape, but that is not static in any case.
+        needed = graph.static_beside(graph.inputs)
+        names = {
+            id for id in names if id in needed or not graph.initializers[id].is_floating_point()
+        }
+    return frozenset(names)
 
 
 def _declared_type(proto: ValueInfoProto) -> TensorType:

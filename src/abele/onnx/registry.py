@@ -1,10 +1,10 @@
 """The table of ops. An op is a torch function whose signature is its schema.
 
 Positional parameters are the node's inputs. One that is not annotated as a tensor is static: the
-op receives a Python number or list, which must be known before the model runs. The same parameter
-takes an attribute of that name, so one function serves the opsets before and after an attribute
-became an input. Other attributes are keywords, matched without regard to case or underscores. A
-keyword named `call` receives the `Call`.
+op receives a Python number, a list or a NumPy array, and is compiled only if that is known before
+the model runs. The same parameter takes an attribute of that name, so one function serves the
+opsets before and after an attribute became an input. Other attributes are keywords, matched without
+regard to case or underscores. A keyword named `call` receives the `Call`.
 
 An op reports bad arguments with a `ValueError`, which gains the node's description, or with a
 `ModelError`, which stays as it is.
@@ -18,12 +18,14 @@ from functools import cached_property
 from types import UnionType
 from typing import Any, TypeVar, get_args
 
+import numpy as np
 from torch import Tensor
 
 ONNX, GRAPHCORE = "ai.onnx", "ai.graphcore"
 
 Ints = Sequence[int]
 Floats = Sequence[float]
+_STATIC = (int, float, bool, Ints, Floats, np.ndarray)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -41,6 +43,7 @@ class Op:
     """Whether unsigned inputs that torch has few kernels for arrive as int64."""
     has_effect: bool = False
     is_random: bool = False
+    is_collective: bool = False
     reads_values: bool = True
     """False if the results depend only on the inputs' shapes."""
     stores: tuple[int, ...] = ()
@@ -67,12 +70,12 @@ class Op:
 
     @cached_property
     def static_inputs(self) -> dict[int, type]:
-        """The Python type (a number's, or list) of each static input, by position."""
+        """The Python type (a number's, list or ndarray) of each static input, by position."""
         static: dict[int, type] = {}
         for position, each in enumerate(self._parameters):
             kind = each.annotation
             kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
-            if each.kind == each.POSITIONAL_OR_KEYWORD and kind in (int, float, bool, Ints, Floats):
+            if each.kind == each.POSITIONAL_OR_KEYWORD and kind in _STATIC:
                 static[position] = kind if isinstance(kind, type) else list
         return static
 

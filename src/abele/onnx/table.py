@@ -16,18 +16,20 @@ anything compiles. `python -m abele.onnx.table > docs/onnx-ops.md` regenerates t
 
 ## Rules for every op
 
-- **Shapes are static.** The inputs under "Static inputs" must come from constants, shapes or
-  initializers, never from the model's input data. An initializer that feeds one stays constant.
+- **Compiled shapes are static.** The inputs under "Static inputs" should come from constants,
+  shapes or initializers, and an initializer that feeds one stays constant. If one comes from the
+  model's input data, the op [runs uncompiled](#shapes-that-depend-on-data).
 - **Gradients** flow through every float input, except Clip's bounds, Pad's value, the class weights
   of a loss, running statistics and RoiAlign's regions.
 - **Element types** are bool, integers of 8 to 64 bits, float16, bfloat16, float, double and the
   E4M3 and E5M2 float8 types. Strings and types narrower than a byte are refused. A `UINT64` of 2^63
   or more is an error in arithmetic.
 - **Random ops** follow the session's seed. Their `seed` attributes have no effect.
-- **Loop** needs a constant trip count if it has scan outputs or passes gradients. If its condition
-  stops it early, the remaining rows of its scan outputs are zero. A loop whose shapes depend on the
-  iteration is unrolled, so its condition must be constant too.
-- **If** needs the same shapes from both branches, unless its condition is constant.
+- **Loop** needs a constant trip count to pass gradients. If it has one and its condition stops it
+  early, the remaining rows of its scan outputs are zero. A loop whose shapes depend on the
+  iteration is unrolled.
+- **If** may have a branch that cannot run on the session's shapes. Taking it is an error of that
+  run.
 - **Sequences and optionals** work inside a model, but not as its inputs or results.
 - A model's own functions run like any other node. A node of another domain runs the
   [custom op](custom-ops.md) of that domain and name.
@@ -35,6 +37,19 @@ anything compiles. `python -m abele.onnx.table > docs/onnx-ops.md` regenerates t
 `python benchmarks/onnx_models.py` checks that a ResNet-18 and all-MiniLM-L6-v2 give ONNX Runtime's
 outputs within 1e-4, and that training lowers a loss for each. ONNX's own node tests run in
 `tests/abele/onnx/test_node_cases.py`, which lists those that fail, with reasons.
+
+## Shapes that depend on data
+
+These nodes run uncompiled, op by op on the CPU: one whose static input comes from data, such as the
+`NonZero` that `y[y < 0] = 0` is exported as; an `If` whose branches give different shapes; and a
+`Loop` whose trip count comes from data, if it has scan outputs or is unrolled. So do the nodes
+after them, up to each tensor whose shape is fixed again. The rest of the model is compiled.
+
+- A shape is fixed if ONNX's shape inference finds it, or if the model declares it, in numbers or in
+  the names of its inputs' dimensions. Data that contradicts a declaration is an error of that run.
+- An anchor or a loss must have a fixed shape.
+- Gradients pass through: the backward pass runs these nodes again. So they may not draw random
+  numbers, print, update an initializer or join replicas.
 
 ## Opset 11 and below
 
@@ -46,6 +61,7 @@ These opsets are PopART's, and keep its behaviour. Later ones follow the standar
 | Round | Halves go away from zero | Halves go to the even neighbour |
 | Reduce ops with `axes=[]` | Reduce nothing | Reduce everything |
 | ConvTranspose with `output_shape` | The end loses the odd element | The start does |
+| Nearest Resize at opset 10 | Rounds down, as PyTorch; ONNX Runtime rounds up to shrink | - |
 | Scan with an untyped body | Slices keep the scanned axis | Slices drop it |
 | Dropout | Active in a training session | Active if `training_mode` is true |
 """

@@ -1,7 +1,7 @@
 """ONNX's element types and tensors, as torch's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,9 @@ from torch import Tensor
 
 from abele.onnx.errors import ModelError
 from abele.onnx.files import read_external
+
+# Only small constants can be shapes, axes or scales, so only those are worth folding.
+LARGEST_CONSTANT = 256
 
 _TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -67,6 +70,13 @@ class TensorType(NamedTuple):
     def to_proto(self) -> TypeProto:
         shape = self.shape and [None if size == "?" else size for size in self.shape]
         return helper.make_tensor_type_proto(onnx_dtype(self.dtype), shape)
+
+
+def type_proto(value: Tensor | Sequence[Tensor]) -> TypeProto:
+    """The type of a tensor, or of a sequence whose members are like its first."""
+    if isinstance(value, Tensor):
+        return TensorType.of(value).to_proto()
+    return TypeProto(sequence_type={"elem_type": type_proto(value[0])} if value else {})
 
 
 def torch_dtype(code: int) -> torch.dtype:

@@ -8,7 +8,16 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, checker, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    TensorProto,
+    ValueInfoProto,
+    checker,
+    helper,
+)
 
 from abele.base import atomic
 from abele.onnx import (
@@ -84,12 +93,34 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from graphs(attribute.g)
 
 
-def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every initializer and tensor attribute, in subgraphs too."""
-    for graph in graphs(model.graph):
-        yield from graph.initializer
-        for node in graph.node:
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+def attributes(model: ModelProto) -> Iterator[AttributeProto]:
+    """Every attribute of a node, in subgraphs and functions too, and every function's default."""
+
+    def nested(found: Iterable[AttributeProto]) -> Iterator[AttributeProto]:
+        for attribute in found:
+            yield attribute
+            for graph in (attribute.g, *attribute.graphs):
+                yield from nested(each for node in graph.node for each in node.attribute)
+
+    owners: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
+    yield from nested(each for owner in owners for node in owner.node for each in node.attribute)
+    yield from nested(each for function in model.functions for each in function.attribute_proto)
+
+
+def tensors(model: ModelProto, *, sparse_indices: bool = True) -> Iterator[TensorProto]:
+    """Every tensor that the model holds, starting with the initializers of its main graph."""
+    yield from model.graph.initializer
+    sparse = list(model.graph.sparse_initializer)
+    for attribute in attributes(model):
+        yield from [attribute.t] * attribute.HasField("t")
+        yield from attribute.tensors
+        sparse += [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+        sparse += attribute.sparse_tensors
+        for graph in (attribute.g, *attribute.graphs):
+            yield from graph.initializer
+            sparse += graph.sparse_initializer
+    yield from (each.values for each in sparse)
+    yield from (each.indices for each in sparse if sparse_indices)
 
 
 def is_external(tensor: TensorProto) -> bool:

@@ -112,7 +112,9 @@ class GraphTransformer:
 
     @translated()
     def _convert(self, old: int, new: int, clip: bool = False) -> None:
-        tensors = [each for each in files.tensors(self._model) if each.data_type == old]
+        tensors = [
+            x for x in files.tensors(self._model, sparse_indices=False) if x.data_type == old
+        ]
         converted = [_converted(each, new, clip) for each in tensors]
         for tensor, replacement in zip(tensors, converted, strict=True):
             tensor.CopyFrom(replacement)
@@ -120,9 +122,9 @@ class GraphTransformer:
             for value in (*graph.input, *graph.output, *graph.value_info):
                 if value.type.tensor_type.elem_type == old:
                     value.type.tensor_type.elem_type = new
-            for attribute in (each for node in graph.node for each in node.attribute):
-                if attribute.name in _TYPE_ATTRIBUTES and attribute.i == old:
-                    attribute.i = new
+        for attribute in files.attributes(self._model):
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i == old:
+                attribute.i = new
 
 
 def keep_only(values: Any, names: set[str]) -> None:

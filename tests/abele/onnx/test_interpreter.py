@@ -57,12 +57,12 @@ def test_gradients_reach_the_given_weights():
 
 def test_all_unsupported_ops_are_listed_at_once():
     text = """g (float[2] x, bool c) => (float[2] y) {
-        a = Unique(x)
+        a = TfIdfVectorizer(x)
         b = com.absent.Twist(a)
         y = If(c) <then_branch = t () => (float[2] r) { r = Nonsense(b) },
                    else_branch = e () => (float[2] r) { r = Neg(b) }>
     }"""
-    with pytest.raises(ModelError, match=r"Nonsense.*Unique.*com\.absent\.Twist.*torch\.library"):
+    with pytest.raises(ModelError, match=r"Nonsense.*TfIdf.*com\.absent\.Twist.*torch\.library"):
         Interpreter(parse(text, domains=["com.absent"]))
 
 

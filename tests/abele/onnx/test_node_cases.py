@@ -20,7 +20,6 @@ EXPECTED_FAILURES = {
     r"ai_onnx_ml_": "classical machine learning is not supported",
     r"(image_decoder|tfidfvectorizer)_": "decoding images and text is not supported",
     r"dequantizepacked_": "GGUF's block formats are not supported",
-    r"(unique|nonmaxsuppression)_": "the result's shape depends on the data",
     r"(bernoulli|training_dropout(_default)?(_mask)?$)": "expects NumPy's random numbers",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts places beyond the padding, unlike ONNX Runtime and PyTorch"

@@ -15,6 +15,7 @@ from abele.onnx.ops import (  # noqa: F401
     replicas,
     resizing,
     sampling,
+    selection,
     sequences,
     shapes,
     signals,

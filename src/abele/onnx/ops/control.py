@@ -1,17 +1,21 @@
 """Ops that run subgraphs."""
 
 import itertools
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abele.capture import constant_value
+from abele.capture import active, constant_value
+from abele.errors import CaptureError, Fault
 from abele.functional import control
+from abele.ir.graph import describe
+from abele.onnx.errors import ModelError, NotStatic, Unsupported
 from abele.onnx.evaluation import Body, Call
 from abele.onnx.ops.common import axis_of
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
+from abele.ops import check
 
 Trip = tuple[list[Tensor], list[Tensor]]
 """What one trip of a loop carries to the next, and what it yields."""
@@ -26,13 +30,45 @@ def call_subgraph(*inputs: Tensor, callee: Body) -> tuple[Tensor, ...]:
     return tuple(callee(*inputs))
 
 
+class _CannotRun(Exception):
+    """Holds the condition that leads to a branch, and the error that the branch gave."""
+
+
 @onnx_op("If")
-def if_else(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def if_else(
+    condition: Tensor, *, then_branch: Body, else_branch: Body, call: Call
+) -> tuple[Any, ...]:
     known = constant_value(condition)
     if known is not None:
         return tuple(then_branch() if known.item() else else_branch())
-    bodies = then_branch.as_control_flow(), else_branch.as_control_flow()
-    return tuple(control.branch(condition.reshape(()).bool(), *bodies))
+    flag = condition.reshape(()).bool()
+    types: list[str] = []
+
+    def side(body: Body, taken: bool) -> list[Any]:
+        try:
+            results = body.as_control_flow()()
+        except (NotStatic, Unsupported):
+            raise
+        except (ModelError, Fault) as error:
+            raise _CannotRun(taken, error) from error
+        types.append(describe(results))
+        return results
+
+    try:
+        return tuple(
+            control.branch(
+                flag, partial(side, then_branch, True), partial(side, else_branch, False)
+            )
+        )
+    except _CannotRun as failure:
+        taken, reason = failure.args
+    except CaptureError as error:
+        if len(set(types)) > 1:
+            raise NotStatic(str(error)) from error
+        raise
+    name = "then_branch" if taken else "else_branch"
+    check(flag != taken, f"{call.node} took its {name}, which cannot run on these shapes: {reason}")
+    return tuple(else_branch() if taken else then_branch())
 
 
 @onnx_op("Loop", widens=False)
@@ -43,10 +79,13 @@ def loop(
     count = _UNBOUNDED if known is None else min(max(int(known.item()), 0), _UNBOUNDED)
     yields = len(body.graph.outputs) > 1 + len(initial)
     sequences = not all(isinstance(x, Tensor) for x in initial)
-    if sequences or body.graph.has_static_inputs or (yields and count == _UNBOUNDED):
+    if trips is None and condition is None:
+        raise ValueError("has neither a trip count nor a condition, so it would never end")
+    ragged = yields and (count == _UNBOUNDED or body.context.uncompiled)
+    if sequences or ragged or body.graph.has_static_inputs:
         return _unrolled(trips, condition, list(initial), body)
     if count == _UNBOUNDED:
-        _check_open_ended(trips, condition, [*initial, *(body.outer[n] for n in body.graph.free)])
+        _check_open_ended([*initial, *(body.outer[n] for n in body.graph.free)])
     inner = body.as_control_flow()
 
     def going_on(index: Tensor, answer: Tensor | None) -> Tensor:
@@ -65,9 +104,7 @@ def loop(
     return *final[1:], *stacks
 
 
-def _check_open_ended(trips: Tensor | None, condition: Tensor | None, used: list[Any]) -> None:
-    if trips is None and condition is None:
-        raise ValueError("has neither a trip count nor a condition, so it would never end")
+def _check_open_ended(used: list[Any]) -> None:
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in used):
         raise ValueError("needs a constant trip count for gradients to pass through it")
 
@@ -82,16 +119,26 @@ def _unrolled(
         answers = [constant_value(each) for each in [*limit, running]]
         if any(each is not None and not each.item() for each in answers):
             break
-        if any(each is None for each in answers) or index == _LONGEST_UNROLLING:
-            raise ValueError(
-                "runs a number of times that is not known in advance. Give it a constant trip "
-                "count, and keep the shapes in its body the same in every iteration"
+        if any(each is None for each in answers) or (active() and index == _LONGEST_UNROLLING):
+            raise NotStatic(
+                "A Loop runs a number of times that is not known in advance. Give it a constant "
+                "trip count, and keep the shapes in its body the same in every iteration."
             )
         again, *results = body(torch.tensor(index), running, *carried)
         running = running if condition is None else again
         carried, row = results[: len(carried)], results[len(carried) :]
         rows.append(row)
+    if not rows:  # No trip shows what the scan outputs are like, so go by their declarations.
+        return *carried, *(_no_rows(body, name) for name in body.graph.outputs[1 + len(carried) :])
     return *carried, *(torch.stack(column) for column in zip(*rows, strict=True))
+
+
+def _no_rows(body: Body, name: str) -> Tensor:
+    row = body.graph.declared.get(name)
+    if row is None:
+        raise ValueError(f"makes no trip, and does not declare the type of its output '{name}'")
+    sizes = [size if isinstance(size, int) else 0 for size in row.shape or ()]
+    return torch.zeros(0, *sizes, dtype=row.dtype)
 
 
 @onnx_op("Scan", since=9, widens=False)

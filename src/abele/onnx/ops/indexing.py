@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from abele.functional import slicing
-from abele.onnx.evaluation import Call
 from abele.onnx.ops.common import along, axis_of, choice, wrapped
 from abele.onnx.registry import Ints, graphcore_op, onnx_op
 from abele.onnx.tensors import spaced
@@ -174,18 +172,6 @@ def reverse_sequence(
     return x.gather(
         time_axis, torch.where(times < lengths, lengths - 1 - times, times).expand_as(x)
     )
-
-
-@onnx_op("Compress", since=9)
-def compress(x: Tensor, condition: Ints, *, axis: int | None = None) -> Tensor:
-    kept = torch.tensor([at for at, keep in enumerate(condition) if keep], dtype=torch.int64)
-    return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
-
-
-@onnx_op("NonZero", since=9, typed_by=None)
-def non_zero(x: Ints, *, call: Call) -> Tensor:
-    shape = call.input(0).shape
-    return torch.tensor(np.array(np.nonzero(np.reshape(x, shape or 1))), dtype=torch.int64)
 
 
 @graphcore_op("DynamicSlice", examples=(2,))

@@ -12,12 +12,14 @@ from abele.rules.half import at_least_float
 
 @onnx_op("RandomNormal", is_random=True)
 def normal(*, shape: Ints = (), dtype: int = 1, mean: float = 0.0, scale: float = 1.0) -> Tensor:
-    return (torch.randn(list(shape)) * scale + mean).to(torch_dtype(dtype))
+    return (torch.randn(list(shape), dtype=torch.float32) * scale + mean).to(torch_dtype(dtype))
 
 
 @onnx_op("RandomUniform", is_random=True)
 def uniform(*, shape: Ints = (), dtype: int = 1, low: float = 0.0, high: float = 1.0) -> Tensor:
-    return (torch.rand(list(shape)) * (high - low) + low).to(torch_dtype(dtype))
+    return (torch.rand(list(shape), dtype=torch.float32) * (high - low) + low).to(
+        torch_dtype(dtype)
+    )
 
 
 @onnx_op("RandomNormalLike", is_random=True, reads_values=False)

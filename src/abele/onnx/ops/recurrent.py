@@ -149,6 +149,8 @@ def _layer(
         run = _run_fused if usual and holes is None and x.numel() else _run_cell
         state = [each[at].to(x.dtype) for each in initial]
         y, *state = run(kind, one, _reversed(x, lengths) if backwards else x, state, lengths)
+        if lengths is not None:  # An empty sequence ends in zeros, as in ONNX Runtime.
+            state = [torch.where(lengths.long().reshape(-1, 1) > 0, each, 0) for each in state]
         runs.append([_reversed(y, lengths) if backwards else y, *state])
     outputs, *finals = zip(*runs, strict=True)
     y = torch.stack(outputs, 1).to(dtype)
@@ -238,8 +240,8 @@ def _run_fused_with_lengths(
     x, size = torch.where(running, x, 0), state[0].shape[1]
     if kind.states > 1:
         # One more feature shuts the input gate and opens the forget gate, so the cell holds still.
-        holding = torch.tensor([-_SATURATING, 0, _SATURATING, 0]).repeat_interleave(size)
-        d = replace(d, input_weight=torch.cat([d.input_weight, holding[:, None].to(x.dtype)], 1))
+        holding = x.new_tensor([-_SATURATING, 0, _SATURATING, 0]).repeat_interleave(size)
+        d = replace(d, input_weight=torch.cat([d.input_weight, holding[:, None]], 1))
         x = torch.cat([x, (~running).to(x.dtype)], 2)
     y, _, *cell = _run_fused(kind, d, x, state, None)
     last = torch.cat([state[0][None], y]).gather(0, lengths[:, None].expand(1, -1, size))[0]

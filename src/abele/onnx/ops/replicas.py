@@ -21,7 +21,7 @@ _REDUCTIONS: dict[str, collectives.Reduction] = {
 _ALL, _CONSECUTIVE, _ORTHOGONAL, _UNGROUPED = range(4)
 
 
-@graphcore_op("ReplicatedAllReduce")
+@graphcore_op("ReplicatedAllReduce", is_collective=True)
 def all_reduce(
     x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = ()
 ) -> Tensor:
@@ -33,7 +33,7 @@ def all_reduce(
     return collectives.all_reduce(x, how, groups)
 
 
-@graphcore_op("ReplicatedReduceScatter")
+@graphcore_op("ReplicatedReduceScatter", is_collective=True)
 def reduce_scatter(
     x: Tensor, *, collective_operator: str = "Add", collective_comm_group: Ints = ()
 ) -> Tensor:

@@ -80,7 +80,7 @@ def _bin_weights(
     # Room for the samples of a region twice the size of the image.
     room = ratio if ratio > 0 else math.ceil(2 * size / bins)
     counts = guard(counts, counts <= room, "A RoiAlign region is over twice the image's size.")
-    samples = torch.arange(room)
+    samples = torch.arange(room, dtype=torch.float32)
     offsets = torch.arange(bins)[:, None] + (samples + 0.5) / counts
     places = starts.reshape(-1, 1, 1) + offsets * widths
     used = (samples < counts) & (places >= -1) & (places <= size)

@@ -27,13 +27,16 @@ def constant(
         if tensor is not None:
             return tensor.detach()
     if value_float is not None or value_floats is not None:
-        return torch.tensor(value_floats if value_float is None else value_float)
+        return torch.tensor(
+            value_floats if value_float is None else value_float, dtype=torch.float32
+        )
     return torch.tensor(value_ints if value_int is None else value_int, dtype=torch.int64)
 
 
 @onnx_op("ConstantOfShape", since=9, typed_by=None)
 def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
-    return (torch.zeros(()) if value is None else value.reshape(())).expand(list(shape))
+    value = torch.zeros((), dtype=torch.float32) if value is None else value.reshape(())
+    return value.expand(list(shape))
 
 
 @graphcore_op("Init")

@@ -13,12 +13,13 @@ from abele.onnx.registry import GRAPHCORE, graphcore_op, onnx_op, unary_op
 from abele.onnx.tensors import torch_dtype
 
 for _name in (
-    *("Abs", "Ceil", "Floor", "Neg", "Sign", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
+    *("Abs", "Ceil", "Floor", "Neg", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
     *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan", "Asinh", "Acosh"),
     *("Atanh", "Relu", "Sigmoid"),
 ):
     unary_op(_name, getattr(torch, _name.lower()))
 unary_op("Erf", lambda x: torch.erf(x).to(x.dtype))
+unary_op("Sign", lambda x: torch.where(x.isnan(), x.detach(), x.sign()))
 unary_op("IsNaN", torch.isnan)
 unary_op("Not", torch.logical_not)
 unary_op("BitwiseNot", torch.bitwise_not)

@@ -4,6 +4,7 @@ from onnx_support import parse, run_captured, run_eagerly, run_in_onnx_runtime
 from torch.testing import assert_close
 
 from abele.capture import trace
+from abele.errors import Fault
 from abele.onnx import Interpreter, ModelError
 
 BRANCH = """g (bool c, float[2] x) => (float[2] y) {
@@ -23,6 +24,26 @@ DOUBLING = """g (float x, float limit) => (float y, float[?] steps) <int64 n = {
 def test_if(condition, backend):
     model, feed = parse(BRANCH), {"c": torch.tensor(condition), "x": torch.tensor([4.0, 9.0])}
     assert_close(run_captured(model, feed), run_in_onnx_runtime(model, feed))
+
+
+MISFIT = """g (bool c, float[2] x) => (float[2] y) <float[3] w = {{1, 2, 3}}> {{
+    y = If(c) <then_branch = t () => (r) {{ {} }}, else_branch = e () => (r) {{ {} }}>
+}}"""
+
+
+@pytest.mark.parametrize("fits", [False, True])
+def test_a_branch_that_cannot_run_is_an_error_only_when_it_is_taken(fits, backend):
+    sides = ["r = Add(x, w)", "r = Neg(x)"]
+    model, x = parse(MISFIT.format(sides[fits], sides[not fits])), torch.ones(2)
+    assert_close(run_captured(model, {"c": torch.tensor(fits), "x": x}), [-x])
+    with pytest.raises(Fault, match=f"took its {'else' if fits else 'then'}_branch.*Add"):
+        run_captured(model, {"c": torch.tensor(not fits), "x": x})
+
+
+def test_one_branch_must_be_able_to_run():
+    model = parse(MISFIT.format("r = Add(x, w)", "r = Mul(x, w)"))
+    with pytest.raises(ModelError, match="Mul"):
+        run_captured(model, {"c": torch.tensor(True), "x": torch.ones(2)})
 
 
 def test_the_branch_not_taken_leaves_the_gradient_alone():

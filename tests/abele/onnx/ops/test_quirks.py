@@ -51,3 +51,9 @@ def test_only_a_float_scalar_may_multiply_a_half():
     assert_close(y, torch.full_like(half, 100))
     with pytest.raises(ModelError, match="incompatible types FLOAT16 and FLOAT"):
         run_captured(*one_node("Mul", [half, torch.ones(2)], opset=11))
+
+
+def test_the_first_resize_rounds_down_where_it_shrinks():
+    inputs = [torch.arange(10.0), np.float32([0.6])]
+    (y,) = run_captured(*one_node("Resize", inputs, opset=10, constants=[1]))
+    assert y.tolist() == [0, 1, 3, 5, 6, 8]

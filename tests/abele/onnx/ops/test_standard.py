@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from onnx_support import one_node, run_captured, run_eagerly, run_in_onnx_runtime
+from onnx_support import one_node, parse, run_captured, run_eagerly, run_in_onnx_runtime
 
 from abele.onnx import ModelError
 
@@ -109,7 +109,7 @@ def test_clipped_gates(op, gates):
 def test_recurrent(rng, op, gates):
     direction = str(rng.choice(["forward", "reverse", "bidirectional"]))
     ways, size = 1 + (direction == "bidirectional"), 3
-    lengths = np.int32(ints(rng, 1, 4, 2)) if rng.random() < 0.4 else None
+    lengths = np.int32(ints(rng, 0, 4, 2)) if rng.random() < 0.4 else None
     inputs = [normal(rng, 4, 2, 5), normal(rng, ways, gates * size, 5)]
     inputs += [normal(rng, ways, gates * size, size), normal(rng, ways, 2 * gates * size)]
     inputs += [lengths, normal(rng, ways, 2, size)]
@@ -156,3 +156,36 @@ def test_many_inputs_broadcast_only_from_opset_8(op):
 
 def test_a_convolutional_block_compiles(backend):
     check("Conv", [torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3)], pads=[1, 0, 0, 1])
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_ends_in_zeros(op, gates):
+    weights, start = torch.randn(1, gates, 1), [torch.ones(1, 2, 1)] * (1 + (op == "LSTM"))
+    inputs = [torch.randn(3, 2, 1), weights, weights, None, np.int32([0, 2]), *start]
+    check(op, inputs, outputs=1 + len(start), hidden_size=1)
+
+
+def test_the_sign_of_nan_is_nan(backend):
+    case = one_node("Sign", [np.float32([np.nan, -2, 0, np.inf])])
+    torch.testing.assert_close(run_captured(*case), run_in_onnx_runtime(*case), equal_nan=True)
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_torchs_default_dtype_changes_nothing(default):
+    model = parse("""g (float[2] x) => (y, zeros, noise) <int64[1] two = {2}> {
+        c = Constant<value_float = 1.001>()
+        y = Mul(x, c)
+        zeros = ConstantOfShape(two)
+        noise = RandomUniform<shape = [50]>()
+    }""")
+
+    def run():
+        torch.manual_seed(0)
+        return run_eagerly(model, {"x": torch.ones(2, dtype=torch.float32)})
+
+    expected = run()
+    torch.set_default_dtype(default)
+    try:
+        torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
