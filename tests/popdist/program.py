@@ -126,6 +126,11 @@ def misbehave(task):
         trainer(torch.ones(2))
 
 
+def close_group(folder):
+    popdist.synchronize()
+    torch.distributed.destroy_process_group()
+
+
 def fork_jobs():
     """Run each job that stdin describes, and print its instances' statuses.
 
@@ -149,5 +154,5 @@ def fork_jobs():
 
 if __name__ == "__main__":
     name, *rest = fork_jobs() if sys.argv[1] == "--serve" else sys.argv[1:]
-    task = {"train": train, "uneven": train_unevenly}.get(name)
+    task = {"train": train, "uneven": train_unevenly, "close": close_group}.get(name)
     task(Path(rest[0])) if task else misbehave(name)

@@ -132,6 +132,11 @@ def test_running_out_of_batches_fails_every_instance_without_a_launcher(
     assert "Instance 1 is ending while instance 0 is summing tensors" in errors
 
 
+@pytest.mark.parametrize("local_size", ["1", "2"], ids=["gloo", "shared memory"])
+def test_a_program_may_destroy_the_process_group(run_forked, tmp_path, local_size):
+    assert run_forked("close", tmp_path, 2, local_size) == ([0, 0], "")
+
+
 def test_variables_and_output_flags(run):
     script = "import os; print(os.environ['POPDIST_REPLICA_INDEX_OFFSET'], os.environ['A'])"
     flags = ["-vv", "--num-instances", 2, "--num-replicas", 6, "--vipu-partition=p"]

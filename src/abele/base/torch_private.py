@@ -1,9 +1,11 @@
 """Every private torch API that the project uses, so that a new torch breaks one file at most."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -203,6 +205,23 @@ def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Any]) -> 
     import torch._inductor
 
     return torch._inductor.compile(module, examples)
+
+
+@contextmanager
+def inductor_cache_in(folder: Path) -> Iterator[None]:
+    """Make Inductor keep what it compiles in `folder`, unless the user has chosen a place.
+
+    Importing Dynamo, as any optimizer does, writes torch's default place into the variable.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    before = cache_dir()
+    if before == os.path.abspath(default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = before
 
 
 pack_padded: Any = torch._pack_padded_sequence

@@ -30,6 +30,8 @@ from abele.ir.layout import Layout
 STORE_VARIABLE = "ABELE_JOB_STORE"
 """Names the file in which the processes of a local job find each other, with no port to share."""
 
+_LINK_ERRORS = (JobError, RuntimeError, ValueError)
+"""The last is what torch raises after `destroy_process_group()`."""
 _FAREWELL = timedelta(seconds=5)
 _ACTS = ("ending", "at a barrier", "summing tensors", "gathering tensors", "starting to train")
 
@@ -185,7 +187,7 @@ class Job:
             raise self._failure
         try:
             yield
-        except (JobError, RuntimeError) as error:
+        except _LINK_ERRORS as error:
             self._failure = JobError(f"Instance {self.rank} cannot go on. {error}")
             raise self._failure from None
 
@@ -206,8 +208,8 @@ class Job:
         tag = _ACTS.index("ending")
         try:
             tags = self._link.meet(tag, _FAREWELL)
-        except (JobError, RuntimeError):
-            return  # They have ended too, or are busy with something that needs no exchange.
+        except _LINK_ERRORS:
+            return  # They have ended too or need no exchange, or the program has closed the link.
         try:
             self._check(tag, tags)
         except JobError as error:

@@ -1,18 +1,24 @@
-"""The CUDA path against eager PyTorch on the CPU. Only the lowering is tested without a GPU."""
+"""The CUDA path against eager PyTorch on the CPU. Tests without the `gpu` fixture need none."""
 
 import math
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from native_support import plan
 from reference import PlainLoop, assert_same_weights, options_for
 from torch import nn
 from torch.nn import functional
 
 import popart
 import poptorch
+from abele.backends.gpu import GpuChooser, GpuFrame, chooser, executable
 from abele.backends.gpu.lowering import FAULT, lower
 from abele.backends.replay import as_function
+from abele.base import settings, torch_private
 from abele.capture import trace
 from abele.ir.graph import inputs
 from abele.ir.program import Segment
@@ -68,6 +74,55 @@ def test_a_fault_number_names_the_first_failure_and_stops_writes():
         number = torch.tensor(fault, dtype=torch.int32)
         weight, number = as_function(segment)(torch.ones(2), torch.full((2,), float(x)), number)
         assert (weight[0], number) == expected
+
+
+def sine_on_the_cpu():
+    """A program, and a GPU's frame for it whose stacks are on the CPU."""
+    program, contents = plan([(torch.sin, [torch.ones(2)])])
+    frame = GpuFrame(program.slots, CPU)
+    for index, slot in enumerate(program.slots):
+        frame.bind(index, contents.get(index, torch.zeros(slot.shape)))
+    return program, frame
+
+
+def test_auto_goes_on_when_inductor_fails(monkeypatch, caplog):
+    attempts = []
+
+    def fail(*_):
+        attempts.append(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+        raise RuntimeError("no Triton")
+
+    monkeypatch.setattr(torch_private, "compile_with_inductor", fail)
+    monkeypatch.setattr(chooser, "WORTH_FUSING", -1)
+    monkeypatch.setenv("ABELE_BACKEND", "auto")
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    choice = GpuChooser(*sine_on_the_cpu(), progress=False)
+    assert choice.executable() is choice.executable()
+    assert choice.backend == "replay"
+    assert attempts == [str(settings.cache_dir() / "inductor")]
+    assert caplog.text.count("no Triton") == 1
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    with pytest.raises(RuntimeError, match="no Triton"):
+        GpuChooser(*sine_on_the_cpu(), progress=False).executable()
+
+
+def test_a_graph_is_recorded_on_a_stream_of_its_own_device(monkeypatch):
+    streams = []
+    cuda = SimpleNamespace(
+        CUDAGraph=object,
+        current_stream=object,
+        Stream=lambda device: f"a stream on {device}",
+        graph=lambda _, stream, capture_error_mode: nullcontext(streams.append(stream)),
+    )
+    program, frame = sine_on_the_cpu()
+    recording = executable.GpuExecutable(program, frame, fused=False, looping=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        patch.setattr(executable, "_capture_stream", executable._capture_stream.__wrapped__)
+        for index in (0, 1):
+            frame.device = torch.device("cuda", index)
+            recording._record()
+    assert streams == ["a stream on cuda:0", "a stream on cuda:1"]
 
 
 class Mixed(nn.Module):

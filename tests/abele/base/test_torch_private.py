@@ -1,5 +1,7 @@
 """What the project assumes of torch's private APIs, so that a new torch fails here first."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -160,3 +162,17 @@ def test_compiled_functions_can_be_left_uncompiled():
     with private.compiled_functions_uncompiled():
         assert function(torch.zeros(())) == 0
     assert function(torch.zeros(())) == 1
+
+
+def test_inductors_cache_moves_unless_the_user_chose_it(tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    default = cache_dir()
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == default
+    with private.inductor_cache_in(tmp_path / "ours"):
+        assert cache_dir() == str(tmp_path / "ours")
+    assert cache_dir() == default
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "chosen"))
+    with private.inductor_cache_in(tmp_path / "ours"):
+        assert cache_dir() == str(tmp_path / "chosen")

@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -127,9 +128,9 @@ class GpuExecutable(Executable):
 
     def _record(self) -> None:
         graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.current_stream()
+        stream, side = torch.cuda.current_stream(), _capture_stream(self._frame.device)
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 self._iteration()
         except RuntimeError as error:
             torch.cuda.set_stream(stream)
@@ -142,6 +143,12 @@ class GpuExecutable(Executable):
         if number := int(self._fault):
             self._fault.zero_()
             raise Fault(self._messages[number - 1])
+
+
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """Torch's own is one for the whole process, on whichever GPU recorded a graph first."""
+    return torch.cuda.Stream(device)
 
 
 def _needs_host(segment: Segment) -> bool:
@@ -172,8 +179,7 @@ def _fused(segment: Segment, device: torch.device) -> _Launch:
     examples = [torch.empty_like(value(node), device=device) for node in held.values()]
     for node in graph.nodes:
         node.meta = {}
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.cache_dir() / "inductor"))
-    with torch.no_grad():
+    with torch.no_grad(), torch_private.inductor_cache_in(settings.cache_dir() / "inductor"):
         function = torch_private.compile_with_inductor(fx.GraphModule({}, graph), examples)
 
     def run(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
