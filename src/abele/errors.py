@@ -9,6 +9,10 @@ class CaptureError(AbeleError):
     """The model does something that a static program cannot hold, such as `.item()`."""
 
 
+class EagerWarning(UserWarning):
+    """A function under `abele.compile` runs eagerly. The message names the cause and a cure."""
+
+
 class Fault(AbeleError):
     """The data made a running step fail, as an index out of range does.
 

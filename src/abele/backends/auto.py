@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import os
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from abele.backends import Executable, native
@@ -42,9 +44,11 @@ _warned: set[str] = set()
 class Build(threading.Thread):
     """Generates and compiles a program's native code. It holds no state of the model."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, yielding: bool = False) -> None:
+        """If `yielding`, the compiler runs at a low priority."""
         super().__init__(name="abele-build", daemon=True)
-        self.cancel = threading.Event()
+        self.cancel, self.generated = threading.Event(), threading.Event()
+        self._yielding = yielding
         self.began, self.seconds = time.perf_counter(), 0.0
         self._program = program
         self._outcome: tuple[native.Source, Path] | Exception = CompilerError("not finished")
@@ -54,9 +58,13 @@ class Build(threading.Thread):
     def run(self) -> None:
         try:
             source = native.generate(self._program)
+            self.generated.set()
+            if self._yielding and sys.platform == "linux":  # Where a thread has its own priority.
+                os.nice(10)
             self._outcome = source, native.cached(source) or native.build(source, self.cancel)
         except Exception as error:
             self._outcome = error
+        self.generated.set()
         self.seconds = time.perf_counter() - self.began
         settings.debug(settings.TIMINGS, f"native code took {self.seconds:.3f} s")
 
@@ -100,6 +108,7 @@ class Chooser:
         self.build: Build | None = None
         self._program, self._frame, self._progress = program, frame, progress
         self._replay: Replay | None = None
+        self._arena: Tensor | None = None
         self._code: tuple[native.Source, Path] | None = None
         self._cost = _estimated_seconds(program) if self.mode == "auto" else 0.0
         self._estimated = self._measured = self._latest = 0.0
@@ -130,9 +139,11 @@ class Chooser:
             raise
         return self._code
 
-    def offer(self, source: native.Source, library: Path) -> None:
-        """Use code that was built earlier, instead of building any."""
-        self._code = source, library
+    def offer(self, source: native.Source, library: Path, arena: Tensor | None = None) -> None:
+        """Use code that was built earlier instead of building any, and `arena` to work in."""
+        self._code, self._arena = (source, library), arena
+        if arena is not None:
+            self.native = None
 
     @property
     def replay_seconds(self) -> float:
@@ -194,7 +205,7 @@ class Chooser:
                 logger.warning("Running on the slower replay backend. %s", cause)
 
     def _load(self) -> None:
-        self.native = native.NativeExecutable(*self.code(), self._frame)
+        self.native = native.NativeExecutable(*self.code(), self._frame, self._arena)
         self._replay = None
         logger.debug("Running native code")
 

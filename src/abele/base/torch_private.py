@@ -310,3 +310,131 @@ def has_step_code(optimizer: Any) -> bool:
 def times_written(tensor: Tensor) -> int:
     """A count of in-place changes. It misses those through `.data` and to inference tensors."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+_guards: Any = torch._C._dynamo.guards
+
+Engine: Any = torch._C._ImperativeEngine
+InferenceMode: Any = torch._C._InferenceMode
+STATELESS_CLASSES = (OpOverload, torch._ops.OpOverloadPacket)
+SELF_CONTAINED_MODULES = tuple(
+    f"torch.{name}"
+    for name in """_dynamo _compile _ops _library _jit_internal _guards _logging compiler overrides
+    accelerator cuda backends amp.autocast_mode autograd.grad_mode autograd.profiler profiler fx
+    utils._contextlib utils._python_dispatch utils._foreach_utils _VF jit._trace""".split()
+)
+"""Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
+
+empty_strided: Callable[..., Tensor] = _guards._empty_strided_cpu
+"""Takes a shape, strides and a dtype, in half the time of torch's public function."""
+count_changes: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
+"""Tells autograd that some tensors have been changed in place."""
+
+_SCOPED_SETTINGS = ("grad_enabled", "autocast", "multithreading", "view_replay", "sdp_use", "fwd")
+_SETTERS = ("set_", "manual_seed", "seed", "init_", "push_", "pop_", "log_api")
+
+
+def changes_settings(function: Any, name: str) -> bool:
+    """Whether one of torch's C functions changes a setting, beyond those that blocks switch."""
+    setter = name.lstrip("_").startswith(_SETTERS) or name.endswith("_default_hooks")
+    functorch = "functorch" in str(getattr(function, "__module__", ""))
+    return setter and not functorch and not any(word in name for word in _SCOPED_SETTINGS)
+
+
+def is_own(item: Any) -> bool:
+    """Whether a class or a function that is written in C belongs to torch."""
+    module = getattr(item, "__module__", None) or getattr(
+        getattr(item, "__self__", None), "__module__", None
+    )
+    return str(module).partition(".")[0] == "torch" and "distributed" not in str(module)
+
+
+def settings_check() -> Callable[[], bool]:
+    """A test of whether grad mode, autocast, the default dtype and the like are as they are now."""
+    check: Callable[[], bool] = _guards.GlobalStateGuard().check
+    return check
+
+
+def tensors_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether its arguments are distinct tensors with the metadata that these have now."""
+    made = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = made.check
+    return check
+
+
+def is_plain_eager() -> bool:
+    """Whether no mode, transform or hook on saved tensors would see the operators called now."""
+    return not (
+        torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.is_anomaly_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor's elements lie in the CPU's memory as its strides say."""
+    odd = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    plain = tensor.is_cpu and tensor.layout is torch.strided and not odd
+    return plain and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often autograd has been told of a change to a tensor, if it is told."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, number: int | None) -> None:
+    if number is not None and tensor._version != number:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that autograd knows `tensor` as a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor in memory that something else owns."""
+    with torch.inference_mode(False):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        storage = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
+        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+
+
+def generator_id(generator: Any) -> int:
+    return int(generator._cdata)
+
+
+def failing_history(message: str) -> Callable[[Tensor], Tensor]:
+    """A function that gives a tensor a history whose backward pass raises `message`."""
+    make: Callable[[Tensor], Tensor] = torch._C._functions.DelayedError(message, 1)  # type: ignore[attr-defined]
+    return make
+
+
+GRADIENT_REFERENCES = 3
+"""What `sys.getrefcount` gives at most for a variable that alone holds `tensor.grad`."""
+
+
+def is_only_gradient(grad: Tensor) -> bool:
+    """Whether no other tensor, array or process can see the memory of a tensor's `.grad`."""
+    storage = grad.untyped_storage()
+    alone = grad._use_count() == 2 == torch._C._storage_Use_Count(storage._cdata)
+    return alone and storage.resizable() and not (grad.requires_grad or grad.is_shared())
+
+
+@contextmanager
+def autocast_kept() -> Iterator[None]:
+    """Leave the CPU's autocast as it was, whatever the block does."""
+    enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", enabled)
+        torch.set_autocast_dtype("cpu", dtype)

@@ -81,7 +81,7 @@ class Origins:
         while frame is not None and id(frame) not in self._outside and not (layer and source):
             if not source and _is_users(frame):
                 source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            if not layer and frame.f_code.co_name == "forward":
+            if self.layers and not layer and frame.f_code.co_name == "forward":
                 layer = self.layers.get(id(frame.f_locals.get("self")), "")
             frame = frame.f_back
         return Origin("/".join(filter(None, [*self.scopes, layer])), source, stage=self.stage)

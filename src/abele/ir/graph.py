@@ -1,6 +1,6 @@
 """Questions about the nodes of a graph, and small edits to one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache
 from operator import getitem
 from typing import Any, TypeVar
@@ -62,8 +62,11 @@ def declare_effect(operator: object) -> None:
 
 
 def has_effect(node: fx.Node) -> bool:
+    """Whether `node` must run: its operator has an effect, or its `meta["kept"]` is set."""
     target = node.target
-    return target.effect if isinstance(target, Opaque) else target in _WITH_EFFECTS
+    if isinstance(target, Opaque):
+        return target.effect
+    return target in _WITH_EFFECTS or "kept" in node.meta
 
 
 def is_pure(node: fx.Node, namespaces: Sequence[str] = ("aten", "abele")) -> bool:
@@ -119,11 +122,12 @@ def outputs(graph: fx.Graph) -> list[fx.Node]:
     return list(result)
 
 
-def ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """`nodes` and everything that they are computed from."""
+def ancestors(nodes: Sequence[fx.Node], stop: Container[fx.Node] = ()) -> set[fx.Node]:
+    """`nodes` and everything that they are computed from, without looking behind `stop`."""
     found, pending = set(nodes), list(nodes)
     while pending:
-        for source in pending.pop().all_input_nodes:
+        node = pending.pop()
+        for source in () if node in stop else node.all_input_nodes:
             if source not in found:
                 found.add(source)
                 pending.append(source)

@@ -13,6 +13,7 @@ class Role(Enum):
     STATE = auto()  # Lasts from call to call: weights, moments, hyper-parameters, constants.
     INPUT = auto()  # Bound to the caller's tensor for one call.
     OUTPUT = auto()  # Bound to a fresh tensor for one call.
+    BORROWED = auto()  # The caller's own tensor for one call, which may be updated in place.
     SCRATCH = auto()  # Carries a value from one segment or cut to another.
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
@@ -30,18 +31,6 @@ _BARRIER_LOAD = 0.05
 """An estimate of what each thread adds to a barrier, in the units of `Kernel.load`."""
 
 
-class Entry(NamedTuple):
-    """How other native code runs a program: `long status = function(program, threads, stop)`.
-
-    That is `abele_run_iterations` of `abele.ir.interface`. The caller sets the frame's `finished`
-    and the addresses in its `table`, and gives any status of zero or more to `raise_fault`.
-    """
-
-    function: int
-    program: int
-    threads: int
-
-
 class _Stretch(NamedTuple):
     """Steps that native code runs in one call."""
 
@@ -55,11 +44,11 @@ class NativeExecutable(Executable):
 
     slice = interface.SLICE
 
-    def __init__(self, source: Source, library_path: Path, frame: Frame) -> None:
+    def __init__(self, source: Source, library_path: Path, frame: Frame, arena: Tensor | None = None) -> None:
         self._source, self._frame = source, frame
         self._library = Library(library_path, source.digest)
         self.arena_bytes = source.arena_bytes
-        self._arena = pages(source.arena_bytes)
+        self._arena = pages(source.arena_bytes) if arena is None else arena
         self._scratch = pages(0)
         self._timings = np.zeros(len(source.steps), dtype=interface.Timing)
         self._profiling = False
@@ -132,20 +121,7 @@ class NativeExecutable(Executable):
                 each.raise_any_error()
         return True
 
-    def entry(self) -> Entry | None:
-        """Get ready for calls from other native code, unless the program has cuts or needs Python.
-
-        The entry holds while this object lives and `frame.version` stays as it is. Its threads suit
-        `torch.get_num_threads()` as it is now, and its micro-batches do not overlap.
-        """
-        if self.calls_python or self._cuts:
-            return None
-        if self._version != self._frame.version:
-            self._run_prologues()
-        function = address_of(self._library.run_iterations)
-        return Entry(function, self._address, self._threads(self._useful))
-
-    def raise_fault(self, status: int) -> None:
+    def _raise_fault(self, status: int) -> None:
         """Raise the `Fault` that a status from native code stands for, if any."""
         if status >= 0 and isinstance(task := self._source.steps[status].task, Check):
             raise Fault(task.message)
@@ -188,7 +164,7 @@ class NativeExecutable(Executable):
         if self._overlappable is not None and (lanes := self._arranged(stop)):
             self._run_lanes(lanes, stop, len(self._source.phases))
         else:
-            self.raise_fault(
+            self._raise_fault(
                 self._library.run_iterations(self._address, self._threads(self._useful), stop)
             )
 
@@ -219,7 +195,7 @@ class NativeExecutable(Executable):
     def _run_lanes(self, lanes: Lanes, stop: int, phases: int) -> None:
         self._threads(lanes.threads)
         first = self._frame.finished.item()
-        self.raise_fault(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
+        self._raise_fault(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
 
     def _varies(self, begin: int, end: int) -> bool:
         slots = {slot for step in self._source.steps[begin:end] for slot, _ in step.arguments}
@@ -288,7 +264,7 @@ class NativeExecutable(Executable):
 
     def _run_stretch(self, stretch: _Stretch, place: Place) -> None:
         threads = self._threads(stretch.threads)
-        self.raise_fault(
+        self._raise_fault(
             self._library.run_steps(self._address, threads, stretch.begin, stretch.end, *place)
         )
 

@@ -27,6 +27,7 @@ class Origin(NamedTuple):
     operator: str = ""
     layer: str = ""
     stage: int | None = None
+    source: str = ""
 
 
 NO_ORIGIN = Origin()

@@ -196,7 +196,7 @@ def _add_steps(source: Source, plan: _Plan) -> None:
             (ARENA, source.offsets[b]) if b.slot is None else (b.slot, 0) for b in function.buffers
         ]
         name = "+".join(dict.fromkeys(task.origin.operator for task in kernel.tasks))
-        _, scope, stage = kernel.tasks[0].origin
+        _, scope, stage, _ = kernel.tasks[0].origin
         if isinstance(head, Check | Fallback):
             source.steps.append(Step(-1, flags, arguments, name, scope, head))
             continue

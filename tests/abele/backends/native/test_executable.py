@@ -107,24 +107,6 @@ class TestIterations:
         assert 0 < frame.finished[0] < 1 << 60
 
 
-def test_other_native_code_can_run_the_program_through_its_entry():
-    x = torch.rand(3, 1, 1, 3)
-    x[2, 0, 0, 1] = -1
-    executable, frame, _ = loaded_with(x)
-    address, program, threads = executable.entry()
-    function = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p, *[ctypes.c_long] * 2)(address)
-    while frame.finished[0] < 2:
-        executable.raise_fault(function(program, threads, 2))
-    with pytest.raises(Fault, match="Bad"):
-        executable.raise_fault(function(program, threads, 3))
-    assert frame.finished[0] == 2
-    torch.testing.assert_close(frame.stacks[0], totals(x)[1, 0])
-
-
-def test_a_program_that_needs_python_has_no_entry():
-    assert loaded_with(torch.ones(1, 1, 1, 3), through=watch).executable.entry() is None
-
-
 def test_the_code_is_the_same_for_every_layout():
     assert native.generate(accumulating(1, 1)).code == native.generate(accumulating(7, 4)).code
 

@@ -84,7 +84,7 @@ def lower(
 
 
 def _piece(index: int, slot: Slot, segment: Segment, constant: bool, replicated: bool) -> Buffer:
-    precious = slot.role is Role.STATE or index in segment.reads
+    precious = slot.role in (Role.STATE, Role.BORROWED) or index in segment.reads
     updated = precious and index in segment.writes
     contended = updated and replicated and not slot.steps[2]
     return Buffer(slot.dtype, prod(slot.shape), index, constant, updated, contended)

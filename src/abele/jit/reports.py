@@ -1,0 +1,200 @@
+"""`abele.explain` and `abele.check`."""
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abele.errors import CaptureError
+from abele.jit import places
+from abele.jit.function import Compiled
+from abele.jit.gradients import state_of
+from abele.jit.tracing.attempt import History
+from abele.jit.tracing.capture import capture
+from abele.jit.variant import Stopped, Variant
+from abele.jit.wrappers import CompiledMethod
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class VariantSummary:
+    why: str
+    """What made the earlier variants unfit."""
+    arguments: tuple[str, ...]
+    backend: str
+    """"native", "replay", "compiling" or "eager"."""
+    calls: int
+    eager_reason: str
+    in_pytorch: dict[str, int]
+    """The operators that native code leaves to PyTorch, each with its line and its count."""
+    seconds: float | None
+    eager_seconds: float | None
+    """What one of its first calls took, compiled and eagerly."""
+    profile: dict[str, float]
+    """The seconds that its kernels took in one call, by name."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.backend}, {self.calls} calls; made for: {self.why}"]
+        lines += [", ".join(self.arguments)] * bool(self.arguments)
+        lines += [self.eager_reason] * bool(self.eager_reason)
+        if self.seconds is not None:
+            eager = f", against {_time(self.eager_seconds)} eagerly" if self.eager_seconds else ""
+            lines.append(f"a call takes {_time(self.seconds)}{eager}")
+        lines += [f"in PyTorch: {name} ({count} a call)" for name, count in self.in_pytorch.items()]
+        total = sum(self.profile.values())
+        lines += [f"{seconds / total:4.0%}  {name}" for name, seconds in list(self.profile.items())[:_SHOWN]]
+        return "\n    ".join(lines)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What has become of a compiled function's calls. Print it."""
+
+    name: str
+    variants: list[VariantSummary]
+    captures: int
+    compiled_calls: int
+    eager_calls: int
+    eager_reasons: dict[str, int]
+    inputs: list[str]
+    """The Python numbers that have become inputs."""
+    eager_seconds: float
+    capture_seconds: float
+    compile_seconds: float
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.name}: {self.compiled_calls} compiled calls, {self.eager_calls} eager calls "
+            f"({_time(self.eager_seconds)}), {self.captures} captures ({_time(self.capture_seconds)}), "
+            f"{_time(self.compile_seconds)} lost to the compiler"
+        ]
+        lines += [f"  variant {number}: {each}" for number, each in enumerate(self.variants, 1)]
+        lines += [f"  eager {count} times: {reason}" for reason, count in self.eager_reasons.items()]
+        lines += [f"  numbers that are inputs: {', '.join(self.inputs)}"] * bool(self.inputs)
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a compiled call differed from an eager one. Print it."""
+
+    differences: dict[str, float]
+    """The largest absolute difference in each result and in all that it wrote, largest first."""
+
+    @property
+    def largest(self) -> float:
+        return max(self.differences.values(), default=0.0)
+
+    def __str__(self) -> str:
+        rows = [f"  {x:9.2e}  {name}" for name, x in list(self.differences.items())[:_SHOWN]]
+        return "\n".join([f"Largest differences from eager, of {len(self.differences)} values:", *rows])
+
+    __repr__ = __str__
+
+
+def _time(seconds: float) -> str:
+    unit, name = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "us")
+    return f"{seconds / unit:.3g} {name}"
+
+
+def _compiled(step: Any) -> tuple[Compiled, tuple[Any, ...]]:
+    """The compiled function behind `step`, and the arguments that are bound to it."""
+    if isinstance(step, CompiledMethod):
+        return step.__func__, (step.__self__,)
+    step = getattr(step, "_abele_compiled", step)
+    if not isinstance(step, Compiled):
+        raise TypeError(f"{step!r} was not made by abele.compile.")
+    return step, ()
+
+
+def explain(step: Any) -> Explanation:
+    """A compiled function's variants, why each was made, and what runs eagerly or in PyTorch."""
+    function, _ = _compiled(step)
+    variants = function.variants
+    return Explanation(
+        getattr(function, "__qualname__", type(function.__wrapped__).__name__),
+        list(map(_summary, variants)),
+        function.captures,
+        function.retired_calls + sum(variant.calls for variant in variants),
+        function.eager_calls,
+        dict(function.eager_reasons),
+        sorted(function.history.varying),
+        function.eager_seconds,
+        function.capture_seconds,
+        sum(variant.preparing_seconds for variant in variants),
+    )
+
+
+def _summary(variant: Variant) -> VariantSummary:
+    executor, in_pytorch = variant.executor, Counter[str]()
+    backend = "eager" if variant.refusal or not executor else "compiling" if variant.unprepared else "replay"
+    for each in executor, variant.backward:
+        if each is not None and each.native is not None:
+            backend = "native" if backend == "replay" else backend
+            in_pytorch.update(each.left_to_pytorch())
+    reason = variant.refusal[0] if variant.refusal else ""
+    if variant.repeated:
+        reason = f"{variant.repeated} backward passes ran it again eagerly"
+    return VariantSummary(
+        variant.why,
+        tuple(
+            f"{label}: {str(like.dtype).removeprefix('torch.')}{list(like.shape)}"
+            for label, like in variant.plan.shapes
+            if label.startswith("argument") and "." not in label
+        ),
+        backend,
+        variant.calls,
+        reason,
+        dict(in_pytorch),
+        min(variant.times, default=None),
+        median(variant.eager_times) if variant.eager_times else None,
+        dict(variant.profile.most_common()),
+    )
+
+
+def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
+    """Run a compiled function eagerly and compiled from the same state, and put that state back."""
+    function, bound = _compiled(step)
+    args, inner = (*bound, *args), function.__wrapped__
+    with function.workspace.lock:
+        plan, failed = capture(inner, args, kwargs, function.history.copy())
+        if plan.refusal:
+            raise CaptureError(f"The function cannot be compiled, so there is nothing to compare. {plan.refusal[0]}")
+        variant = function.variant_for(plan, "a check")
+        while (executor := variant.unprepared) is not None:
+            executor.prepare(None)
+        before = state_of(variant, variant.match(inner, args, kwargs))
+        outcomes = []
+        for compiled in True, False:
+            try:
+                found = variant.match(inner, args, kwargs)
+                result = function.run(variant, found, args, kwargs) if compiled else inner(*args, **kwargs)
+                outcome = places.leaves(result, "result", set())
+                for label, place in zip(plan.place_labels, before.places, strict=False):
+                    outcome += places.leaves(place.get(), label, set())
+                outcomes.append({name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in outcome})
+            except Stopped as error:
+                raise CaptureError(f"The compiled call stopped: {error}") from None
+            finally:
+                before.restore()
+    ours, eager = outcomes
+    differences = {name: _difference(ours.get(name), eager.get(name)) for name in eager | ours}
+    return Comparison(dict(sorted(differences.items(), key=lambda pair: -pair[1])))
+
+
+def _difference(first: Any, second: Any) -> float:
+    numeric = (Tensor, int, float, np.ndarray, np.number)
+    if not (isinstance(first, numeric) and isinstance(second, numeric)):
+        return 0.0 if type(first) is type(second) and (not isinstance(first, str) or first == second) else float("inf")
+    x, y = (torch.as_tensor(np.array(item) if not isinstance(item, Tensor) else item).to(torch.complex128) for item in (first, second))
+    if x.shape != y.shape:
+        return float("inf")
+    gaps = (x - y).abs().masked_fill((x == y) | (x.isnan() & y.isnan()), 0).nan_to_num(torch.inf, torch.inf)
+    return float(gaps.max()) if gaps.numel() else 0.0

@@ -1,0 +1,41 @@
+"""Makes programs of the parts of a recorded graph."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import fx
+
+from abele.base import settings
+from abele.ir.graph import add_input, ancestors, value
+from abele.ir.program import Phase, Program
+from abele.ir.slots import Role, Slot
+from abele.jit.plan import Routine
+from abele.passes.segments import Planner
+from abele.passes.simplify import simplify
+
+
+def routine(
+    inputs: Sequence[fx.Node],
+    updates: dict[fx.Node, fx.Node],
+    outputs: Sequence[tuple[fx.Node, Role]],
+    numbers: Sequence[fx.Node] = (),
+    effects: Iterable[fx.Node] = (),
+) -> Routine:
+    """`inputs` may be any nodes. `updates` gives what some of them hold afterwards."""
+    given, results = [*inputs, *numbers], [*updates.values(), *(node for node, _ in outputs)]
+    graph, planner = fx.Graph(), Planner()
+    copies = {node: add_input(graph, value(node)) for node in given}
+    for node in sorted(ancestors([*results, *effects], stop=copies.keys()) - copies.keys()):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    graph = simplify(graph)
+    if settings.debugging(settings.GRAPHS):
+        settings.debug(settings.GRAPHS, graph)
+
+    def slot(node: fx.Node, role: Role = Role.BORROWED) -> int:
+        return planner.add(Slot("", tuple(value(node).shape), value(node).dtype, role))
+
+    reads = {node: slot(node) for node in inputs}
+    writes = [reads[node] for node in updates] + [slot(*output) for output in outputs]
+    steps = planner.steps(graph, [*reads.values(), *map(slot, numbers)], writes)
+    program = Program(tuple(planner.slots), tuple(planner.segments), (Phase(steps),))
+    return Routine(program, planner.constants, len(inputs) + len(outputs), len(numbers))

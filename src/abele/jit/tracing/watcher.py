@@ -1,0 +1,486 @@
+"""Looks at the operands of each bytecode instruction that a step runs, just before it does.
+
+That shows every object that the step reads or writes. To change what an instruction does, or to
+make it raise a refusal, an operand is swapped for a stand-in.
+"""
+
+import importlib
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor
+
+from abele.base import torch_private
+from abele.capture import Traced
+from abele.jit import wrappers
+from abele.jit.tracing import kinds, scalars, stack, substitutes
+from abele.jit.tracing.attempt import Refusal
+from abele.jit.tracing.calls import Calls
+from abele.jit.tracing.heap import Known
+from abele.jit.tracing.kinds import Kind, class_attribute, is_library, is_value, kind_of
+from abele.jit.tracing.numbers import Array, is_symbol
+from abele.jit.tracing.stack import NULL, Instruction, Operands
+
+MOST_INSTRUCTIONS = 5_000_000
+
+_HARMLESS = """
+    NOP CACHE RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES MAKE_CELL COPY_FREE_VARS
+    LOAD_CONST LOAD_SMALL_INT LOAD_CLOSURE LOAD_ASSERTION_ERROR LOAD_COMMON_CONSTANT LOAD_FAST
+    STORE_FAST DELETE_FAST BUILD_ LIST_APPEND LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD NOT_TAKEN
+    RETURN_ END_FOR END_SEND POP_EXCEPT PUSH_EXC_INFO CHECK_EXC_MATCH RAISE_VARARGS RERAISE
+    WITH_EXCEPT_START CLEANUP_THROW CALL_INTRINSIC SET_FUNCTION_ATTRIBUTE MATCH_MAPPING
+    MATCH_SEQUENCE EXIT_INIT_CHECK FOR_ITER SEND
+"""
+_HARMLESS_PREFIXES = tuple(_HARMLESS.split())
+_SHOWN = {Traced.__repr__.__code__, Traced.__format__.__code__, Tensor.__repr__.__code__}
+_READING = {Traced.tolist.__code__, Traced.numpy.__code__, Traced.__reduce_ex__.__code__}
+_IN_PLACE = {"+=": "__iadd__", "*=": "__imul__", "|=": "__ior__", "&=": "__iand__"}
+_IN_PLACE |= {"-=": "__isub__", "^=": "__ixor__"}
+
+Handler = Callable[["Watcher", Operands], None]
+Plan = dict[int, tuple[Handler, Instruction]]
+
+
+class _StandIn:
+    """Answers whatever is done to it with a call of `action`, given the other operands."""
+
+    def __init__(self, action: Callable[..., Any]) -> None:
+        object.__setattr__(self, "action", action)
+
+
+def _act(self: _StandIn, *args: Any, **_: Any) -> Any:
+    return object.__getattribute__(self, "action")(*args)
+
+
+_OPERATIONS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+for _name in (
+    *"call getattribute setattr delattr getitem setitem delitem contains iter next bool".split(),
+    *"enter exit len format repr str hash lt le eq ne gt ge neg pos invert".split(),
+    *(prefix + name for name in _OPERATIONS.split() for prefix in ("", "r", "i")),
+):
+    setattr(_StandIn, f"__{_name}__", _act)
+
+
+class Watcher:
+    def __init__(self, judge: Calls) -> None:
+        self.calls, self.attributes, self.heap = judge, judge.attributes, judge.heap
+        self.numbers, self.attempt = self.heap.numbers, self.heap.attempt
+        self._plans: dict[CodeType, Plan] = {}
+        self._count = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        earlier = sys.gettrace()
+        # Python 3.12 reports instructions only if a frame has asked for them by now.
+        sys._getframe().f_trace_opcodes = True
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            lost = sys.gettrace() != self._on_call
+            sys.settrace(earlier)
+        if lost:
+            self.attempt.refuse("A debugger has taken over from the capture", "")
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.attempt.unwatched:
+            return None
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code in _SHOWN or code in _READING:
+            self.attempt.refuse("A tensor's values are read by code that cannot be followed")
+        if module != wrappers.__name__:
+            if module.startswith(("abele.", *torch_private.SELF_CONTAINED_MODULES)):
+                return None
+            if kinds.is_standard(module.partition(".")[0]) and not _is_for_the_step(frame):
+                return None
+        if frame.f_trace is None:
+            self._enter(frame, module)
+        if code not in self._plans:
+            self._plans[code] = _plan(code)
+        frame.f_trace = self._on_instruction
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return self._on_instruction
+
+    def _enter(self, frame: FrameType, module: str) -> None:
+        heap, code = self.heap, frame.f_code
+        names = [*code.co_varnames, *(x for x in code.co_cellvars if x not in code.co_varnames)]
+        for name in code.co_cellvars:
+            cell = stack.variable(frame, names.index(name))
+            heap.fresh[id(cell)] = cell
+        function = stack.function_of(frame)
+        if id(function) in heap.fresh or module.startswith("abele."):
+            return
+        if code.co_name.startswith("__") and code.co_argcount and not is_library(module):
+            owner = stack.variable(frame, 0)
+            self.attributes.read_class(type(owner), code.co_name) if owner is not NULL else None
+        known = heap.find(function)
+        if known is not None:
+            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            for number, (name, cell) in enumerate(cells):
+                expression = f"{known.name}.__closure__[{number}]"
+                if name != "__class__":
+                    heap.meet(cell, expression, name)
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name)
+            plain = is_value(tuple(defaults.values()) if type(defaults) is dict else defaults)
+            if defaults is not None and not (plain and (is_library(module) or known is None)):
+                known = known or heap.root(function, code.co_name)
+                heap.meet(defaults, f"{known.name}.{name}", f"{code.co_name}.{name}", False)
+                for key, item in defaults.items() if type(defaults) is dict else ():
+                    expression = f"{known.name}.{name}[{heap.checks.constant(key)}]"
+                    heap.meet(item, expression, f"{code.co_name}.{key}", False)
+
+    def _on_instruction(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "opcode" and (planned := self._plans[frame.f_code].get(frame.f_lasti)):
+            handler, instruction = planned
+            operands = Operands(frame, instruction)
+            self._count += 1
+            try:
+                if self._count > MOST_INSTRUCTIONS:
+                    self.attempt.refuse("The function runs too much Python", "Compile a part of it.")
+                handler(self, operands)
+            except Refusal as refusal:
+                # Raising here would end the watch, and leave `finally` blocks to run unseen.
+                if not _poison(operands, refusal):
+                    raise
+            except Exception as error:
+                self.attempt.refuse(f"Python's {instruction.name} cannot be followed ({error!r})", "")
+        return self._on_instruction
+
+    def _globals(self, frame: FrameType) -> Known:
+        module = frame.f_globals.get("__name__")
+        return self.heap.root(frame.f_globals, str(module) * is_library(module), attributes=True)
+
+    def _load_global(self, operands: Operands) -> None:
+        frame, name = operands.frame, operands.instruction.value
+        self.attributes.read_global(self._globals(frame), name, _is_trusted(frame))
+
+    def _store_global(self, operands: Operands) -> None:
+        removes = operands.instruction.name.startswith("DELETE")
+        self.heap.write_item(self._globals(operands.frame), operands.instruction.value, removes)
+
+    def _cell(self, operands: Operands) -> None:
+        heap, (name, number, label, *_) = self.heap, operands.instruction
+        cell = stack.variable(operands.frame, number)
+        if id(cell) in heap.fresh or label == "__class__":
+            return
+        known = heap.root(cell, label)
+        if name == "LOAD_DEREF":
+            heap.read_attribute(known, "cell_contents")
+        else:
+            heap.write_attribute(known, "cell_contents")
+
+    def _made(self, operands: Operands) -> None:
+        self.heap.fresh[id(operands[1])] = operands[1]
+
+    def _load_attribute(self, operands: Operands) -> None:
+        self.attributes.read(operands[1], operands.instruction.value, _is_trusted(operands.frame))
+
+    def _load_super_attribute(self, operands: Operands) -> None:
+        self.attributes.read(super(operands[2], operands[1]), operands.instruction.value)
+
+    def _load_special(self, operands: Operands) -> None:
+        self._look_at(operands[1])
+
+    def _store_attribute(self, operands: Operands) -> None:
+        owner, name = operands[1], operands.instruction.value
+        if setter := self.attributes.setter(owner, name):
+            operands[1] = _StandIn(lambda _, new: setter(new))
+        else:
+            self.attributes.write(owner, name, operands.instruction.name.startswith("DELETE"))
+
+    def _import(self, operands: Operands) -> None:
+        """A first import runs a module's code, which must not be captured."""
+        name, level = operands.instruction.value, operands[2]
+        if level or name not in sys.modules:
+            with self.heap.recorder.suspended(), suppress(ImportError):
+                package = operands.frame.f_globals.get("__package__")
+                importlib.import_module("." * level + name, package)
+
+    def _look_at(self, item: Any, method: str = "", deep: bool = False) -> None:
+        """Python is about to use `item` through `method`, which may be Python code itself."""
+        if not isinstance(class_attribute(type(item), method)[1], types.FunctionType):
+            self.heap.use(item, deep)
+        elif isinstance(item, Tensor):
+            self.heap.use(item)
+
+    def _iterate(self, operands: Operands) -> None:
+        self._look_at(operands[1], "__iter__")
+
+    def _hash(self, operands: Operands) -> None:
+        key = operands[2 if operands.instruction.name == "MAP_ADD" else 1]
+        self.heap.compare(key)
+        self.heap.use(key) if isinstance(key, str) else None
+
+    def _yield(self, operands: Operands) -> None:
+        """A generator that C code is draining hands that code what it yields."""
+        consumer = operands.frame.f_back
+        planned = consumer and self._plans.get(consumer.f_code, {}).get(consumer.f_lasti)
+        item = operands[1]
+        if planned and planned[0] is Watcher._call and kind_of(item) in (Kind.CONTAINER, Kind.TUPLE):
+            for part in item if type(item) is tuple else (item,):
+                self.heap.use(part, deep=False) if kind_of(part) is Kind.CONTAINER else None
+
+    def _test(self, operands: Operands) -> None:
+        item = operands[1]
+        if (known := self.heap.find(item)) is None:
+            return
+        if known.kind is Kind.CONTAINER and kinds.is_written_in_c(type(item)):
+            if known.changed:
+                bool(self.heap.read_length(known))
+            else:
+                test = known.name if item else f"not {known.name}"
+                self.heap.checks.require(test, f"the length of {known.label}")
+        elif hasattr(type(item), "__bool__") or hasattr(type(item), "__len__"):
+            self._look_at(item, "__bool__" if hasattr(type(item), "__bool__") else "__len__")
+
+    def _unary(self, operands: Operands) -> None:
+        self._look_at(operands[1])
+
+    def _identical(self, operands: Operands) -> None:
+        first, second = operands[2], operands[1]
+        if first is not second and self.heap.find(first) and self.heap.find(second):
+            self.heap.compare(first, second)
+
+    def _binary(self, operands: Operands) -> None:
+        left, right, sign = operands[2], operands[1], operands.instruction.value
+        heap, numbers = self.heap, self.numbers
+        if sign == "[]":
+            return self._subscript(operands)
+        if isinstance(left, Tensor) or isinstance(right, Tensor):
+            for number, item, other in (2, left, right), (1, right, left):
+                if is_symbol(item):
+                    with self.attempt.aside():
+                        operands[number] = numbers.beside(item, other)
+                else:
+                    heap.use(item)
+        elif type(left) is str and sign == "%" and substitutes.is_late(right):
+            operands[2] = self._formatter(operator.mod, left)
+        elif type(left) is str is type(right) and sign in ("+", "+="):
+            pass
+        elif sign in _IN_PLACE and kind_of(left) is Kind.CONTAINER:
+            method = class_attribute(type(left), _IN_PLACE[sign])[1]
+            self.calls.judge(method, (left, right), {}, True) if method else heap.use((left, right))
+        else:
+            comparing = operands.instruction.name == "COMPARE_OP"
+            heap.compare(left, right) if comparing else None
+            for item in left, right:
+                heap.use(item, deep=comparing or sign == "%")
+                if type(item) is Array:
+                    self.attempt.refuse("NumPy computes with a tensor's values")
+            if numbers.exist and (is_symbol(right) and type(left).__module__ == "numpy"):
+                operands[2] = numbers.early(left, heap.checks.constant(left), "a number", True) if kind_of(left) is Kind.VALUE else left
+        return None
+
+    def _formatter(self, function: Callable[..., str], first: Any) -> _StandIn:
+        def format_later(*others: Any) -> str:
+            with self.attempt.aside():
+                return substitutes.formatted(self.heap, function, first, *others)
+
+        return _StandIn(format_later)
+
+    def _format(self, operands: Operands) -> None:
+        name, arg = operands.instruction[:2]
+        number = 2 if name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and arg & 4) else 1
+        conversion = arg & 3 if name in ("FORMAT_VALUE", "CONVERT_VALUE") else 0
+        item = operands[number]
+        if type(item) is str and number == 1 and conversion < 2:
+            return
+        if not substitutes.is_late(item):
+            return self._look_at(item, "__repr__", deep=True)
+        if conversion and number == 2:
+            self.attempt.refuse("A changing value is both converted and formatted")
+        operands[number] = self._formatter((format, str, repr, ascii)[conversion], item)
+        return None
+
+    def _contains(self, operands: Operands) -> None:
+        container, item, heap = operands[1], operands[2], self.heap
+        known = heap.find(container)
+        if isinstance(class_attribute(type(container), "__contains__")[1], types.FunctionType):
+            return
+        if is_symbol(item) and kind_of(container) in (Kind.CONTAINER, Kind.TUPLE, Kind.VALUE):
+            heap.use(container, deep=False)
+            members = container if type(container) is range else tuple(container)
+            if is_value(members):
+                operands[1] = _StandIn(lambda x: self.numbers.apply(operator.contains, members, x))
+                return
+        heap.compare(item)
+        heap.use(item, deep=type(item) is tuple) if not heap.find(item) else None
+        if known and isinstance(container, dict):
+            heap.read_item(known, item)
+        elif known or not isinstance(container, dict | set):
+            heap.use(container, deep=not isinstance(container, set))
+            heap.compare(*container) if kind_of(container) in (Kind.CONTAINER, Kind.TUPLE) else None
+
+    def _subscript(self, operands: Operands) -> None:
+        name = operands.instruction.name
+        sliced = name.endswith("SLICE")
+        number = 3 if sliced else 2
+        owner, key = operands[number], slice(operands[2], operands[1]) if sliced else operands[1]
+        method = {"STORE": "__setitem__", "DELET": "__delitem__"}.get(name[:5], "__getitem__")
+        known, heap = self.heap.find(owner), self.heap
+        if isinstance(owner, Tensor):
+            new = operands[number + 1] if method == "__setitem__" else None
+            heap.use((owner, key, new))
+            if scalars.has_moving_part(key) or is_symbol(new):
+                function = getattr(Tensor, method)
+                operands[number] = _StandIn(lambda *args: self._call_now(function, owner, *args))
+        elif isinstance(class_attribute(type(owner), method)[1], types.FunctionType):
+            pass
+        elif known is None or known.kind is not Kind.CONTAINER:
+            heap.use(owner, deep=False)
+            heap.use(key) if isinstance(key, str) or heap.find(key) else None
+            if isinstance(owner, types.MappingProxyType):
+                self.attempt.refuse("A class's __dict__ is read")
+        elif method != "__getitem__":
+            heap.use(operands[number + 1], deep=False) if type(key) is slice and name[0] == "S" else None
+            heap.write_item(known, key, removes=method == "__delitem__")
+        elif (symbol := self._entry(known, key)) is not None:
+            operands[number] = _StandIn(lambda _: symbol)
+        else:
+            self.calls.subscript(known, key, inserts=True)
+
+    def _entry(self, known: Known, key: Any) -> Any:
+        """An entry of a table of numbers, such as a schedule, at a position that changes."""
+        if not (is_symbol(key) and key._name and type(known.item) is list and not known.changed):
+            return None
+        with suppress(IndexError, TypeError):
+            if type(value := known.item[key._value]) in kinds.NUMBERS:
+                known.sampled = True
+                return self.numbers.early(value, f"{known.name}[{key._name}]", known.label)
+        return None
+
+    def _call_now(self, function: Any, *args: Any) -> Any:
+        thunk = self.calls.judge(function, args, {}, True)
+        return thunk() if thunk else function(*args)
+
+    def _call(self, operands: Operands) -> None:
+        name, count, _, _, keywords, following = operands.instruction
+        if name == "CALL_FUNCTION_EX":
+            has_keywords = sys.version_info >= (3, 14) or count & 1
+            place = 2 + bool(has_keywords) + (sys.version_info >= (3, 13))
+            spread, kwargs = operands[1 + bool(has_keywords)], operands[1] if has_keywords else NULL
+            if type(spread) is not tuple:
+                self._look_at(spread, "__iter__")
+                if type(spread) is not list:
+                    # Running its iterator here would go unwatched.
+                    function, options = operands[place], {} if kwargs is NULL else kwargs
+                    operands[place] = _StandIn(lambda *args: wrappers.call_watched(function, *args, **options))
+                    return
+            function, args, kwargs = operands[place], tuple(spread), {} if kwargs is NULL else kwargs
+        else:
+            if name == "CALL_KW":
+                keywords = operands[1]
+            first = count + 2 + (name == "CALL_KW")
+            items = [operands[number] for number in range(first, first - count - 2, -1)]
+            place = first - (items[0] is NULL)
+            function, *rest = (item for item in items if item is not NULL)
+            cut = len(rest) - len(keywords)
+            args, kwargs = tuple(rest[:cut]), dict(zip(keywords, rest[cut:], strict=True))
+        if type(function) is _StandIn:
+            return
+        try:
+            thunk = self.calls.judge(function, args, kwargs, following != "POP_TOP")
+        except Refusal as refusal:
+            operands[place] = _raising(refusal)
+            return
+        if thunk is not None:
+            operands[place] = _StandIn(lambda *_: thunk())
+
+    def _unknown(self, operands: Operands) -> None:
+        self.attempt.refuse(f"Python's {operands.instruction.name} cannot be followed")
+
+
+_HANDLERS: dict[Handler, str] = {
+    Watcher._load_global: "LOAD_GLOBAL",
+    Watcher._store_global: "STORE_GLOBAL DELETE_GLOBAL",
+    Watcher._cell: "LOAD_DEREF STORE_DEREF DELETE_DEREF",
+    Watcher._load_attribute: "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
+    Watcher._load_super_attribute: "LOAD_SUPER_ATTR",
+    Watcher._load_special: "BEFORE_WITH LOAD_SPECIAL",
+    Watcher._store_attribute: "STORE_ATTR DELETE_ATTR",
+    Watcher._import: "IMPORT_NAME",
+    Watcher._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND "
+    "SET_UPDATE DICT_MERGE DICT_UPDATE GET_LEN",
+    Watcher._hash: "SET_ADD MAP_ADD",
+    Watcher._yield: "YIELD_VALUE",
+    Watcher._test: "TO_BOOL UNARY_NOT",
+    Watcher._unary: "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT",
+    Watcher._identical: "IS_OP",
+    Watcher._binary: "BINARY_OP COMPARE_OP",
+    Watcher._format: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
+    Watcher._contains: "CONTAINS_OP",
+    Watcher._subscript: "BINARY_SUBSCR STORE_SUBSCR DELETE_SUBSCR BINARY_SLICE STORE_SLICE",
+    Watcher._call: "CALL CALL_KW CALL_FUNCTION_EX",
+}
+_BY_NAME = {name: handler for handler, names in _HANDLERS.items() for name in names.split()}
+_FIRST_OPERAND = {"BINARY_OP": 2, "COMPARE_OP": 2, "BINARY_SLICE": 3, "STORE_SLICE": 3}
+_FIRST_OPERAND |= dict.fromkeys(("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"), 2)
+_POISONED = (Watcher._load_attribute, Watcher._store_attribute, Watcher._contains, Watcher._binary)
+_POISONED += (Watcher._subscript, Watcher._load_special, Watcher._iterate, Watcher._test)
+
+
+def _plan(code: CodeType) -> Plan:
+    plan: Plan = {}
+    made = False
+    for offset, instruction in stack.instructions(code).items():
+        name = instruction.name
+        handler = _BY_NAME.get(name)
+        if "_IF_" in name:
+            handler = None if name.endswith("NONE") else Watcher._test
+        elif handler is None and name != "MAKE_FUNCTION" and not name.startswith(_HARMLESS_PREFIXES):
+            handler = Watcher._unknown
+        if made:
+            handler = _after_making(handler)
+        if handler is not None:
+            plan[offset] = handler, instruction
+        made = name == "MAKE_FUNCTION"
+    return plan
+
+
+def _after_making(handler: Handler | None) -> Handler:
+    def note(watcher: Watcher, operands: Operands) -> None:
+        watcher._made(operands)
+        if handler is not None:
+            handler(watcher, operands)
+
+    return note
+
+
+def _raising(refusal: Refusal) -> _StandIn:
+    details = refusal.args
+
+    def refuse(*_: Any) -> None:
+        raise Refusal(*details)
+
+    return _StandIn(refuse)
+
+
+def _poison(operands: Operands, refusal: Refusal) -> bool:
+    """Make the instruction raise `refusal`, or else let it run if that does no harm."""
+    name = operands.instruction.name
+    handler = _BY_NAME.get(name, Watcher._test if "_IF_" in name else None)
+    exact_bool = "_IF_" in name and sys.version_info >= (3, 13)
+    if handler in _POISONED and not exact_bool:
+        operands[_FIRST_OPERAND.get(name, 1)] = _raising(refusal)
+        return True
+    return False
+
+
+def _is_trusted(frame: FrameType) -> bool:
+    return is_library(frame.f_globals.get("__name__"))
+
+
+def _is_for_the_step(frame: FrameType) -> bool:
+    """Whether code of the standard library was called by code that is watched."""
+    caller = frame.f_back
+    while caller is not None and str(caller.f_globals.get("__name__")).startswith("abele.jit"):
+        if caller.f_globals is vars(wrappers):
+            return True
+        caller = caller.f_back
+    return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None

@@ -1,0 +1,70 @@
+"""Stands between a caller and a compiled function. A capture watches this code like the user's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+
+def call_watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_inside(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return compiled.__wrapped__(*args, **kwargs)
+
+
+def chained(iterables: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    for iterable in iterables:
+        yield from iterable
+
+
+class CompiledMethod:
+    """A compiled function that is bound to an object."""
+
+    __slots__ = ("__func__", "__self__")
+
+    def __init__(self, compiled: Any, owner: Any) -> None:
+        self.__func__, self.__self__ = compiled, owner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.__func__.__wrapped__.__get__(self.__self__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__func__"), name)
+
+    def scan(self, /, *stacks: Any, **kwargs: Any) -> Any:
+        return self.__func__.scan_after((self.__self__,), stacks, kwargs)
+
+    def repeat(self, count: int, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__.repeat(count, self.__self__, *args, **kwargs)
+
+
+def compiled_module(module: nn.Module, compiled: Any) -> nn.Module:
+    """A module that shares all of its attributes with `module`, and whose call is `compiled`."""
+    twin: nn.Module = object.__new__(_compiled_class(type(module)))
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    object.__setattr__(twin, "_abele_compiled", compiled)
+    return twin
+
+
+@cache
+def _compiled_class(base: type) -> type:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._abele_compiled(*args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return compiled_module, (self._abele_compiled.__wrapped__, self._abele_compiled)
+
+    members: dict[str, Any] = {
+        name: property(lambda self, name=name: getattr(self._abele_compiled, name))  # type: ignore[misc]
+        for name in ("scan", "repeat")
+        if not hasattr(base, name)
+    }
+    members |= {"__slots__": ("_abele_compiled",), "__module__": base.__module__}
+    return type(base)(base.__name__, (base,), members | {"__call__": call, "__reduce_ex__": reduce})  # type: ignore[no-any-return]
