@@ -7,7 +7,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     **dict.fromkeys(("compile", "explain", "check"), "abele.jit"),
-    **dict.fromkeys(("AbeleError", "CaptureError", "CompilerError", "EagerWarning"), "abele.errors"),
+    **dict.fromkeys(
+        ("AbeleError", "CaptureError", "CompilerError", "EagerWarning"), "abele.errors"
+    ),
 }
 _MODULES = ("custom_ops", "devices", "errors")
 

@@ -319,9 +319,7 @@ InferenceMode: Any = torch._C._InferenceMode
 STATELESS_CLASSES = (OpOverload, torch._ops.OpOverloadPacket)
 SELF_CONTAINED_MODULES = tuple(
     f"torch.{name}"
-    for name in """_dynamo _compile _ops _library _jit_internal _guards _logging compiler overrides
-    accelerator cuda backends amp.autocast_mode autograd.grad_mode autograd.profiler profiler fx
-    utils._contextlib utils._python_dispatch utils._foreach_utils _VF jit._trace""".split()
+    for name in ["_dynamo", "_compile", "_ops", "_library", "_jit_internal", "_guards", "_logging", "compiler", "overrides", "accelerator", "cuda", "backends", "amp.autocast_mode", "autograd.grad_mode", "autograd.profiler", "profiler", "fx", "utils._contextlib", "utils._python_dispatch", "utils._foreach_utils", "_VF", "jit._trace"]
 )
 """Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
 

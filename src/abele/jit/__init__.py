@@ -31,7 +31,9 @@ def compile(function: Callable[..., Any] | None = None, /, *, strict: bool = Fal
     if isinstance(function, staticmethod | classmethod):
         return type(function)(compile(function.__func__, strict=strict))
     if isinstance(function, type) or not callable(function):
-        raise TypeError(f"abele.compile takes a function, a method or a module, but got {function!r}.")
+        raise TypeError(
+            f"abele.compile takes a function, a method or a module, but got {function!r}."
+        )
     function = getattr(function, "_abele_compiled", function)
     function = function.__wrapped__ if isinstance(function, Compiled) else function
     compiled = Compiled(function, strict)

@@ -123,9 +123,17 @@ class Compiled:
                 if result is not _NOT_RUN:
                     self._misses = 0
                     return result
-                self.latest, self._misses = None, self._misses + (waiting is None or bool(waiting.refusal))
+                self.latest, self._misses = (
+                    None,
+                    self._misses + (waiting is None or bool(waiting.refusal)),
+                )
                 full = len(self.variants) >= MOST_VARIANTS
-                if self._misses > 2 and (full or self._is_frugal()) and not self.strict and not (waiting and not waiting.refusal):
+                if (
+                    self._misses > 2
+                    and (full or self._is_frugal())
+                    and not self.strict
+                    and not (waiting and not waiting.refusal)
+                ):
                     self._resting = (perf_counter() - start) / _MISS_SHARE
                 if reason.startswith("changed") or reason == "new":
                     made, failed, reason = self._consider_capture(shapes, args, kwargs, reason)
@@ -148,7 +156,9 @@ class Compiled:
             self._report(*made.refusal)
         return result
 
-    def _note_eager(self, seconds: float, shapes: _Shapes | None, variant: Variant | None, reason: str) -> None:
+    def _note_eager(
+        self, seconds: float, shapes: _Shapes | None, variant: Variant | None, reason: str
+    ) -> None:
         self.eager_calls += 1
         self.eager_seconds += seconds
         self.eager_reasons[reason if len(self.eager_reasons) < 100 else "other"] += 1
@@ -207,10 +217,14 @@ class Compiled:
         if waiting is None:
             return _NOT_RUN, None, reason
         # The path that data took to a refusal may be a rare one, so others get a few chances.
-        doubtful = waiting.refusal and waiting.plan.assumptions and waiting.matches in (1, 4, 16, 64)
+        doubtful = (
+            waiting.refusal and waiting.plan.assumptions and waiting.matches in (1, 4, 16, 64)
+        )
         return _NOT_RUN, waiting, "changed: a branch" if doubtful else "waiting for native code"
 
-    def _run_chosen(self, shapes: _Shapes, variant: Variant, found: Found, args: Args, kwargs: Kwargs) -> Any:
+    def _run_chosen(
+        self, shapes: _Shapes, variant: Variant, found: Found, args: Args, kwargs: Kwargs
+    ) -> Any:
         start = perf_counter()
         profiles = len(variant.times) == 1 and variant.executor and variant.executor.native
         with variant.executor.profiled(variant.profile) if profiles else nullcontext():  # type: ignore[union-attr]
@@ -218,13 +232,25 @@ class Compiled:
         on_trial = self._is_frugal() and len(variant.times) < _TIMED_CALLS
         if len(variant.times) < _TIMED_CALLS:
             variant.times.append(perf_counter() - start)
-        if on_trial and len(variant.times) == _TIMED_CALLS and variant.eager_times and not variant.backward:
+        if (
+            on_trial
+            and len(variant.times) == _TIMED_CALLS
+            and variant.eager_times
+            and not variant.backward
+        ):
             typical = sorted(variant.eager_times)[len(variant.eager_times) // 2]
             if min(variant.times) > 1.1 * typical:
-                variant.refusal = "Native code is slower than PyTorch here. Remove the decorator.", None
+                variant.refusal = (
+                    "Native code is slower than PyTorch here. Remove the decorator.",
+                    None,
+                )
         if shapes.variants[0] is not variant and variant in shapes.variants:
             shapes.variants.insert(0, shapes.variants.pop(shapes.variants.index(variant)))
-        self.latest = None if on_trial or variant.backward or (variant.executor.native and len(variant.times) < 2) else variant
+        self.latest = (
+            None
+            if on_trial or variant.backward or (variant.executor.native and len(variant.times) < 2)
+            else variant
+        )
         return result
 
     def _is_frugal(self) -> bool:
@@ -250,7 +276,9 @@ class Compiled:
                 return False
         return True
 
-    def _consider_capture(self, shapes: _Shapes, args: Args, kwargs: Kwargs, why: str) -> tuple[Variant | None, bool, str]:
+    def _consider_capture(
+        self, shapes: _Shapes, args: Args, kwargs: Kwargs, why: str
+    ) -> tuple[Variant | None, bool, str]:
         """The new variant if one is made, whether an exception spoiled it, and the reason for eager."""
         if not shapes.calls:
             return None, False, "the first call with these shapes"
@@ -262,16 +290,27 @@ class Compiled:
                 return None, False, "too little time spent yet to repay a capture"
         if len(self.variants) >= MOST_VARIANTS and not self._make_room():
             text = f"It already has {MOST_VARIANTS} variants, and needs another ({why})."
-            self._report(f"{text} Keep that fixed: pad to a few shapes, or use a tensor and torch.where.", None, "full")
+            self._report(
+                f"{text} Keep that fixed: pad to a few shapes, or use a tensor and torch.where.",
+                None,
+                "full",
+            )
             return None, False, f"more than {MOST_VARIANTS} variants"
         if not self._is_alone():
             return None, False, "another call was running"
         start = perf_counter()
         plan, failed = capture(self.__wrapped__, args, kwargs, self.history)
         self.captures += 1
-        if plan.refusal and any(x.refusal == plan.refusal and x.plan.assumptions and type(x.match(self.__wrapped__, args, kwargs)) is tuple for x in shapes.variants):
+        if plan.refusal and any(
+            x.refusal == plan.refusal
+            and x.plan.assumptions
+            and type(x.match(self.__wrapped__, args, kwargs)) is tuple
+            for x in shapes.variants
+        ):
             return None, False, plan.refusal[0]
-        variant = self.variant_for(plan, why if why != "new" else "new shapes" if self.variants else "the first")
+        variant = self.variant_for(
+            plan, why if why != "new" else "new shapes" if self.variants else "the first"
+        )
         variant.eager_seconds, variant.last_used = shapes.eager_seconds, self.eager_calls
         variant.preparing_seconds = sum(x.preparing_seconds for x in shapes.variants)
         self.variants.append(variant)
@@ -304,7 +343,11 @@ class Compiled:
     def _is_alone(self) -> bool:
         """Wait a little for other threads' eager calls, which must not see a capture's stand-ins."""
         deadline = perf_counter() + 0.1
-        while self._running_eagerly and threading.get_ident() not in self._running_eagerly and perf_counter() < deadline:
+        while (
+            self._running_eagerly
+            and threading.get_ident() not in self._running_eagerly
+            and perf_counter() < deadline
+        ):
             time.sleep(0.001)
         return not self._running_eagerly
 

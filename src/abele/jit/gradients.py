@@ -37,7 +37,12 @@ class Forward:
         history: History,
     ) -> None:
         assert variant.plan.backward is not None
-        self._variant, self._plan, self._found, self._call = variant, variant.plan.backward, found, call
+        self._variant, self._plan, self._found, self._call = (
+            variant,
+            variant.plan.backward,
+            found,
+            call,
+        )
         self._workspace, self._history = workspace, history
         self._before = state_of(variant, found)
         self._versions = list(map(torch_private.version, found[0]))
@@ -49,7 +54,9 @@ class Forward:
         everything = [*tensors, *draws, *outputs]
         kept = [everything[index].detach() for index in plan.kept]
         leaves = [variables[index] for index in plan.leaves]
-        live = CompiledFunction.apply(self, kept, [outputs[number] for number in plan.live], *leaves)
+        live = CompiledFunction.apply(
+            self, kept, [outputs[number] for number in plan.live], *leaves
+        )
         for number, tensor in zip(plan.live, live, strict=True):
             outputs[number] = tensor
         self._inner = [ref(live[number]) for number in plan.inner]
@@ -87,13 +94,19 @@ class Forward:
         higher, now = torch.is_grad_enabled(), Saved(self._before.places)
         self._before.restore()
         try:
-            with torch.enable_grad(), torch.autocast("cpu", *plan.autocast), torch_private.outside_transforms():
+            with (
+                torch.enable_grad(),
+                torch.autocast("cpu", *plan.autocast),
+                torch_private.outside_transforms(),
+            ):
                 self._check_unchanged(variant.match(function, args, kwargs), given)
                 result = function(*args, **kwargs)
                 stored = [place.get() for place in self._before.places[: variant.plan.stores]]
         finally:
             now.restore()
-        tensors = [x for _, x in places.leaves((result, stored), "", set()) if isinstance(x, Tensor)]
+        tensors = [
+            x for _, x in places.leaves((result, stored), "", set()) if isinstance(x, Tensor)
+        ]
         outputs = [tensors[plan.positions[number]] for number in given]  # type: ignore[index]
         variant.repeated += 1
         with ExitStack() as hooks:

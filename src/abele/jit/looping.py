@@ -61,7 +61,9 @@ def _run(function: Function, count: int, row: Callable[[int], Any]) -> Any:
         args, kwargs, _ = row(done)
         leaves, shape = pytree.tree_flatten(function(*args, **kwargs))
         if structure is not None and shape != structure:
-            raise ValueError(f"Call {done} returned another structure than the first, so they cannot be stacked.")
+            raise ValueError(
+                f"Call {done} returned another structure than the first, so they cannot be stacked."
+            )
         structure, done = shape, done + 1
         parts.append([_one_row(leaf) for leaf in leaves])
         variant = function.latest
@@ -90,13 +92,17 @@ def _joined(column: Any) -> Any:
     return None if all(item is None for item in items) else items
 
 
-def _loop(function: Function, variant: Variant, count: int, row: Any, like: list[Any]) -> tuple[int, list[Any]]:
+def _loop(
+    function: Function, variant: Variant, count: int, row: Any, like: list[Any]
+) -> tuple[int, list[Any]]:
     """Run up to `count` calls, and give their number and their stacked leaves."""
     plan, executor, (args, kwargs, row_steps) = variant.plan, variant.loop, row
     assert plan.loop is not None and executor is not None
     if not executor.ready:
         try:
-            executor.prepare(None if settings.backend() == "native" else 0.0 if executor.building else 60.0)
+            executor.prepare(
+                None if settings.backend() == "native" else 0.0 if executor.building else 60.0
+            )
         except CompilerError:
             variant.loop = None
     found = variant.match(function.__wrapped__, args, kwargs)
@@ -111,7 +117,9 @@ def _loop(function: Function, variant: Variant, count: int, row: Any, like: list
     if any(written and step for _, _, step, written in spans):
         return 0, []
     outputs = [
-        torch_private.empty_strided((count, *shape), (max(torch.Size(shape).numel(), 1), *stride), dtype)
+        torch_private.empty_strided(
+            (count, *shape), (max(torch.Size(shape).numel(), 1), *stride), dtype
+        )
         for shape, stride, dtype in plan.loop.outputs
     ]
     addresses += [output.data_ptr() for output in outputs]
@@ -119,6 +127,8 @@ def _loop(function: Function, variant: Variant, count: int, row: Any, like: list
     done = executor.run_many(count, addresses, steps, numbers)
     variant.calls += done
     return done, [
-        (one.expand(done) if isinstance(one, Tensor) else one * done) if number is None else outputs[number][:done].to(one.dtype)
+        (one.expand(done) if isinstance(one, Tensor) else one * done)
+        if number is None
+        else outputs[number][:done].to(one.dtype)
         for number, one in zip(plan.loop.leaves, like, strict=True)
     ]

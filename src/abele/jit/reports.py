@@ -13,7 +13,6 @@ from abele.errors import CaptureError
 from abele.jit import places
 from abele.jit.function import Compiled
 from abele.jit.gradients import state_of
-from abele.jit.tracing.attempt import History
 from abele.jit.tracing.capture import capture
 from abele.jit.variant import Stopped, Variant
 from abele.jit.wrappers import CompiledMethod
@@ -47,7 +46,10 @@ class VariantSummary:
             lines.append(f"a call takes {_time(self.seconds)}{eager}")
         lines += [f"in PyTorch: {name} ({count} a call)" for name, count in self.in_pytorch.items()]
         total = sum(self.profile.values())
-        lines += [f"{seconds / total:4.0%}  {name}" for name, seconds in list(self.profile.items())[:_SHOWN]]
+        lines += [
+            f"{seconds / total:4.0%}  {name}"
+            for name, seconds in list(self.profile.items())[:_SHOWN]
+        ]
         return "\n    ".join(lines)
 
 
@@ -74,7 +76,9 @@ class Explanation:
             f"{_time(self.compile_seconds)} lost to the compiler"
         ]
         lines += [f"  variant {number}: {each}" for number, each in enumerate(self.variants, 1)]
-        lines += [f"  eager {count} times: {reason}" for reason, count in self.eager_reasons.items()]
+        lines += [
+            f"  eager {count} times: {reason}" for reason, count in self.eager_reasons.items()
+        ]
         lines += [f"  numbers that are inputs: {', '.join(self.inputs)}"] * bool(self.inputs)
         return "\n".join(lines)
 
@@ -94,7 +98,9 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = [f"  {x:9.2e}  {name}" for name, x in list(self.differences.items())[:_SHOWN]]
-        return "\n".join([f"Largest differences from eager, of {len(self.differences)} values:", *rows])
+        return "\n".join(
+            [f"Largest differences from eager, of {len(self.differences)} values:", *rows]
+        )
 
     __repr__ = __str__
 
@@ -134,7 +140,13 @@ def explain(step: Any) -> Explanation:
 
 def _summary(variant: Variant) -> VariantSummary:
     executor, in_pytorch = variant.executor, Counter[str]()
-    backend = "eager" if variant.refusal or not executor else "compiling" if variant.unprepared else "replay"
+    backend = (
+        "eager"
+        if variant.refusal or not executor
+        else "compiling"
+        if variant.unprepared
+        else "replay"
+    )
     for each in executor, variant.backward:
         if each is not None and each.native is not None:
             backend = "native" if backend == "replay" else backend
@@ -166,7 +178,9 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     with function.workspace.lock:
         plan, failed = capture(inner, args, kwargs, function.history.copy())
         if plan.refusal:
-            raise CaptureError(f"The function cannot be compiled, so there is nothing to compare. {plan.refusal[0]}")
+            raise CaptureError(
+                f"The function cannot be compiled, so there is nothing to compare. {plan.refusal[0]}"
+            )
         variant = function.variant_for(plan, "a check")
         while (executor := variant.unprepared) is not None:
             executor.prepare(None)
@@ -175,11 +189,20 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
         for compiled in True, False:
             try:
                 found = variant.match(inner, args, kwargs)
-                result = function.run(variant, found, args, kwargs) if compiled else inner(*args, **kwargs)
+                result = (
+                    function.run(variant, found, args, kwargs)
+                    if compiled
+                    else inner(*args, **kwargs)
+                )
                 outcome = places.leaves(result, "result", set())
                 for label, place in zip(plan.place_labels, before.places, strict=False):
                     outcome += places.leaves(place.get(), label, set())
-                outcomes.append({name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in outcome})
+                outcomes.append(
+                    {
+                        name: x.detach().clone() if isinstance(x, Tensor) else x
+                        for name, x in outcome
+                    }
+                )
             except Stopped as error:
                 raise CaptureError(f"The compiled call stopped: {error}") from None
             finally:
@@ -192,9 +215,23 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
 def _difference(first: Any, second: Any) -> float:
     numeric = (Tensor, int, float, np.ndarray, np.number)
     if not (isinstance(first, numeric) and isinstance(second, numeric)):
-        return 0.0 if type(first) is type(second) and (not isinstance(first, str) or first == second) else float("inf")
-    x, y = (torch.as_tensor(np.array(item) if not isinstance(item, Tensor) else item).to(torch.complex128) for item in (first, second))
+        return (
+            0.0
+            if type(first) is type(second) and (not isinstance(first, str) or first == second)
+            else float("inf")
+        )
+    x, y = (
+        torch.as_tensor(np.array(item) if not isinstance(item, Tensor) else item).to(
+            torch.complex128
+        )
+        for item in (first, second)
+    )
     if x.shape != y.shape:
         return float("inf")
-    gaps = (x - y).abs().masked_fill((x == y) | (x.isnan() & y.isnan()), 0).nan_to_num(torch.inf, torch.inf)
+    gaps = (
+        (x - y)
+        .abs()
+        .masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
+        .nan_to_num(torch.inf, torch.inf)
+    )
     return float(gaps.max()) if gaps.numel() else 0.0

@@ -131,7 +131,9 @@ class _Overlaps:
                     break
             else:
                 return False
-        spans = [(x, x + size, w) for x, size, w in zip(addresses, sizes, self._written, strict=True)]
+        spans = [
+            (x, x + size, w) for x, size, w in zip(addresses, sizes, self._written, strict=True)
+        ]
         if clashes(spans):
             return True
         for index, (old, new) in enumerate(zip(self._last or addresses, addresses, strict=True)):

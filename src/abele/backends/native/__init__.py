@@ -5,12 +5,11 @@ executable = NativeExecutable(source, cached(source) or build(source), frame)
 """
 
 from abele.backends.native.compilation import build, cached, probably_cached, program_key
-from abele.backends.native.executable import Entry, NativeExecutable, Timing
+from abele.backends.native.executable import NativeExecutable, Timing
 from abele.backends.native.source import Source, generate
 from abele.backends.native.toolchain import cores, host_fingerprint
 
 __all__ = [
-    "Entry",
     "NativeExecutable",
     "Source",
     "Timing",

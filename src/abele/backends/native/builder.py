@@ -50,7 +50,9 @@ class Builder:
     def add(self, task: Task) -> None:
         name = getattr(self.node.target, "__name__", self.node.op).split(".")[0]
         meta = self.node.meta
-        task.origin = Origin(name, str(meta.get("scope") or ""), meta.get("stage"), meta.get("source", ""))
+        task.origin = Origin(
+            name, str(meta.get("scope") or ""), meta.get("stage"), meta.get("source", "")
+        )
         fixed = isinstance(task, Loop | Call) and all(buffer.constant for buffer in task.reads)
         for buffer in task.writes:
             if buffer.slot is None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.lanes import Lanes
-from abele.backends.native.loading import Library, address_of, openmp, pages, return_freed_memory
+from abele.backends.native.loading import Library, openmp, pages, return_freed_memory
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import Source, Step
 from abele.backends.native.tasks import Check, Fallback
@@ -44,7 +44,9 @@ class NativeExecutable(Executable):
 
     slice = interface.SLICE
 
-    def __init__(self, source: Source, library_path: Path, frame: Frame, arena: Tensor | None = None) -> None:
+    def __init__(
+        self, source: Source, library_path: Path, frame: Frame, arena: Tensor | None = None
+    ) -> None:
         self._source, self._frame = source, frame
         self._library = Library(library_path, source.digest)
         self.arena_bytes = source.arena_bytes
@@ -195,7 +197,9 @@ class NativeExecutable(Executable):
     def _run_lanes(self, lanes: Lanes, stop: int, phases: int) -> None:
         self._threads(lanes.threads)
         first = self._frame.finished.item()
-        self._raise_fault(self._library.run_lanes(self._address, lanes.address, first, stop, phases))
+        self._raise_fault(
+            self._library.run_lanes(self._address, lanes.address, first, stop, phases)
+        )
 
     def _varies(self, begin: int, end: int) -> bool:
         slots = {slot for step in self._source.steps[begin:end] for slot, _ in step.arguments}

@@ -73,7 +73,9 @@ class Attributes:
             return
         order = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
         for each in order:
-            if not kinds.is_written_in_c(each) and not (each is not base and _is_internal(each, name)):
+            if not kinds.is_written_in_c(each) and not (
+                each is not base and _is_internal(each, name)
+            ):
                 heap.read_attribute(heap.root(each, each.__name__), name)
             if each is base:
                 break
@@ -100,7 +102,9 @@ class Attributes:
         elif not hasattr(type(descriptor), "__set__"):
             if hasattr(owner, "__dict__"):
                 heap.write_item(heap.attributes_of(known), name, removes)
-        elif type(descriptor) is types.MemberDescriptorType or name in _SETTABLE.get(known.kind, ()):
+        elif type(descriptor) is types.MemberDescriptorType or name in _SETTABLE.get(
+            known.kind, ()
+        ):
             heap.use(owner, deep=False) if known.kind is Kind.TENSOR else None
             if name != "requires_grad":  # It has a method too, so it is compared at the end.
                 heap.write_attribute(known, name)
@@ -124,7 +128,9 @@ class Attributes:
         """Autograd is about to read the gradients and hooks of the tensors in use."""
         heap, self.ran_backward = self.heap, True
         for outside in [] if self.after_the_step else list(heap.recorder.outside.values()):
-            if outside.original is None or not (outside.tensor.requires_grad or outside.required_grad):
+            if outside.original is None or not (
+                outside.tensor.requires_grad or outside.required_grad
+            ):
                 continue
             known = heap.known[id(outside.tensor)]
             for name in _HOOKS[: 1 + accumulates]:

@@ -32,7 +32,11 @@ def differentiate(
 ) -> tuple[Gradients | None, dict[int, str]]:
     """The gradients of the outputs that still have a history, and the error for each that has not."""
     heap, recorder = attributes.heap, attributes.heap.recorder
-    tensors = {n: x.traced for n, x in enumerate(outputs) if x.traced is not None and x.traced.requires_grad}
+    tensors = {
+        n: x.traced
+        for n, x in enumerate(outputs)
+        if x.traced is not None and x.traced.requires_grad
+    }
     if not tensors:
         return None, {}
     may_be_spent = attributes.ran_backward or any(root.changes for root in recorder.regions)
@@ -52,7 +56,9 @@ def differentiate(
         leaves, _ = _history([tensor], recorder.outside)
         try:
             if not leaves:
-                spent[number] = "This result depends on no tensor from outside the compiled function."
+                spent[number] = (
+                    "This result depends on no tensor from outside the compiled function."
+                )
             elif may_be_spent:
                 gradients([tensor], leaves)
         except RuntimeError as error:
@@ -81,7 +87,9 @@ def differentiate(
             for leaf, grad in zip(leaves, grads, strict=True)
         ]
         nodes = [
-            None if x is None else (recorder.in_memory_order(recorder.traced(x).view_record), geometry(x))
+            None
+            if x is None
+            else (recorder.in_memory_order(recorder.traced(x).view_record), geometry(x))
             for x in laid_out
         ]
     return Gradients(live, chosen, inner, leaves, seeds, nodes), spent
@@ -119,8 +127,13 @@ def backward_routine(
         target = node.target
         if isinstance(target, Constant) or target is torch.ops.aten.full.default:
             return True
-        return isinstance(target, Operator) and target.is_view and (
-            node.args[0] in lasting or node.meta["val"].numel() >= node.all_input_nodes[0].meta["val"].numel()
+        return (
+            isinstance(target, Operator)
+            and target.is_view
+            and (
+                node.args[0] in lasting
+                or node.meta["val"].numel() >= node.all_input_nodes[0].meta["val"].numel()
+            )
         )
 
     stop = {node for node in forward if not is_free(node)}

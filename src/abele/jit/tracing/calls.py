@@ -64,7 +64,17 @@ _MUTATORS |= {"reverse", "rotate", "move_to_end", "add", "discard", "update", "_
 _MUTATORS |= {"__iadd__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"}
 _MUTATORS |= {f"{name}_update" for name in ("difference", "intersection", "symmetric_difference")}
 _STORING = {"append", "appendleft", "insert", "__setitem__", "setdefault", "get", "__getitem__"}
-_STORING |= {"pop", "__delitem__", "__len__", "items", "keys", "values", "copy", "clear", "__iter__"}
+_STORING |= {
+    "pop",
+    "__delitem__",
+    "__len__",
+    "items",
+    "keys",
+    "values",
+    "copy",
+    "clear",
+    "__iter__",
+}
 _TENSOR_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "set_", "_use_count", "apply_"}
 _TENSOR_MEMORY |= {"map_", "map2_", "is_set_to", "_make_subclass", "as_subclass", "_is_view"}
 
@@ -146,10 +156,19 @@ class Calls:
                 return scalars.call(self.numbers, function, name, args, kwargs)
             # Torch would read some of these straight from memory.
             traced = map_tensors(self._as_input, args)
-            converts = function in (torch.as_tensor, torch.tensor) and args and isinstance(args[0], Tensor)
-            return call_substituted(self._tables, function, *(args if converts else traced), **kwargs)
+            converts = (
+                function in (torch.as_tensor, torch.tensor) and args and isinstance(args[0], Tensor)
+            )
+            return call_substituted(
+                self._tables, function, *(args if converts else traced), **kwargs
+            )
 
-        if function in (float, int) and args and kind_of(args[0]) is Kind.OBJECT and not is_symbol(args[0]):
+        if (
+            function in (float, int)
+            and args
+            and kind_of(args[0]) is Kind.OBJECT
+            and not is_symbol(args[0])
+        ):
             return lambda: function(*args, **kwargs)
         return self._aside(run)
 
@@ -183,7 +202,7 @@ class Calls:
                 self.attempt.refuse(f"{name} is called, whose state cannot be followed")
             heap.use((args, kwargs))
             return None
-        if function in _BLIND or name in ("__new__", "__subclasshook__") and len(args) == 1:
+        if function in _BLIND or (name in ("__new__", "__subclasshook__") and len(args) == 1):
             return None
         if (reflection := _REFLECTION.get(function)) is not None:
             return reflection(self, *args) if args else self.attempt.refuse(f"{name}() is called")
@@ -200,10 +219,16 @@ class Calls:
         pure = function in _DEEP or function in _PURE_OPERATORS or module in _PURE_MODULES
         pure |= isinstance(function, np.ufunc) or name in ("fromkeys", "__new__")
         if not (pure or function in _SHALLOW or _is_pure_numpy(function, module)):
-            self.attempt.refuse(f"{_qualified(function, name)} is called, whose effects cannot be followed")
+            self.attempt.refuse(
+                f"{_qualified(function, name)} is called, whose effects cannot be followed"
+            )
         for item in (*args, *kwargs.values()):
             heap.use(item, deep=function not in _SHALLOW and name != "__new__")
-        if function in (set, frozenset) and args and kind_of(args[0]) in (Kind.CONTAINER, Kind.TUPLE):
+        if (
+            function in (set, frozenset)
+            and args
+            and kind_of(args[0]) in (Kind.CONTAINER, Kind.TUPLE)
+        ):
             heap.compare(*args[0])
         if any(type(item) is Array for item in args):
             self.attempt.refuse("NumPy computes with a tensor's values")
@@ -224,14 +249,18 @@ class Calls:
             return function(*map_symbols(self.numbers.fix, args))
         if function in (min, max):
             return functools.reduce(functools.partial(self.numbers.apply, function), args)
-        return self.numbers.apply(operator.pow if function is pow and len(args) == 2 else function, *args)
+        return self.numbers.apply(
+            operator.pow if function is pow and len(args) == 2 else function, *args
+        )
 
     def _torch(self, function: Any, name: str, args: Args, kwargs: dict[str, Any]) -> Thunk | None:
         heap = self.heap
         if name in _TENSOR_MEMORY or torch_private.changes_settings(function, name):
             self.attempt.refuse(f"torch's {name} is called, whose effects cannot be followed")
         if name == "storage_offset" and (known := heap.find(args[0])):
-            heap.meet(args[0].storage_offset(), f"{known.name}.storage_offset()", known.label, False)
+            heap.meet(
+                args[0].storage_offset(), f"{known.name}.storage_offset()", known.label, False
+            )
         if name in ("detach_", "retain_grad") and (known := heap.find(args[0])):
             self.attributes.read(args[0], "is_leaf")
         if name == "apply" and isinstance(getattr(function, "__self__", None), type):
@@ -258,9 +287,15 @@ class Calls:
             self.attributes.write(owner, args[0], name == "__delattr__", generic=True)
             if setter := self.attributes.setter(owner, args[0]):
                 return lambda: setter(args[1])
-        elif name in ("__get__", "__set__") and not isinstance(owner, types.FunctionType | property):
+        elif name in ("__get__", "__set__") and not isinstance(
+            owner, types.FunctionType | property
+        ):
             if isinstance(owner, types.MemberDescriptorType | types.GetSetDescriptorType):
-                (self.attributes.read if name == "__get__" else functools.partial(self.attributes.write, removes=False, generic=True))(args[0], owner.__name__)
+                (
+                    self.attributes.read
+                    if name == "__get__"
+                    else functools.partial(self.attributes.write, removes=False, generic=True)
+                )(args[0], owner.__name__)
         elif name == "__call__":
             return self.judge(owner, args, kwargs, True) if not isinstance(owner, type) else None
         elif method is str.format:
@@ -274,7 +309,12 @@ class Calls:
             return self._torch(method, name, (owner, *args), kwargs)
         elif kind is Kind.CONTAINER and defined_by is not object:
             return self._container_method(known, name, args, kwargs)
-        elif defined_by is object and name in ("__reduce_ex__", "__reduce__", "__getstate__", "__dir__"):
+        elif defined_by is object and name in (
+            "__reduce_ex__",
+            "__reduce__",
+            "__getstate__",
+            "__dir__",
+        ):
             if known or name == "__dir__":
                 self.attempt.refuse("An object is copied or listed whole")
         elif name == "join" and isinstance(owner, str):
@@ -285,13 +325,19 @@ class Calls:
                 self.attempt.refuse("A class's __dict__ is read")
         return None
 
-    def _container_method(self, known: Known | None, name: str, args: Args, kwargs: Any) -> Thunk | None:
+    def _container_method(
+        self, known: Known | None, name: str, args: Args, kwargs: Any
+    ) -> Thunk | None:
         heap = self.heap
         if name in ("add", "__contains__", "index", "count", "remove", "get", "setdefault"):
             heap.compare(*args[:1])
         if name not in _STORING:
             for item in args:
-                heap.use(item, deep=name not in ("extend", "add", "__iadd__") and not (name == "update" and isinstance(item, dict)))
+                heap.use(
+                    item,
+                    deep=name not in ("extend", "add", "__iadd__")
+                    and not (name == "update" and isinstance(item, dict)),
+                )
         if known is None:
             return None
         container = known.item
@@ -339,7 +385,9 @@ class Calls:
 
     def _length(self, item: Any) -> Thunk | None:
         known = self.heap.find(item)
-        if known is None or isinstance(class_attribute(type(item), "__len__")[1], types.FunctionType):
+        if known is None or isinstance(
+            class_attribute(type(item), "__len__")[1], types.FunctionType
+        ):
             self.heap.use(item, deep=False) if isinstance(item, str) else None
         elif known.kind is Kind.CONTAINER:
             length = self.heap.read_length(known)
@@ -392,7 +440,11 @@ def _unwrapped(function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Any, 
 
 
 def _is_pure_numpy(function: Any, module: str) -> bool:
-    return module.startswith("numpy") and not module.startswith("numpy.random") and function.__name__ not in ("fromfile", "frombuffer")
+    return (
+        module.startswith("numpy")
+        and not module.startswith("numpy.random")
+        and function.__name__ not in ("fromfile", "frombuffer")
+    )
 
 
 def _qualified(function: Any, name: str) -> str:
@@ -410,4 +462,8 @@ _WARNED: dict[Any, Any] = {}
 def _watched(item: Any) -> Any:
     """C code would call a function that is written in C unseen."""
     unseen = callable(item) and not isinstance(item, types.FunctionType | Later)
-    return functools.partial(call_watched, item) if unseen and not hasattr(item, "__iter__") or isinstance(item, type) else item
+    return (
+        functools.partial(call_watched, item)
+        if (unseen and not hasattr(item, "__iter__")) or isinstance(item, type)
+        else item
+    )

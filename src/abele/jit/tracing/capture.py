@@ -87,7 +87,9 @@ class _Capture:
             self.checks.require(f"not {plain}", "torch's modes")
             cause = "A mode, a transform or anomaly detection is on around the function"
             return self.refused(Refusal(cause, "Call it outside that.", None)), False
-        self.checks.require(f"{self.checks.call(torch_private.settings_check())} and {plain}", "torch's modes")
+        self.checks.require(
+            f"{self.checks.call(torch_private.settings_check())} and {plain}", "torch's modes"
+        )
         if not stack.SUPPORTED:
             cure = "Use the ordinary 64-bit build of CPython 3.11 to 3.14."
             return self.refused(Refusal("This Python is not supported", cure, None)), False
@@ -105,7 +107,9 @@ class _Capture:
     def refused(self, refusal: Refusal) -> Plan:
         self._check_tensors()
         assumed = frozenset(self.recorder.assumptions)
-        return Plan(self.checks.matcher("()"), self.checks.labels, assumed, (str(refusal), refusal.line))
+        return Plan(
+            self.checks.matcher("()"), self.checks.labels, assumed, (str(refusal), refusal.line)
+        )
 
     def _has_learned(self) -> bool:
         varying = self.attempt.history.varying
@@ -136,7 +140,11 @@ class _Capture:
         recording, attempt.outermost = torch.is_grad_enabled(), sys._getframe()
         function = heap.meet(function, "function", "function")
         args, kwargs = self._arguments(args, kwargs)
-        with recorder.recording(), torch.set_grad_enabled(recording), Watcher(self.calls).watching():
+        with (
+            recorder.recording(),
+            torch.set_grad_enabled(recording),
+            Watcher(self.calls).watching(),
+        ):
             unchanged = torch_private.settings_check()
             result = call_watched(function, *args, **kwargs)
             with attempt.aside():
@@ -150,7 +158,11 @@ class _Capture:
                 tensors = results.place_tensors()
                 outputs = [recorder.in_memory_order(output.view) for output in results.outputs]
                 regions = list(recorder.regions.values())
-                updates = {x.placeholder: recorder.in_memory_order(x.root) for x in regions if x.root.changes}
+                updates = {
+                    x.placeholder: recorder.in_memory_order(x.root)
+                    for x in regions
+                    if x.root.changes
+                }
                 forward = set(recorder.tape.graph.nodes)
             gradients, spent = differentiate(self.attributes, results.outputs)
         self._settle()
@@ -167,7 +179,10 @@ class _Capture:
         checks.require(f"len(args) == {len(args)} and {names}", "which arguments are given")
         return (
             [heap.meet(item, f"args[{n}]", f"argument {n}") for n, item in enumerate(args)],
-            {k: heap.meet(x, f"kwargs[{checks.constant(k)}]", f"argument {k}") for k, x in kwargs.items()},
+            {
+                k: heap.meet(x, f"kwargs[{checks.constant(k)}]", f"argument {k}")
+                for k, x in kwargs.items()
+            },
         )
 
     def _settle(self) -> None:
@@ -176,13 +191,20 @@ class _Capture:
             raise Refusal(*self.attempt.refusal.args)
         self._changing = frozenset(self.heap.changing_numbers())
         regions = self.recorder.regions.values()
-        clashes = memory.clashes((x.begin, x.begin + _bytes(x.placeholder), bool(x.root.changes)) for x in regions)
+        clashes = memory.clashes(
+            (x.begin, x.begin + _bytes(x.placeholder), bool(x.root.changes)) for x in regions
+        )
         self.shared[:0] = clashes
         if self._has_learned() or clashes:
             raise _Again
 
     def _variant(
-        self, forward: set[fx.Node], updates: Any, outputs: list[fx.Node], gradients: Gradients | None, result: Any
+        self,
+        forward: set[fx.Node],
+        updates: Any,
+        outputs: list[fx.Node],
+        gradients: Gradients | None,
+        result: Any,
     ) -> Plan:
         recorder, results = self.recorder, self.results
         regions = list(recorder.regions.values())
@@ -194,7 +216,9 @@ class _Capture:
             for number, output in enumerate(results.outputs)
             if output.replaces and _bytes(outputs[number]) >= _WORTH_REUSING and not gradients
         }
-        filled = [(x, Role.BORROWED if n in reusable else Role.OUTPUT) for n, x in enumerate(outputs)]
+        filled = [
+            (x, Role.BORROWED if n in reusable else Role.OUTPUT) for n, x in enumerate(outputs)
+        ]
         if gradients is not None:
             lasting = [node for node in inputs if node not in updates]
             backward, kept = backward_routine(gradients, forward, lasting)
@@ -204,7 +228,11 @@ class _Capture:
                     slots[node] = len(inputs) + len(filled)
                     filled.append((node, Role.OUTPUT))
                     geometries.append(geometry(value(node)))
-            found = [x for _, x in places.leaves((result, [x for _, x in results.written]), "", set()) if isinstance(x, Tensor)]
+            found = [
+                x
+                for _, x in places.leaves((result, [x for _, x in results.written]), "", set())
+                if isinstance(x, Tensor)
+            ]
             numbers = {id(x): n for n, x in enumerate(found)}
             plan.backward = Backward(
                 backward,
@@ -218,7 +246,10 @@ class _Capture:
                 (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")),
             )
             if any(leaf.tensor.requires_grad != leaf.required_grad for leaf in gradients.leaves):
-                self.attempt.refuse("requires_grad is set on a tensor whose gradient is left to the caller", "Set it before the call.")
+                self.attempt.refuse(
+                    "requires_grad is set on a tensor whose gradient is left to the caller",
+                    "Set it before the call.",
+                )
         numbers_used = [node for node, _ in self.numbers.inputs]
         plan.routine = routine(inputs, updates, filled, numbers_used, self._effects(forward))
         plan.sizes = tuple(_bytes(region.placeholder) for region in regions)
@@ -229,9 +260,13 @@ class _Capture:
         return plan
 
     def _effects(self, forward: set[fx.Node]) -> list[fx.Node]:
-        return [node for node in calls(self.recorder.tape.graph) if node in forward and has_effect(node)]
+        return [
+            node for node in calls(self.recorder.tape.graph) if node in forward and has_effect(node)
+        ]
 
-    def _loop(self, plan: Plan, forward: set[fx.Node], updates: Any, outputs: list[fx.Node], result: Any) -> Loop | None:
+    def _loop(
+        self, plan: Plan, forward: set[fx.Node], updates: Any, outputs: list[fx.Node], result: Any
+    ) -> Loop | None:
         regions = self.recorder.regions.values()
         numbers = {id(output.traced): n for n, output in enumerate(self.results.outputs)}
         kept: list[int] = []
@@ -252,7 +287,9 @@ class _Capture:
         if kept != list(range(len(outputs))):
             filled = [(outputs[number], Role.OUTPUT) for number in kept]
             given = [node for node, _ in self.numbers.inputs]
-            made = routine([x.placeholder for x in regions], updates, filled, given, self._effects(forward))
+            made = routine(
+                [x.placeholder for x in regions], updates, filled, given, self._effects(forward)
+            )
         return Loop(made, tuple(plan.outputs[number] for number in kept), tuple(leaves))
 
     def _check_tensors(self) -> list[tuple[str, Geometry]]:
@@ -260,14 +297,23 @@ class _Capture:
         examined = [x for x in self.recorder.outside.values() if x.examined]
         if examined:
             check = torch_private.tensors_check([outside.real for outside in examined])
-            self.checks.require(self.checks.call(check, *(x.name for x in examined)), "a tensor's shape, strides, type or requires_grad")
+            self.checks.require(
+                self.checks.call(check, *(x.name for x in examined)),
+                "a tensor's shape, strides, type or requires_grad",
+            )
         return [(outside.label, geometry(outside.real)) for outside in examined]
 
     def _write_python(self, plan: Plan, tensors: list[str], returned: str) -> None:
         checks, results, recorder = self.checks, self.results, self.recorder
-        changed = [x for x in recorder.outside.values() if x.version != torch_private.version(x.tensor)]
-        written = [member for x in recorder.regions.values() if x.root.changes for member in x.members]
-        values = [checks.call(Place, checks.constant(VALUES), results.variable(x.name)) for x in written]
+        changed = [
+            x for x in recorder.outside.values() if x.version != torch_private.version(x.tensor)
+        ]
+        written = [
+            member for x in recorder.regions.values() if x.root.changes for member in x.members
+        ]
+        values = [
+            checks.call(Place, checks.constant(VALUES), results.variable(x.name)) for x in written
+        ]
         bumps = listed(results.variable(x.name) for x in changed)
         self.heap.check_distinct()
         recorder.restore()
@@ -278,14 +324,21 @@ class _Capture:
                 self.attempt.refuse(f"{first.label} overlaps other tensors in a changing way")
             for other in others:
                 distance = other.tensor.data_ptr() - region.begin
-                checks.require(f"{other.name}.data_ptr() - {first.name}.data_ptr() == {distance}", f"how {other.label} overlaps {first.label}")
+                checks.require(
+                    f"{other.name}.data_ptr() - {first.name}.data_ptr() == {distance}",
+                    f"how {other.label} overlaps {first.label}",
+                )
         variables = listed(results.needed)
         unpack = [f"{variables} = variables"] if results.needed else []
         named = listed(f"o{number}" for number in range(len(plan.outputs)))
         lines = unpack + [f"{named} = outputs"] * bool(plan.outputs)
         lines += [checks.call(torch_private.count_changes, bumps)] * bool(changed)
-        plan.finish = checks.function("variables, outputs", [*lines, *tensors, *results.lines, f"return {returned}"])
-        plan.places = checks.function("variables", [*unpack, f"return [{', '.join([*results.places, *values])}]"])
+        plan.finish = checks.function(
+            "variables, outputs", [*lines, *tensors, *results.lines, f"return {returned}"]
+        )
+        plan.places = checks.function(
+            "variables", [*unpack, f"return [{', '.join([*results.places, *values])}]"]
+        )
         plan.stores = len(results.places)
         plan.place_labels = (*(label for label, _ in results.written), *(x.label for x in written))
         firsts = listed(region.members[0].name for region in recorder.regions.values())
@@ -308,4 +361,8 @@ def _refusal_for(error: BaseException) -> Refusal:
     if settings.debugging(settings.TIMINGS):
         settings.debug(settings.TIMINGS, "".join(format_exception(error)))
     text = str(error).strip().partition("\n")[0]
-    return Refusal(f"Capture fails with {type(error).__name__} ({text})", "Move that out of the function.", line)
+    return Refusal(
+        f"Capture fails with {type(error).__name__} ({text})",
+        "Move that out of the function.",
+        line,
+    )

@@ -163,7 +163,11 @@ class Heap:
         """`key` without symbols. For a sequence, MISSING if it is not a plain position."""
         key = self.numbers.fix(key)
         if type(key) is tuple:
-            return tuple(self._key(known, part) for part in key) if hasattr(known.item, "keys") else MISSING
+            return (
+                tuple(self._key(known, part) for part in key)
+                if hasattr(known.item, "keys")
+                else MISSING
+            )
         if isinstance(known.item, dict):
             return key
         length = places.base_of(known.item).__len__(known.item)
@@ -171,14 +175,14 @@ class Heap:
 
     def read_item(self, known: Known, key: Any) -> None:
         if known.rewritten:
-            return
+            return None
         container, key = known.item, self._key(known, key)
         if isinstance(container, set) or key is MISSING:
             return self.read_all(known)
         if not isinstance(container, dict):
             if -len(known.appended) <= key < 0:
                 return None
-            if known.changed or known.whole or key < 0 and known.read:
+            if known.changed or known.whole or (key < 0 and known.read):
                 return self.read_all(known)
         if key in known.read or key in known.written:
             return None
@@ -199,7 +203,9 @@ class Heap:
         else:
             getter = dict.get if isinstance(container, dict) else places.get_item
             extra = [checks.constant(MISSING)] * isinstance(container, dict)
-            self._read(known, place, value, checks.call(getter, known.name, expression, *extra), label)
+            self._read(
+                known, place, value, checks.call(getter, known.name, expression, *extra), label
+            )
 
     def _read(self, known: Known, place: Place, value: Any, expression: str, label: str) -> None:
         known.read[place.key] = given = self.meet(value, expression, label)
@@ -240,7 +246,11 @@ class Heap:
 
     def _length(self, known: Known) -> str:
         base = places.base_of(known.item)
-        return f"len({known.name})" if type(known.item) is base else self.checks.call(base.__len__, known.name)
+        return (
+            f"len({known.name})"
+            if type(known.item) is base
+            else self.checks.call(base.__len__, known.name)
+        )
 
     def _require_length(self, known: Known, length: int) -> None:
         plain = not length and type(known.item) is places.base_of(known.item)
@@ -270,7 +280,9 @@ class Heap:
             if quick and isinstance(known.item, Tensor | types.CellType | types.FunctionType):
                 expression = f"{known.name}.{name}"
             else:
-                expression = self.checks.call(places.get_attribute, known.name, self.checks.constant(name))
+                expression = self.checks.call(
+                    places.get_attribute, known.name, self.checks.constant(name)
+                )
             self._read(known, place, value, expression, self.label(known, name))
         return place.get()
 
@@ -388,7 +400,13 @@ class Heap:
         recorder = self.recorder
         written = sum(len(x.appended) + x.writes for x in self.known.values())
         changes = sum(root.changes for root in recorder.regions)
-        return written, changes, len(recorder.draws), len(recorder.assumptions), len(self.afterwards)
+        return (
+            written,
+            changes,
+            len(recorder.draws),
+            len(recorder.assumptions),
+            len(self.afterwards),
+        )
 
     def changing_numbers(self) -> set[str]:
         """The labels of the numbers that the step has read as constants, and then changed."""
@@ -413,11 +431,20 @@ class Heap:
 
 
 _VIEWS = tuple(
-    type(view) for table in ({}, OrderedDict()) for view in (table.keys(), table.values(), table.items())
+    type(view)
+    for table in ({}, OrderedDict())
+    for view in (table.keys(), table.values(), table.items())
 )
 
 
 def _collide(written: Known, other: Known) -> bool:
-    if other is written or other.whole or other.sampled or other.rewritten or written.rewritten or written.appended:
+    if (
+        other is written
+        or other.whole
+        or other.sampled
+        or other.rewritten
+        or written.rewritten
+        or written.appended
+    ):
         return True
     return any(key in other.read or key in other.written for key in written.written)

@@ -42,7 +42,7 @@ _FAIL_UNLESS_FINITE: dict[Any, Callable[..., Any]] = {
         getattr(math, name): getattr(torch, name)
         for name in ("sqrt", "exp", "log", "log2", "log10", "log1p", "expm1", "sin", "cos", "tanh")
     },
-    **{math.floor: torch.floor, math.ceil: torch.ceil, math.trunc: torch.trunc, int: torch.trunc},
+    math.floor: torch.floor, math.ceil: torch.ceil, math.trunc: torch.trunc, int: torch.trunc,
     math.pow: torch.pow,
 }
 _IN_TORCH = _NEVER_FAIL | _FAIL_UNLESS_FINITE
@@ -132,7 +132,7 @@ def _add_operator(name: str, function: Callable[..., Any], reflected: bool) -> N
         if isinstance(others[0], Tensor):
             with self._owner.attempt.aside():
                 return function(*(self._owner.beside(x, others[0]) for x in args))
-        if others[0] is None or isinstance(others[0], str) and function in _SIGNS.keys() - _TEXTUAL:
+        if others[0] is None or (isinstance(others[0], str) and function in _SIGNS.keys() - _TEXTUAL):
             return NotImplemented
         return function(*map(self._owner.fix, args))
 

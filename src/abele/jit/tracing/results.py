@@ -36,7 +36,12 @@ class Results:
     """`lines` take the checks' variables that are in `needed`, and the outputs as o0, o1..."""
 
     def __init__(self, heap: Heap, script: Script) -> None:
-        self.heap, self.recorder, self.attempt, self.script = heap, heap.recorder, heap.attempt, script
+        self.heap, self.recorder, self.attempt, self.script = (
+            heap,
+            heap.recorder,
+            heap.attempt,
+            script,
+        )
         self.lines: list[str] = []
         self.needed: dict[str, None] = {}
         self.outputs: list[Output] = []
@@ -67,7 +72,9 @@ class Results:
                 self._write(known)
         for outside in self.recorder.outside.values():
             tensor, name = outside.tensor, outside.name
-            if outside.rebound and not _is_same_place(self.recorder.traced(tensor), outside.original):
+            if outside.rebound and not _is_same_place(
+                self.recorder.traced(tensor), outside.original
+            ):
                 self._set(ATTRIBUTE, outside.label, name, "data", self.recorder.traced(tensor))
             if tensor is not outside.real and (tensor.grad is not None or not tensor.requires_grad):
                 self.attempt.refuse(
@@ -89,7 +96,9 @@ class Results:
         elif known.appended:
             self._note(CONTENTS, known.label, name, "None", places.get_contents(item))
             extend, self.repeatable = places.base_of(item).extend, False
-            self.lines.append(self.script.call(extend, name, listed(map(self.build, known.appended))))
+            self.lines.append(
+                self.script.call(extend, name, listed(map(self.build, known.appended)))
+            )
         else:
             access = ITEM if known.kind is Kind.CONTAINER else ATTRIBUTE
             order = list(places.base_of(item).__iter__(item)) if known.removed else []
@@ -103,10 +112,20 @@ class Results:
                     self._set(access, self.heap.label(known, key), name, key, value, known)
 
     def _note(self, access: Access, label: str, owner: str, key: str, value: Any) -> None:
-        self.places.append(self.script.call(Place, self.script.constant(access), self.variable(owner), key))
+        self.places.append(
+            self.script.call(Place, self.script.constant(access), self.variable(owner), key)
+        )
         self.written.append((label, value))
 
-    def _set(self, access: Access, label: str, owner: str, key: Any, value: Any, known: Known | None = None) -> None:
+    def _set(
+        self,
+        access: Access,
+        label: str,
+        owner: str,
+        key: Any,
+        value: Any,
+        known: Known | None = None,
+    ) -> None:
         count, tensor_owner = len(self.tensors), known is None or known.kind is Kind.TENSOR
         if tensor_owner and access is ATTRIBUTE:
             label = label if known else f"{label}.{key}"
@@ -175,7 +194,9 @@ class Results:
                 parts = script.call(*maker, parts)
             name = self._bind(item, parts)
         elif cls in (types.MethodType, slice):
-            self._bind(item, script.call(cls, *(self.build(getattr(item, x)) for x in kinds.parts(item))))
+            self._bind(
+                item, script.call(cls, *(self.build(getattr(item, x)) for x in kinds.parts(item)))
+            )
             return
         elif kind is Kind.FUNCTION and id(item) not in self.heap.fresh:
             self._bind(item, script.constant(item))
@@ -186,7 +207,9 @@ class Results:
             if base is deque:
                 self.lines.append(script.call(deque.__init__, name, "()", self.build(item.maxlen)))
             if kind is Kind.CONTAINER and (contents := places.get_contents(item)):
-                self.lines.append(script.call(places.set_contents, name, "None", self.build(tuple(contents))))
+                self.lines.append(
+                    script.call(places.set_contents, name, "None", self.build(tuple(contents)))
+                )
         elif cls is np.ndarray and item.dtype != object:
             self._bind(item, f"{script.constant(item.copy())}.copy()")
             return
@@ -197,14 +220,20 @@ class Results:
     def _copy_attributes(self, item: Any, name: str) -> None:
         script = self.script
         for base in type(item).__mro__:
-            for key, member in vars(base).items() if base is defaultdict or not kinds.is_written_in_c(base) else ():
+            for key, member in (
+                vars(base).items() if base is defaultdict or not kinds.is_written_in_c(base) else ()
+            ):
                 if type(member) is types.MemberDescriptorType:
                     value = self.build(places.get_attribute(item, key))
-                    self.lines.append(script.call(places.set_attribute, name, script.constant(key), value))
+                    self.lines.append(
+                        script.call(places.set_attribute, name, script.constant(key), value)
+                    )
         table = places.get_attribute(item, "__dict__")
         if table is not MISSING and table:
             pairs = self.build(tuple(table.items()))
-            self.lines.append(f"{script.call(places.get_attribute, name, repr('__dict__'))}.update({pairs})")
+            self.lines.append(
+                f"{script.call(places.get_attribute, name, repr('__dict__'))}.update({pairs})"
+            )
 
     def place_tensors(self) -> list[str]:
         """Choose the outputs. Return the lines that make the step's tensors of them."""
@@ -223,15 +252,23 @@ class Results:
                 first = region.members[0]
                 self.repeatable = False
                 for name, traced in users:
-                    if first.rebound or traced.dtype != first.tensor.dtype or first.real is not first.tensor:
+                    if (
+                        first.rebound
+                        or traced.dtype != first.tensor.dtype
+                        or first.real is not first.tensor
+                    ):
                         self.attempt.refuse(f"A view of {first.label} is kept", "Clone it.")
                     source = self.variable(first.name) + ".detach()" * (not traced.requires_grad)
-                    lines.append(f"{name} = {self._view(source, traced, f'{first.name}.storage_offset()')}")
+                    lines.append(
+                        f"{name} = {self._view(source, traced, f'{first.name}.storage_offset()')}"
+                    )
                 continue
             (name, traced), *others = users
             if not others and memory.is_dense(traced):
                 lines.append(f"{name} = o{len(self.outputs)}")
-                self.outputs.append(Output(traced.view_record, traced, traced, self._replacing.get(name)))
+                self.outputs.append(
+                    Output(traced.view_record, traced, traced, self._replacing.get(name))
+                )
                 continue
             whole = f"o{len(self.outputs)}"
             self.outputs.append(Output(root, None))

@@ -251,5 +251,3 @@ def _equal(x: Tensor, y: Tensor) -> bool:
 @_rule(aten.allclose.default)
 def _allclose(*args: Any) -> bool:
     return bool(torch.isclose(*args).all())
-
-

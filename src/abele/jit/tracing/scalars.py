@@ -24,7 +24,12 @@ _OTHER = {
     "masked_fill": ("value",),
 }
 """Methods whose number may be a tensor instead, with the keywords that it may have."""
-_BOUNDS = {"clamp": ("min", "max"), "clip": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
+_BOUNDS = {
+    "clamp": ("min", "max"),
+    "clip": ("min", "max"),
+    "clamp_min": ("min",),
+    "clamp_max": ("max",),
+}
 _FILLED = {"full": 1, "full_like": 1, "new_full": 2}
 _OF_DATA = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
 
@@ -102,7 +107,13 @@ def _for_each(numbers: Numbers, name: str, args: Any, kwargs: Any) -> Any:
 
     single = getattr(Tensor, name) if name.endswith("_") else getattr(torch, name)
     results = [
-        call(numbers, single, name, [at(x, n) for x in args], {k: at(x, n) for k, x in kwargs.items()})
+        call(
+            numbers,
+            single,
+            name,
+            [at(x, n) for x in args],
+            {k: at(x, n) for k, x in kwargs.items()},
+        )
         for n in range(count)
     ]
     return args[0] if name.endswith("_") else tuple(results)
@@ -152,7 +163,11 @@ def _moving(numbers: Numbers, x: Tensor, index: Any) -> tuple[int, Tensor, tuple
         rest: Any = None
         if item is Ellipsis or isinstance(item, bool) or axis >= x.dim():
             return None
-        if isinstance(item, Tensor) and item.dim() == 0 and item.dtype in (torch.int64, torch.int32):
+        if (
+            isinstance(item, Tensor)
+            and item.dim() == 0
+            and item.dtype in (torch.int64, torch.int32)
+        ):
             item = numbers.item(item)
         if is_symbol(item) and isinstance(item, int) and -x.shape[axis] <= item < x.shape[axis]:
             start, length, rest = item + x.shape[axis] if item < 0 else item, 1, 0
@@ -195,5 +210,3 @@ def has_moving_part(index: Any) -> bool:
     items = index if type(index) is tuple else (index,)
     scalar = any(isinstance(item, Tensor) and item.dim() == 0 for item in items)
     return scalar or next(symbols_in(index), None) is not None
-
-

@@ -88,7 +88,9 @@ def as_it_is_now(heap: Heap, item: Any, as_text: bool = True) -> Any:
         now = item.detach().clone()
         if not (item.requires_grad and as_text):
             return now
-        history = f"grad_fn=<{type(item.grad_fn).__name__}>" if item.grad_fn else "requires_grad=True"
+        history = (
+            f"grad_fn=<{type(item.grad_fn).__name__}>" if item.grad_fn else "requires_grad=True"
+        )
         return Later(heap.numbers, _ShownHistory, (now, history), None)
     if type(item) in (list, tuple, dict):
         heap.use(item, deep=False)
@@ -97,7 +99,9 @@ def as_it_is_now(heap: Heap, item: Any, as_text: bool = True) -> Any:
         return type(item)(as_it_is_now(heap, part, as_text) for part in item)
     if kind_of(item) is Kind.CONTAINER:
         heap.use(item)
-        return type(item)(item) if not is_late(item) else heap.attempt.refuse("A container is shown")
+        return (
+            type(item)(item) if not is_late(item) else heap.attempt.refuse("A container is shown")
+        )
     return item
 
 
@@ -220,7 +224,9 @@ def checkpointed(heap: Heap, function: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop(name, None)
     reentrant = kwargs.pop("use_reentrant", None) is not False
     if reentrant and not any(x.requires_grad for x in tensors_of(args)):
-        heap.attempt.refuse("A reentrant checkpoint has no input with a gradient", "Pass use_reentrant=False.")
+        heap.attempt.refuse(
+            "A reentrant checkpoint has no input with a gradient", "Pass use_reentrant=False."
+        )
     before, result = heap.effects()[:2], function(*args, **kwargs)
     if heap.effects()[:2] != before:
         heap.attempt.refuse("A checkpointed function changes its state", "Remove the checkpoint.")

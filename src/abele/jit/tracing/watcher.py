@@ -59,8 +59,8 @@ def _act(self: _StandIn, *args: Any, **_: Any) -> Any:
 
 _OPERATIONS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 for _name in (
-    *"call getattribute setattr delattr getitem setitem delitem contains iter next bool".split(),
-    *"enter exit len format repr str hash lt le eq ne gt ge neg pos invert".split(),
+    *["call", "getattribute", "setattr", "delattr", "getitem", "setitem", "delitem", "contains", "iter", "next", "bool"],
+    *["enter", "exit", "len", "format", "repr", "str", "hash", "lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "invert"],
     *(prefix + name for name in _OPERATIONS.split() for prefix in ("", "r", "i")),
 ):
     setattr(_StandIn, f"__{_name}__", _act)
@@ -142,14 +142,18 @@ class Watcher:
             self._count += 1
             try:
                 if self._count > MOST_INSTRUCTIONS:
-                    self.attempt.refuse("The function runs too much Python", "Compile a part of it.")
+                    self.attempt.refuse(
+                        "The function runs too much Python", "Compile a part of it."
+                    )
                 handler(self, operands)
             except Refusal as refusal:
                 # Raising here would end the watch, and leave `finally` blocks to run unseen.
                 if not _poison(operands, refusal):
                     raise
             except Exception as error:
-                self.attempt.refuse(f"Python's {instruction.name} cannot be followed ({error!r})", "")
+                self.attempt.refuse(
+                    f"Python's {instruction.name} cannot be followed ({error!r})", ""
+                )
         return self._on_instruction
 
     def _globals(self, frame: FrameType) -> Known:
@@ -222,7 +226,11 @@ class Watcher:
         consumer = operands.frame.f_back
         planned = consumer and self._plans.get(consumer.f_code, {}).get(consumer.f_lasti)
         item = operands[1]
-        if planned and planned[0] is Watcher._call and kind_of(item) in (Kind.CONTAINER, Kind.TUPLE):
+        if (
+            planned
+            and planned[0] is Watcher._call
+            and kind_of(item) in (Kind.CONTAINER, Kind.TUPLE)
+        ):
             for part in item if type(item) is tuple else (item,):
                 self.heap.use(part, deep=False) if kind_of(part) is Kind.CONTAINER else None
 
@@ -274,7 +282,11 @@ class Watcher:
                 if type(item) is Array:
                     self.attempt.refuse("NumPy computes with a tensor's values")
             if numbers.exist and (is_symbol(right) and type(left).__module__ == "numpy"):
-                operands[2] = numbers.early(left, heap.checks.constant(left), "a number", True) if kind_of(left) is Kind.VALUE else left
+                operands[2] = (
+                    numbers.early(left, heap.checks.constant(left), "a number", True)
+                    if kind_of(left) is Kind.VALUE
+                    else left
+                )
         return None
 
     def _formatter(self, function: Callable[..., str], first: Any) -> _StandIn:
@@ -290,7 +302,7 @@ class Watcher:
         conversion = arg & 3 if name in ("FORMAT_VALUE", "CONVERT_VALUE") else 0
         item = operands[number]
         if type(item) is str and number == 1 and conversion < 2:
-            return
+            return None
         if not substitutes.is_late(item):
             return self._look_at(item, "__repr__", deep=True)
         if conversion and number == 2:
@@ -338,7 +350,9 @@ class Watcher:
             if isinstance(owner, types.MappingProxyType):
                 self.attempt.refuse("A class's __dict__ is read")
         elif method != "__getitem__":
-            heap.use(operands[number + 1], deep=False) if type(key) is slice and name[0] == "S" else None
+            heap.use(operands[number + 1], deep=False) if type(key) is slice and name[
+                0
+            ] == "S" else None
             heap.write_item(known, key, removes=method == "__delitem__")
         elif (symbol := self._entry(known, key)) is not None:
             operands[number] = _StandIn(lambda _: symbol)
@@ -370,9 +384,15 @@ class Watcher:
                 if type(spread) is not list:
                     # Running its iterator here would go unwatched.
                     function, options = operands[place], {} if kwargs is NULL else kwargs
-                    operands[place] = _StandIn(lambda *args: wrappers.call_watched(function, *args, **options))
+                    operands[place] = _StandIn(
+                        lambda *args: wrappers.call_watched(function, *args, **options)
+                    )
                     return
-            function, args, kwargs = operands[place], tuple(spread), {} if kwargs is NULL else kwargs
+            function, args, kwargs = (
+                operands[place],
+                tuple(spread),
+                {} if kwargs is NULL else kwargs,
+            )
         else:
             if name == "CALL_KW":
                 keywords = operands[1]
@@ -433,7 +453,9 @@ def _plan(code: CodeType) -> Plan:
         handler = _BY_NAME.get(name)
         if "_IF_" in name:
             handler = None if name.endswith("NONE") else Watcher._test
-        elif handler is None and name != "MAKE_FUNCTION" and not name.startswith(_HARMLESS_PREFIXES):
+        elif (
+            handler is None and name != "MAKE_FUNCTION" and not name.startswith(_HARMLESS_PREFIXES)
+        ):
             handler = Watcher._unknown
         if made:
             handler = _after_making(handler)

@@ -1,6 +1,5 @@
 """Slots, places, faults, prologues and operators left to PyTorch."""
 
-import ctypes
 import threading
 from dataclasses import replace
 from pathlib import Path
