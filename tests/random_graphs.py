@@ -91,6 +91,73 @@ class Maker:
         result.narrow(dim, 0, (x.shape[dim] + 1) // 2).mul_(-0.5)
         return result
 
+    def cast(self, x, pool):
+        """Only state is rounded, since a computed value near a tie could round either way."""
+        if self.random.random() < 0.4:
+            return (x.double() * self.partner(x, pool).tanh()).float()
+        exact = self.tensor(*x.shape).detach() * 4
+        dtype = self.random.choice((torch.half, torch.bfloat16, torch.int8, torch.long, torch.bool))
+        return x + exact.to(dtype).to(self.random.choice((torch.float32, dtype))) / 4
+
+    def repeat_argument(self, x, pool):
+        dim = self.dim(x)
+        return self.random.choice(
+            (
+                lambda: torch.addcmul(x, *[x.tanh()] * 2),
+                lambda: torch.lerp(x, x, 0.3) + x,
+                lambda: torch.cat([x, x], dim),
+                lambda: x.flip(dim) - x,
+            )
+        )()
+
+    def alias(self, x):
+        """A view of `x` or a copy of it, often by a call that could give either."""
+        dim, pool = self.dim(x), [x]
+        return self.random.choice(
+            (
+                lambda: self.permute(x, pool),
+                lambda: self.reshape(x, pool),
+                lambda: self.cut(x, pool),
+                lambda: x.diagonal(0, 0, -1) if x.dim() > 1 else x,
+                lambda: x.expand(2, *x.shape)[1],
+                lambda: x.unfold(dim, min(x.shape[dim], 3), 1).select(dim, -1),
+                x.contiguous,
+                x.float,
+                lambda: x.double().float(),
+                lambda: x.to(torch.float32, copy=True),
+            )
+        )()
+
+    def change(self, x, other):
+        """Change `x` in place. `other` may share its memory."""
+        self.random.choice(
+            (
+                lambda: x.mul_(-0.5),
+                lambda: x.add_(x, alpha=0.25),
+                lambda: x.sub_(other.mean()),
+                lambda: x.copy_(x.flip(-1)),
+                lambda: x.add_(x.double().cos()),
+                lambda: x[-1].fill_(0.5),
+                lambda: x.masked_fill_(torch.arange(x.shape[-1]) % 3 == 1, 0.25),
+                lambda: x.view(torch.int32).bitwise_xor_(-(2**31)),
+            )
+        )()
+
+    def tangle(self, tensors, length):
+        """`tensors` and new aliases of them, after changes through any of these."""
+        tensors = list(tensors)
+        for _ in range(length):
+            x, other = self.random.choices(tensors, k=2)
+            if self.random.random() < 0.5:
+                tensors.append(self.alias(x))
+            else:
+                self.change(x, other)
+        return tensors
+
+    def change_aliases(self, x, pool):
+        whole, *aliases = self.tangle([x.clone()] * 2, 8)
+        return whole + self.random.choice(aliases).mean()
+
     def gather(self, x, pool):
         dim = self.dim(x)
         picks = [self.random.randrange(x.shape[dim]) for _ in range(self.size(x.shape[dim]))]
@@ -151,7 +218,7 @@ class Maker:
 OPERATORS = (
     *("unary", "binary", "linear", "permute", "reshape", "normalise", "convolve") * 2,
     *("mask", "reduce", "centre", "softmax", "cut", "rearrange", "join", "overwrite"),
-    *("gather", "pool", "in_torch"),
+    *("gather", "pool", "in_torch", "cast", "repeat_argument", "change_aliases", "change_aliases"),
 )
 
 
