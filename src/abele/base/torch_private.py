@@ -410,10 +410,10 @@ def generator_id(generator: Any) -> int:
     return int(generator._cdata)
 
 
-def failing_history(message: str) -> Callable[[Tensor], Tensor]:
-    """A function that gives a tensor a history whose backward pass raises `message`."""
-    make: Callable[[Tensor], Tensor] = torch._C._functions.DelayedError(message, 1)  # type: ignore[attr-defined]
-    return make
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python that only `torch.func` needs."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 GRADIENT_REFERENCES = 3

@@ -11,6 +11,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abele.base import torch_private
@@ -23,6 +24,24 @@ Found = tuple[Sequence[Tensor], Sequence[float], Sequence[Any]]
 """A call's tensors, numbers and variables, as the checks find them."""
 
 _address, _empty = Tensor.data_ptr, torch_private.empty_strided
+
+
+class CompiledStep(torch.autograd.Function):
+    """The history of a result whose backward pass has been made, so that another is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, outputs: list[Tensor], number: int, message: str) -> Tensor:
+        ctx.message = message
+        return outputs[number]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise RuntimeError(ctx.message)
+
+
+_spent = torch_private.quick_apply(CompiledStep)
+with torch.inference_mode(False):
+    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class Stopped(Exception):
@@ -52,7 +71,6 @@ class Variant:
         self.eager_times: list[float] = []
         self.times: list[float] = []
         """The seconds that its first eager and compiled calls took."""
-        self._spent = [(n, torch_private.failing_history(message)) for n, message in plan.spent]
         self._overlaps = _Overlaps(plan.sizes, plan.written) if any(plan.written) else None
 
     @property
@@ -86,8 +104,8 @@ class Variant:
                     generator.set_state(state)
                 raise Stopped(str(error), str(error) in plan.assumptions) from None
             raise
-        for number, spend in self._spent:
-            outputs[number] = spend(outputs[number].requires_grad_())
+        for number, message in plan.spent:
+            outputs[number] = _spent(_ANCHOR, outputs, number, message)
         self.calls += 1
         return draws, outputs
 

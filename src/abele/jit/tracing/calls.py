@@ -5,6 +5,7 @@ alone, and then those count as read.
 """
 
 import builtins
+import contextvars
 import functools
 import itertools
 import operator
@@ -40,7 +41,7 @@ def _named(module: Any, names: str) -> set[Any]:
 
 _BLIND = _named(builtins, "isinstance issubclass callable super object slice property classmethod")
 _BLIND |= {staticmethod, functools.partial, types.MethodType, types.SimpleNamespace}
-_BLIND |= {weakref.ref, itertools.repeat, operator.is_, operator.is_not}
+_BLIND |= {contextvars.copy_context, weakref.ref, itertools.repeat, operator.is_, operator.is_not}
 """These keep their arguments, or look only at their types."""
 _SHALLOW = _named(builtins, "iter next enumerate zip list tuple reversed any all bool map filter")
 _SHALLOW |= {deque, *_named(itertools, "chain islice zip_longest product cycle starmap pairwise")}

@@ -4,6 +4,7 @@ That shows every object that the step reads or writes. To change what an instruc
 make it raise a refusal, an operand is swapped for a stand-in.
 """
 
+import contextlib
 import importlib
 import operator
 import sys
@@ -499,10 +500,9 @@ def _is_trusted(frame: FrameType) -> bool:
 
 
 def _is_for_the_step(frame: FrameType) -> bool:
-    """Whether code of the standard library was called by code that is watched."""
+    """Whether code of the standard library runs for watched code, perhaps through a stand-in."""
     caller = frame.f_back
-    while caller is not None and str(caller.f_globals.get("__name__")).startswith("abele.jit"):
-        if caller.f_globals is vars(wrappers):
-            return True
+    passes = frame.f_globals is not vars(contextlib)
+    while passes and caller and caller.f_code.co_name in ("<lambda>", "_act") and not caller.f_trace:
         caller = caller.f_back
     return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None
