@@ -153,6 +153,9 @@ class Comparison:
         self._partners = {}
 
     def same(self, expected, found, path):
+        found = getattr(
+            vars(type(found)).get("_abele_compiled") and found._abele_compiled, "__wrapped__", found
+        )
         if expected is found:
             return
         if type(expected) is not type(found):

@@ -28,7 +28,7 @@ _Action = ctypes.c_int64 * 32
 _thread = threading.local()
 
 
-def signals_at_safe_points() -> AbstractContextManager[None]:
+def signals_at_safe_points() -> AbstractContextManager[Any]:
     """During the block, run handlers only in the user's own code and in `safe_point`.
 
     An exception anywhere else could leave one of torch's modes or flags switched on for good.
@@ -43,8 +43,8 @@ def safe_point() -> None:
 
 
 @contextmanager
-def signals_deferred(until_safe: bool = False) -> Iterator[None]:
-    """Run the handlers of any signals that arrive during the block after it."""
+def signals_deferred(until_safe: bool = False) -> Iterator[list[Any]]:
+    """Run the handlers of any signals that arrive during the block after it. It sees the list."""
     arrived: list[tuple[int, Any]] = []
     handlers: dict[int, Any] = {}
     holding, outer = True, getattr(_thread, "release", None)
@@ -70,7 +70,7 @@ def signals_deferred(until_safe: bool = False) -> Iterator[None]:
                     handlers[number] = handler
                     _install(number, hold)
         _thread.release = release if until_safe else None
-        yield
+        yield arrived
     finally:
         _thread.release, holding = outer, False
         for code, handler in handlers.items():

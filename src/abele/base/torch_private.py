@@ -319,7 +319,31 @@ InferenceMode: Any = torch._C._InferenceMode
 STATELESS_CLASSES = (OpOverload, torch._ops.OpOverloadPacket)
 SELF_CONTAINED_MODULES = tuple(
     f"torch.{name}"
-    for name in ["_dynamo", "_compile", "_ops", "_library", "_jit_internal", "_guards", "_logging", "compiler", "overrides", "accelerator", "cuda", "backends", "amp.autocast_mode", "autograd.grad_mode", "autograd.profiler", "profiler", "fx", "utils._contextlib", "utils._python_dispatch", "utils._foreach_utils", "_VF", "jit._trace"]
+    for name in [
+        "_dynamo",
+        "_compile",
+        "_ops",
+        "_library",
+        "_jit_internal",
+        "_guards",
+        "_logging",
+        "compiler",
+        "overrides",
+        "accelerator",
+        "cuda",
+        "backends",
+        "amp.autocast_mode",
+        "autograd.grad_mode",
+        "autograd.profiler",
+        "profiler",
+        "fx",
+        "utils._contextlib",
+        "utils._python_dispatch",
+        "utils._foreach_utils",
+        "utils._config_module",
+        "_VF",
+        "jit._trace",
+    ]
 )
 """Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
 
@@ -329,7 +353,7 @@ count_changes: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 """Tells autograd that some tensors have been changed in place."""
 
 _SCOPED_SETTINGS = ("grad_enabled", "autocast", "multithreading", "view_replay", "sdp_use", "fwd")
-_SETTERS = ("set_", "manual_seed", "seed", "init_", "push_", "pop_", "log_api")
+_SETTERS = ("set_", "manual_seed", "seed", "init_", "push_", "pop_")
 
 
 def changes_settings(function: Any, name: str) -> bool:

@@ -62,11 +62,8 @@ def declare_effect(operator: object) -> None:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """Whether `node` must run: its operator has an effect, or its `meta["kept"]` is set."""
     target = node.target
-    if isinstance(target, Opaque):
-        return target.effect
-    return target in _WITH_EFFECTS or "kept" in node.meta
+    return target.effect if isinstance(target, Opaque) else target in _WITH_EFFECTS
 
 
 def is_pure(node: fx.Node, namespaces: Sequence[str] = ("aten", "abele")) -> bool:

@@ -299,7 +299,9 @@ class Compiled:
         if not self._is_alone():
             return None, False, "another call was running"
         start = perf_counter()
-        plan, failed = capture(self.__wrapped__, args, kwargs, self.history)
+        if (captured := capture(self.__wrapped__, args, kwargs, self.history)) is None:
+            return None, False, "a signal came during its capture"
+        plan, failed = captured
         self.captures += 1
         if plan.refusal and any(
             x.refusal == plan.refusal

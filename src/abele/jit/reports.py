@@ -176,7 +176,9 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     function, bound = _compiled(step)
     args, inner = (*bound, *args), function.__wrapped__
     with function.workspace.lock:
-        plan, failed = capture(inner, args, kwargs, function.history.copy())
+        while (captured := capture(inner, args, kwargs, function.history.copy())) is None:
+            pass
+        plan = captured[0]
         if plan.refusal:
             raise CaptureError(
                 f"The function cannot be compiled, so there is nothing to compare. {plan.refusal[0]}"

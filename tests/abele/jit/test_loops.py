@@ -32,7 +32,7 @@ def repeat(twins, count, *arguments):
     def action(w):
         if w is twins.compiled:
             return w.step.repeat(count, *arguments)
-        return [w.step(*arguments) for _ in range(count)][-1]
+        return stacked([w.step(*arguments) for _ in range(count)])
 
     return action
 
@@ -121,7 +121,7 @@ def test_loops_over_a_step_that_cannot_be_compiled():
 
 def test_repeat_sees_its_own_writes_to_an_argument():
     twins = Twins(lambda w: lambda x, k: x.mul_(k).sum())
-    assert twins.compiled.step.repeat(10, torch.ones(1), 2.0) == 1024
+    assert twins.compiled.step.repeat(10, torch.ones(1), 2.0)[-1] == 1024
     twins.assert_compiled()
 
 

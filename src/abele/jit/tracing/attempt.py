@@ -33,6 +33,8 @@ class History:
         """The labels of the numbers that have been seen to change."""
         self.differentiated: tuple[int, ...] | None = None
         """Which results a backward pass outside the function last gave gradients to."""
+        self.exact: set[Any] = set()
+        """The lines at which a changing value cannot be put off or copied, so it must be fixed."""
         self._numbers: dict[str, Any] = {}
 
     def copy(self) -> "History":
@@ -49,6 +51,9 @@ class Attempt:
         self.history = history
         self.checks = Checks()
         self.refusal: Refusal | None = None
+        self.retry = False
+        self.signals: list[Any] = []
+        """Those that have arrived, whose handlers wait until all is undone."""
         self.unwatched = 0
         """Positive while the code that runs is Abele's own, or works for it."""
         self.outermost: FrameType | None = None
@@ -66,6 +71,15 @@ class Attempt:
         refusal = Refusal(cause, cure, self.line())
         self.refusal = self.refusal or Refusal(*refusal.args)
         raise refusal
+
+    def retry_exactly(self, line: Any) -> NoReturn:
+        """End the capture, for another in which what is made at `line` is fixed."""
+        self.history.exact.add(line)
+        self.retry = True
+        self.refuse("A changing value is needed at once")
+
+    def is_exact(self) -> bool:
+        return bool(self.history.exact) and self.line() in self.history.exact
 
     def line(self) -> tuple[str, int] | None:
         """The user's line that is running, or else the library's."""

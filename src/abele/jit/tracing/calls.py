@@ -92,7 +92,7 @@ class Calls:
         """What to call instead, if anything. `used` says whether the result is."""
         function, args, kwargs = _unwrapped(function, args, kwargs)
         heap, kind = self.heap, type(function)
-        if not used and substitutes.only_shows(function, args):
+        if substitutes.only_shows(function, args, used):
             return lambda: self._put_off(function, args, kwargs)
         if id(function) in self._own or id(function) in self._engines:
             return self._substituted(function, args, kwargs)
@@ -209,6 +209,10 @@ class Calls:
             return reflection(self, *args) if args else self.attempt.refuse(f"{name}() is called")
         if function in _FORMATTING:
             return self._formatting(function, args, kwargs)
+        if name == "apply" and issubclass(function.__self__, torch.autograd.Function):
+            for item in args:  # They are handed to Python code.
+                heap.use(item) if isinstance(item, Tensor) else None
+            return None
         if torch_private.is_own(function):
             return self._torch(function, name, args, kwargs)
         numeric = module == "math" or function in _ARITHMETIC or isinstance(function, np.ufunc)
@@ -264,18 +268,13 @@ class Calls:
             )
         if name in ("detach_", "retain_grad") and (known := heap.find(args[0])):
             self.attributes.read(args[0], "is_leaf")
-        if name == "apply" and isinstance(getattr(function, "__self__", None), type):
-            # A custom function hands its arguments to Python code.
-            for item in args:
-                heap.use(item) if isinstance(item, Tensor) else None
-            return None
         heap.use((args, kwargs))
         if name == "run_backward":
             self.attributes.before_backward(kwargs.get("accumulate_grad", True))
         if name in ("__getitem__", "__setitem__") and isinstance(args[0], Tensor):
             indexer: Any = scalars.get_item if name == "__getitem__" else scalars.set_item
             return self._aside(indexer, self.numbers, *args)
-        if self._has_symbols(args, kwargs):
+        if self._has_symbols(args, kwargs) or scalars.takes_tensor_as_number(name, args, kwargs):
             return self._aside(scalars.call, self.numbers, function, name, args, kwargs)
         return None
 

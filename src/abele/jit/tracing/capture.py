@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from abele.base import settings, torch_private
-from abele.base.signals import signals_at_safe_points
+from abele.base.signals import signals_deferred
 from abele.capture.shapes import Geometry, geometry
 from abele.ir.graph import calls, has_effect, value
 from abele.ir.slots import Role
@@ -41,7 +41,7 @@ from abele.rules.half import HALF
 from abele.rules.optimizers import FOREACH
 
 _RULES = (FOREACH, VALUE_RULES, BAGS, GUARDS, BFLOAT16, HALF)
-_MOST_ATTEMPTS = 5
+_MOST_ATTEMPTS = 8
 _WORTH_REUSING = 1 << 15
 """The bytes from which finding that an old gradient is unused beats allocating a new one."""
 
@@ -52,15 +52,21 @@ class _Again(BaseException):
 
 def capture(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History
-) -> tuple[Plan, bool]:
-    """The plan for calls like this one, and whether an exception in the step is why it is refused."""
+) -> tuple[Plan, bool] | None:
+    """The plan for calls like this one, and whether an exception in the step is why it is refused.
+
+    There is none if a signal comes first.
+    """
     shared: list[tuple[int, int]] = []
     collecting = gc.isenabled()
     gc.disable()  # A finalizer must not be taken for a part of the step.
     try:
         for _ in range(_MOST_ATTEMPTS):
             attempt = _Capture(history, shared)
-            if (found := attempt.run(function, args, kwargs)) is not None:
+            with signals_deferred() as attempt.attempt.signals:
+                found = attempt.run(function, args, kwargs)
+                interrupted = bool(attempt.attempt.signals)
+            if found is not None or interrupted:
                 return found
         return attempt.refused(Refusal("The function's state never settles", "", None)), False
     finally:
@@ -94,12 +100,12 @@ class _Capture:
             cure = "Use the ordinary 64-bit build of CPython 3.11 to 3.14."
             return self.refused(Refusal("This Python is not supported", cure, None)), False
         try:
-            with signals_at_safe_points(), self._undone():
+            with self._undone():
                 return self._plan(function, args, kwargs), False
         except _Again:
             return None
-        except (Refusal, Exception) as error:
-            if self._has_learned():
+        except BaseException as error:
+            if self._has_learned() or self.attempt.retry or self.attempt.signals:
                 return None
             refusal = self.attempt.refusal or _refusal_for(error)
             return self.refused(refusal), self.attempt.refusal is None

@@ -17,7 +17,7 @@ from abele.jit.places import ATTRIBUTE, CONTENTS, ITEM, MISSING, Place, Saved
 from abele.jit.script import listed
 from abele.jit.tracing import kinds
 from abele.jit.tracing.kinds import NUMBERS, Kind, is_value, kind_of, same
-from abele.jit.tracing.numbers import MARK, Later, Numbers, Symbol, is_symbol
+from abele.jit.tracing.numbers import MARK, TEXT, Later, Numbers, Symbol, is_symbol
 
 MOST_CHECKS = 200_000
 _MOST_ITEMS = 10_000
@@ -345,8 +345,8 @@ class Heap:
         """C code is about to look at `item`, and if `deep` at all that it holds."""
         kind, known = kind_of(item), self.known.get(id(item))
         if kind is Kind.VALUE:
-            if self.numbers.texts and isinstance(item, str) and MARK in item:
-                self.attempt.refuse("Text that shows a changing value is used, and not just shown")
+            if self.numbers.texts and isinstance(item, str) and (text := TEXT.search(item)):
+                self.attempt.retry_exactly(self.numbers.texts[int(text[1])][1])
             return
         if known is not None:
             if kind is Kind.OPAQUE:

@@ -42,7 +42,10 @@ _FAIL_UNLESS_FINITE: dict[Any, Callable[..., Any]] = {
         getattr(math, name): getattr(torch, name)
         for name in ("sqrt", "exp", "log", "log2", "log10", "log1p", "expm1", "sin", "cos", "tanh")
     },
-    math.floor: torch.floor, math.ceil: torch.ceil, math.trunc: torch.trunc, int: torch.trunc,
+    math.floor: torch.floor,
+    math.ceil: torch.ceil,
+    math.trunc: torch.trunc,
+    int: torch.trunc,
     math.pow: torch.pow,
 }
 _IN_TORCH = _NEVER_FAIL | _FAIL_UNLESS_FINITE
@@ -132,7 +135,9 @@ def _add_operator(name: str, function: Callable[..., Any], reflected: bool) -> N
         if isinstance(others[0], Tensor):
             with self._owner.attempt.aside():
                 return function(*(self._owner.beside(x, others[0]) for x in args))
-        if others[0] is None or (isinstance(others[0], str) and function in _SIGNS.keys() - _TEXTUAL):
+        if others[0] is None or (
+            isinstance(others[0], str) and function in _SIGNS.keys() - _TEXTUAL
+        ):
             return NotImplemented
         return function(*map(self._owner.fix, args))
 
@@ -188,7 +193,8 @@ class Numbers:
         self.recorder, self.attempt = recorder, recorder.attempt
         self.inputs: list[tuple[fx.Node, str]] = []
         """The placeholder of each early symbol that the program needs, and its variable."""
-        self.texts: list[Later] = []
+        self.texts: list[tuple[Later, Any]] = []
+        """Each piece of text that is put off, with the line that made it."""
         self.exist = False
         self._early: dict[str, Symbol] = {}
 
@@ -273,7 +279,7 @@ class Numbers:
 
     def text(self, function: Callable[..., str], *args: Any) -> str:
         """What stands for `function(*args)` until the program has run."""
-        self.texts.append(Later(self, function, args, None))
+        self.texts.append((Later(self, function, args, None), self.attempt.line()))
         return f"{MARK}{len(self.texts) - 1}{MARK}"
 
     def _apply_early(self, function: Any, args: tuple[Any, ...], value: Any) -> Symbol:

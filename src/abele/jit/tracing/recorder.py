@@ -68,8 +68,8 @@ class StepRecorder(Recorder):
         """Whether a draw has needed the step's values, so that later ones must wait for it."""
         self.assumptions: list[str] = []
         """The messages of the guards that fail when data takes another path."""
-        self.copied_views: list[tuple[View, int, View | None]] = []
-        """For each view that was recorded as a copy: its base's root and changes, and its root."""
+        self.copied_views: list[tuple[View, int, View | None, Any]] = []
+        """For each view that was recorded as a copy: its base's root and changes, root and line."""
         self._shared = shared
         self._by_span: dict[tuple[int, int], Region] = {}
         self._values: dict[fx.Node, Any] = {}
@@ -134,7 +134,7 @@ class StepRecorder(Recorder):
         """
         with self.attempt.aside():
             message = f"{subject}{self.attempt.here()}"
-            self.node(self.call(ops.guard, (ok, ok, message), ok)).meta["kept"] = True
+            self.call(ops.check, (ok, message), ok)
             self.assumptions += [message] * branch
 
     def data_of(self, tensor: Tensor, reader: str) -> Tensor:

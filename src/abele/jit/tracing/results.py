@@ -62,7 +62,8 @@ class Results:
 
     def index(self, name: str) -> int:
         """Where a variable is among those that the checks give."""
-        return list(self.needed).index(self.variable(name))
+        self.needed[name] = None
+        return list(self.needed).index(name)
 
     def add_writes(self) -> None:
         for known in list({id(known): known for known in self.heap.known.values()}.values()):
@@ -158,7 +159,7 @@ class Results:
                 self._bind(item, script.call(item._function, *map(self.build, item._args)))
         elif type(item) is str and len(parts := TEXT.split(item)) > 1:
             texts = self.heap.numbers.texts
-            pieces = [texts[int(part)] if n % 2 else part for n, part in enumerate(parts)]
+            pieces = [texts[int(part)][0] if n % 2 else part for n, part in enumerate(parts)]
             return f"''.join({listed(map(self.build, pieces))})"
         elif item is MISSING or kind_of(item) is Kind.VALUE:
             return script.constant(item)
@@ -241,12 +242,12 @@ class Results:
         by_root: dict[View, list[tuple[str, Traced]]] = {}
         for name, traced in self.tensors:
             by_root.setdefault(traced.view_record.root, []).append((name, traced))
-        for base, changes, copy in recorder.copied_views:
-            if base.changes != changes or (copy and (copy.changes or copy in by_root)):
-                self.attempt.refuse(
-                    "A view at a moving position, or a NumPy view, sees a change or is kept",
-                    "Clone it.",
-                )
+        for base, changes, copy, line in recorder.copied_views:
+            lasts = copy in by_root and (base in by_root or base in recorder.regions)
+            if copy is None and base.changes != changes:
+                self.attempt.refuse("A tensor is changed after .numpy() views it", "Clone it.")
+            if copy is not None and (base.changes != changes or copy.changes or lasts):
+                self.attempt.retry_exactly(line)
         for root, users in by_root.items():
             if (region := recorder.regions.get(root)) is not None:
                 first = region.members[0]

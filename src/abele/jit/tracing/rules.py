@@ -243,6 +243,18 @@ def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> A
     return aten.bincount.default(x, weights, length)
 
 
+@_rule(aten._unique2.default)
+def _unique(x: Tensor, _: bool = True, inverse: bool = False, counts: bool = False) -> Any:
+    if not x.numel():
+        return NotImplemented
+    ordered, order = x.flatten().sort()
+    is_first = torch.cat([x.new_ones(1, dtype=torch.bool), ordered[1:] != ordered[:-1]])
+    starts, nothing = is_first.nonzero()[:, 0], order.new_empty(0)
+    places = torch.empty_like(order).scatter(0, order, is_first.cumsum(0) - 1).view(x.shape)
+    sizes = torch.cat([starts[1:], starts.new_full((1,), x.numel())]) - starts
+    return ordered[starts], places if inverse else nothing, sizes if counts else nothing
+
+
 @_rule(aten.equal.default)
 def _equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and bool((x == y).all())

@@ -30,13 +30,30 @@ _BOUNDS = {
     "clamp_min": ("min",),
     "clamp_max": ("max",),
 }
+_FACTORS = ("alpha", "value")
 _FILLED = {"full": 1, "full_like": 1, "new_full": 2}
 _OF_DATA = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() == 0 and not item.requires_grad
+
+
+def takes_tensor_as_number(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether torch would read the value of a tensor that it is given in place of a number."""
+    extra = args[2:] if name.startswith("_foreach_") else ()
+    return any(map(_is_scalar, (*extra, *map(kwargs.get, _FACTORS))))
 
 
 def call(numbers: Numbers, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)`, for a function or method of torch's that is called `name`."""
     result = NotImplemented
+    if takes_tensor_as_number(name, args, kwargs):
+        kwargs = {
+            k: numbers.item(x) if k in _FACTORS and _is_scalar(x) else x for k, x in kwargs.items()
+        }
+        if name.startswith("_foreach_"):
+            args = [*args[:2], *(numbers.item(x) if _is_scalar(x) else x for x in args[2:])]
     if "out" not in kwargs:
         result = _translated(numbers, function, name, list(args), dict(kwargs))
     if result is not NotImplemented:
@@ -69,6 +86,11 @@ def _translated(numbers: Numbers, function: Any, name: str, args: Any, kwargs: A
             return NotImplemented
         args[1] = args[1] * numbers.beside(kwargs.pop("alpha"), args[1])
         return function(*args, **kwargs)
+    if stem == "leaky_relu" and len(args) == 2:
+        result = torch.where(
+            first > 0, first, (first * numbers.beside(args[1], first)).to(first.dtype)
+        )
+        return result if stem == name else first.copy_(result)
     if stem in _BOUNDS and args and first.is_floating_point():
         return function(first, **_bounds(numbers, _BOUNDS[stem], args, kwargs))
     if stem in _OTHER:
@@ -185,13 +207,15 @@ def _moving(numbers: Numbers, x: Tensor, index: Any) -> tuple[int, Tensor, tuple
 
 def get_item(numbers: Numbers, x: Tensor, index: Any) -> Tensor:
     """`x[index]`. A part that moves is copied, and the capture checks that a view would not differ."""
-    if (found := _moving(numbers, x, index)) is None:
+    if numbers.attempt.is_exact() or (found := _moving(numbers, x, index)) is None:
         return x[map_symbols(numbers.fix, index)]
     axis, positions, index = found
     recorder = numbers.recorder
     part, base = x.index_select(axis, positions), recorder.traced(x).view_record.root
     assert isinstance(part, Traced)
-    recorder.copied_views.append((base, base.changes, part.view_record.root))
+    recorder.copied_views.append(
+        (base, base.changes, part.view_record.root, numbers.attempt.line())
+    )
     return get_item(numbers, part, index)
 
 

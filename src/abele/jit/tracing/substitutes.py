@@ -4,7 +4,7 @@ Each takes the capture's heap first. NotImplemented means to make the call as it
 """
 
 import functools
-import logging
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -48,16 +48,16 @@ def engine_tables() -> list[Rules]:
     ]
 
 
-def only_shows(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether a call's one effect is outside the step's reach, so that it can be made afterwards."""
+def only_shows(function: Any, args: tuple[Any, ...], used: bool) -> bool:
+    """Whether a call's one effect is out of the step's reach, so that it can be made afterwards."""
     if function is print or function is warnings.warn:
         return True
-    name = getattr(function, "__name__", "")
+    if type(function) not in (types.FunctionType, types.MethodDescriptorType):
+        return False
+    name, module = function.__name__, str(getattr(function, "__module__", ""))
     if args and name in ("write", "flush") and type(args[0]).__module__ == "_io":
-        return True
-    module = getattr(function, "__module__", None)
-    is_class = args and isinstance(args[0], logging.Handler | logging.Formatter)
-    return isinstance(module, str) and name in _SHOWING.get(module, "").split() and not is_class
+        return not used
+    return name in _SHOWING.get(module, "").split() and not (used and name == "update")
 
 
 def is_late(item: Any) -> bool:
@@ -107,7 +107,25 @@ def as_it_is_now(heap: Heap, item: Any, as_text: bool = True) -> Any:
 
 def formatted(heap: Heap, function: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     call = functools.partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
-    return heap.numbers.text(call, *as_it_is_now(heap, (*args, *kwargs.values())))
+    values = as_it_is_now(heap, (*args, *kwargs.values()))
+    if not heap.attempt.is_exact():
+        return heap.numbers.text(call, *values)
+    fixed = _fixed(heap, values)
+    with heap.recorder.suspended():
+        return call(*fixed)
+
+
+def _fixed(heap: Heap, item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return heap.recorder.data_of(item, "Text")
+    if type(item) is Later:
+        return item._function(*_fixed(heap, item._args))
+    if type(item) is dict:
+        return {key: _fixed(heap, part) for key, part in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(_fixed(heap, part) for part in item)
+    heap.use(item) if isinstance(item, str) else None
+    return heap.numbers.fix(item)
 
 
 def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
@@ -148,7 +166,7 @@ def _numpy(heap: Heap, x: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad.")
     recorder, x = heap.recorder, x.detach()
     root, values = recorder.traced(x).view_record.root, recorder.evaluate(x)
-    recorder.copied_views.append((root, root.changes, None))
+    recorder.copied_views.append((root, root.changes, None, None))
     with recorder.paused():
         return Array(heap.numbers, Tensor.numpy, (x,), values.numpy())
 

@@ -60,8 +60,37 @@ def _act(self: _StandIn, *args: Any, **_: Any) -> Any:
 
 _OPERATIONS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 for _name in (
-    *["call", "getattribute", "setattr", "delattr", "getitem", "setitem", "delitem", "contains", "iter", "next", "bool"],
-    *["enter", "exit", "len", "format", "repr", "str", "hash", "lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "invert"],
+    *[
+        "call",
+        "getattribute",
+        "setattr",
+        "delattr",
+        "getitem",
+        "setitem",
+        "delitem",
+        "contains",
+        "iter",
+        "next",
+        "bool",
+    ],
+    *[
+        "enter",
+        "exit",
+        "len",
+        "format",
+        "repr",
+        "str",
+        "hash",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+        "gt",
+        "ge",
+        "neg",
+        "pos",
+        "invert",
+    ],
     *(prefix + name for name in _OPERATIONS.split() for prefix in ("", "r", "i")),
 ):
     setattr(_StandIn, f"__{_name}__", _act)
@@ -142,6 +171,8 @@ class Watcher:
             operands = Operands(frame, instruction)
             self._count += 1
             try:
+                if self.attempt.signals:
+                    self.attempt.refuse("A signal has come")
                 if self._count > MOST_INSTRUCTIONS:
                     self.attempt.refuse(
                         "The function runs too much Python", "Compile a part of it."
@@ -503,6 +534,8 @@ def _is_for_the_step(frame: FrameType) -> bool:
     """Whether code of the standard library runs for watched code, perhaps through a stand-in."""
     caller = frame.f_back
     passes = frame.f_globals is not vars(contextlib)
-    while passes and caller and caller.f_code.co_name in ("<lambda>", "_act") and not caller.f_trace:
+    while (
+        passes and caller and caller.f_code.co_name in ("<lambda>", "_act") and not caller.f_trace
+    ):
         caller = caller.f_back
     return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None
