@@ -460,3 +460,7 @@ def autocast_kept() -> Iterator[None]:
     finally:
         torch.set_autocast_enabled("cpu", enabled)
         torch.set_autocast_dtype("cpu", dtype)
+
+
+def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:
+    node._update_args_kwargs(args, kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from abele.base.torch_private import without_gradient_hooks
 from abele.capture.recorder import Recorder
-from abele.ir.graph import add_input, ancestors, calls, has_effect, value
+from abele.ir.graph import Graph, add_input, ancestors, calls, has_effect, value
 from abele.passes.simplify import simplify
 
 
@@ -80,7 +80,7 @@ class Subgraph:
     ) -> Closure:
         needed = ancestors([*results, *effects])
         borrowed = {outer: own for outer, own in self._level.borrowed.items() if own in needed}
-        graph = fx.Graph()
+        graph = Graph()
         copies = {node: add_input(graph, value(node)) for node in [*arguments, *borrowed.values()]}
         for node in calls(self._level.graph):
             if node in needed:

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from abele.capture.origin import Origin
 from abele.ir.graph import (
     Constant,
+    Graph,
     add_input,
     add_node,
     compute,
@@ -28,7 +29,7 @@ aten = torch.ops.aten
 class Level:
     """One graph, and the nodes of enclosing graphs that it reads through placeholders."""
 
-    graph: fx.Graph = field(default_factory=fx.Graph)
+    graph: fx.Graph = field(default_factory=Graph)
     borrowed: dict[fx.Node, fx.Node] = field(default_factory=dict)
     differentiable: dict[int, Tensor] = field(default_factory=dict)
     """The tensors from outside that it used and that want a gradient, by `id`."""

@@ -17,6 +17,24 @@ Rules = dict[Any, Callable[..., Any]]
 _WITH_EFFECTS: set[object] = set()
 
 
+class Graph(fx.Graph):
+    """Makes nodes in half the time, by keeping torch from searching their arguments for symbols."""
+
+    def create_node(  # type: ignore[override]
+        self,
+        op: str,
+        target: Any,
+        args: Any = (),
+        kwargs: Any = None,
+        name: Any = None,
+        *_: Any,
+        **__: Any,
+    ) -> fx.Node:
+        node = super().create_node(op, target, name=name)
+        torch_private.set_arguments(node, args or (), kwargs or {})
+        return node
+
+
 class Opaque:
     """A node target that is not a torch operator. Calling it computes the node."""
 

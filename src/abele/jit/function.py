@@ -152,7 +152,7 @@ class Compiled:
         finally:
             self._running_eagerly.remove(threading.get_ident())
             self._note_eager(perf_counter() - start, shapes, waiting, reason)
-        if failed and made is not None and made.refusal and not self.strict:
+        if failed and made is not None and made.refusal:
             self._report(*made.refusal)
         return result
 
@@ -302,6 +302,8 @@ class Compiled:
         if (captured := capture(self.__wrapped__, args, kwargs, self.history)) is None:
             return None, False, "a signal came during its capture"
         plan, failed = captured
+        # A path that the data has just opened may be one on which eager raises an error.
+        failed |= bool(plan.refusal) and why.removeprefix("changed: ") in plan.assumptions
         self.captures += 1
         if plan.refusal and any(
             x.refusal == plan.refusal

@@ -68,7 +68,7 @@ def _run(function: Function, count: int, row: Callable[[int], Any]) -> Any:
         parts.append([_one_row(leaf) for leaf in leaves])
         variant = function.latest
         # The last call is an ordinary one, which leaves the gradients.
-        if variant and variant.loop and count - done > _FEWEST:
+        if variant and variant.plan.loop and variant.executor.unaided and count - done > _FEWEST:
             with function.workspace.lock:
                 looped, rows = _loop(function, variant, count - done - 1, row(done), parts[-1])
             parts += [rows] * bool(looped)
@@ -96,7 +96,7 @@ def _loop(
     function: Function, variant: Variant, count: int, row: Any, like: list[Any]
 ) -> tuple[int, list[Any]]:
     """Run up to `count` calls, and give their number and their stacked leaves."""
-    plan, executor, (args, kwargs, row_steps) = variant.plan, variant.loop, row
+    plan, executor, (args, kwargs, row_steps) = variant.plan, variant.loop_executor(), row
     assert plan.loop is not None and executor is not None
     if not executor.ready:
         try:
@@ -104,7 +104,8 @@ def _loop(
                 None if settings.backend() == "native" else 0.0 if executor.building else 60.0
             )
         except CompilerError:
-            variant.loop = None
+            plan.loop = None
+            return 0, []
     found = variant.match(function.__wrapped__, args, kwargs)
     if not executor.unaided or type(found) is not tuple:
         return 0, []

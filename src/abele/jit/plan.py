@@ -76,8 +76,8 @@ class Plan:
 class Loop(NamedTuple):
     """How to run many calls without Python between them."""
 
-    routine: Routine
-    """It fills only the outputs that are returned."""
+    routine: Callable[[], Routine] | None
+    """Makes one that fills only the outputs that are returned, unless the plan's own does."""
     outputs: tuple[Geometry, ...]
     leaves: tuple[int | None, ...]
     """For each leaf of the result, its output, or None if it is the same in every call."""

@@ -61,9 +61,8 @@ class Variant:
         routine, backward, loop = plan.routine, plan.backward, plan.loop
         self.executor = Executor(routine, workspace, mode) if routine else None
         self.backward = Executor(backward.routine, workspace, mode) if backward else None
-        self.loop = self.executor if loop else None
-        if loop and loop.routine is not routine:
-            self.loop = Executor(loop.routine, workspace, mode)
+        self._loop = None if loop and loop.routine else self.executor
+        self._setting = workspace, mode
         self.calls = self.matches = self.last_used = self.repeated = 0
         self.retired = False
         self.profile: Counter[str] = Counter()
@@ -76,6 +75,12 @@ class Variant:
     @property
     def unprepared(self) -> Executor | None:
         return next((x for x in (self.executor, self.backward) if x and not x.ready), None)
+
+    def loop_executor(self) -> Executor:
+        if self._loop is None:
+            assert self.plan.loop is not None and self.plan.loop.routine is not None
+            self._loop = Executor(self.plan.loop.routine(), *self._setting)
+        return self._loop
 
     def run(self, found: Found) -> Any:
         return self.plan.finish(found[2], self.compute(found)[1])

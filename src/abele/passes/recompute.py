@@ -10,7 +10,7 @@ from operator import getitem
 from torch import fx
 
 from abele import ops
-from abele.ir.graph import calls, is_pure
+from abele.ir.graph import Graph, calls, is_pure
 from abele.passes.simplify import simplify
 
 
@@ -27,7 +27,7 @@ def recompute(graph: fx.Graph) -> fx.Graph:
             dropped.add(node)
     if not dropped:
         return graph
-    result = fx.Graph()
+    result = Graph()
     copies: dict[fx.Node, fx.Node] = {}
     again: dict[fx.Node, fx.Node] = {}
     order = {node: number for number, node in enumerate(nodes)}

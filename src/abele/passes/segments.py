@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from abele.base.torch_private import Operator
 from abele.ir.frame import Frame
-from abele.ir.graph import Constant, Opaque, add_input, calls, inputs, outputs, value
+from abele.ir.graph import Constant, Graph, Opaque, add_input, calls, inputs, outputs, value
 from abele.ir.program import Cut, Segment, Steps
 from abele.ir.slots import Place, Role, Slot
 
@@ -145,7 +145,7 @@ class Planner:
     def _segment(
         self, run: list[fx.Node], stores: list[tuple[fx.Node, int]], homes: dict[fx.Node, int]
     ) -> int:
-        graph = fx.Graph()
+        graph = Graph()
         copies: dict[fx.Node, fx.Node] = {}
         placeholders: dict[int, fx.Node] = {}
 

@@ -10,6 +10,7 @@ from abele import ops
 from abele.errors import Fault
 from abele.ir.graph import (
     Constant,
+    Graph,
     add_node,
     ancestors,
     compute,
@@ -33,7 +34,7 @@ def simplify(graph: fx.Graph, fold: bool = True) -> fx.Graph:
 
 def _merge(graph: fx.Graph) -> fx.Graph:
     live = ancestors([node for node in graph.nodes if node.op == "output" or has_effect(node)])
-    result = fx.Graph()
+    result = Graph()
     copies: dict[fx.Node, fx.Node] = {}
     seen: dict[Any, fx.Node] = {}
     for node in sorted(graph.nodes, key=lambda node: node.op != "placeholder"):

@@ -3,6 +3,7 @@
 Properties, `__getattr__` and the like are Python code, which is watched as it runs.
 """
 
+import logging
 import types
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescrip
 _ABOUT_MEMORY = {"_version", "_cdata", "_base", "__array_interface__", "__cuda_array_interface__"}
 _ABOUT_HISTORY = {"grad_fn", "is_leaf", "retains_grad", "output_nr"}
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_SETTLED = (logging.Logger, torch.dtype, torch.memory_format, torch.layout)
+"""What else a library's globals hold that no result depends on changing."""
 _UNFOLLOWED = (torch.utils.hooks.RemovableHandle,)
 """Classes whose own state no result depends on."""
 
@@ -54,7 +57,7 @@ class Attributes:
 
     def read_global(self, table: Known, name: str, trusted: bool) -> None:
         value = table.item.get(name, MISSING)
-        if not (trusted and (value is MISSING or _is_code(value))):
+        if not (trusted and (value is MISSING or _is_code(value) or isinstance(value, _SETTLED))):
             self.heap.read_item(table, name)
 
     def read_class(self, kind: type, name: str, after: type | None = None) -> None:
@@ -73,8 +76,8 @@ class Attributes:
             return
         order = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
         for each in order:
-            if not kinds.is_written_in_c(each) and not (
-                each is not base and _is_internal(each, name)
+            if not (
+                kinds.is_written_in_c(each) or (each is not base and is_library(each.__module__))
             ):
                 heap.read_attribute(heap.root(each, each.__name__), name)
             if each is base:

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from traceback import format_exception
 from typing import Any
 
@@ -288,13 +289,17 @@ class _Capture:
                 return None
         if any(len(region.members) > 1 for region in regions):
             return None
-        assert plan.routine is not None
-        made = plan.routine
+        made = None
         if kept != list(range(len(outputs))):
             filled = [(outputs[number], Role.OUTPUT) for number in kept]
             given = [node for node, _ in self.numbers.inputs]
-            made = routine(
-                [x.placeholder for x in regions], updates, filled, given, self._effects(forward)
+            made = partial(
+                routine,
+                [x.placeholder for x in regions],
+                updates,
+                filled,
+                given,
+                self._effects(forward),
             )
         return Loop(made, tuple(plan.outputs[number] for number in kept), tuple(leaves))
 

@@ -21,6 +21,8 @@ from abele.jit.tracing.numbers import MARK, TEXT, Later, Numbers, Symbol, is_sym
 
 MOST_CHECKS = 200_000
 _MOST_ITEMS = 10_000
+_TOLD_APART = (Kind.TUPLE, Kind.FIXED, Kind.TENSOR)
+"""What other checks keep distinct, or need not."""
 _EXACT = (dict, OrderedDict, list, deque)
 
 
@@ -64,6 +66,7 @@ class Heap:
         """The cells and functions that the step made. Any other is from outside."""
         self.afterwards: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         """The calls that only show something, which are made once the program has run."""
+        self._tables: dict[type, Any] = {}
         self._kept: list[Any] = []  # So that no `id` is used again.
 
     def find(self, item: Any) -> Known | None:
@@ -118,7 +121,8 @@ class Heap:
 
     def _enter(self, item: Any, name: str, label: str, replace: bool) -> Any:
         checks, kind = self.checks, kind_of(item)
-        checks.require(f"type({name}) is {checks.constant(type(item))}", label)
+        if type(item) is not OrderedDict or not label.endswith("_hooks"):  # Torch has so many.
+            checks.require(f"type({name}) is {checks.constant(type(item))}", label)
         known = self.known[id(item)] = Known(item, name, label, kind)
         if kind is Kind.TENSOR:
             known.item = self.recorder.meet(item, name, label).tensor
@@ -277,7 +281,16 @@ class Heap:
         if name not in known.read and name not in known.written:
             value = place.get()
             quick = name.isidentifier() and name.isascii() and value is not MISSING
-            if quick and isinstance(known.item, Tensor | types.CellType | types.FunctionType):
+            if isinstance(known.item, type):
+                table, key = map(
+                    self.checks.constant,
+                    (self._tables.setdefault(known.item, vars(known.item)), name),
+                )
+                expression = f"{table}[{key}]"
+                if value is MISSING:
+                    self.checks.require(f"{key} not in {table}", self.label(known, name))
+                    return value
+            elif quick and isinstance(known.item, Tensor | types.CellType | types.FunctionType):
                 expression = f"{known.name}.{name}"
             else:
                 expression = self.checks.call(
@@ -371,7 +384,8 @@ class Heap:
     def compare(self, *items: Any) -> None:
         """The step tells these objects apart by their identity."""
         for item in items:
-            if (known := self.find(item)) and known.kind not in (Kind.TUPLE, Kind.FIXED):
+            self.use(item) if isinstance(item, Tensor) else None
+            if (known := self.find(item)) and known.kind not in _TOLD_APART:
                 known.compared = True
 
     def refuse_opaque(self, known: Known) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import fx
 
 from abele.base import settings
-from abele.ir.graph import add_input, ancestors, value
+from abele.ir.graph import Graph, add_input, ancestors, value
 from abele.ir.program import Phase, Program
 from abele.ir.slots import Role, Slot
 from abele.jit.plan import Routine
@@ -22,7 +22,7 @@ def routine(
 ) -> Routine:
     """`inputs` may be any nodes. `updates` gives what some of them hold afterwards."""
     given, results = [*inputs, *numbers], [*updates.values(), *(node for node, _ in outputs)]
-    graph, planner = fx.Graph(), Planner()
+    graph, planner = Graph(), Planner()
     copies = {node: add_input(graph, value(node)) for node in given}
     for node in sorted(ancestors([*results, *effects], stop=copies.keys()) - copies.keys()):
         copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -444,6 +444,16 @@ class Watcher:
         if thunk is not None:
             operands[place] = _StandIn(lambda *_: thunk())
 
+    def _match_class(self, operands: Operands) -> None:
+        subject, kind, names = operands[3], operands[2], operands[1]
+        if isinstance(kind, type) and isinstance(subject, kind):
+            positional = getattr(kind, "__match_args__", ())[: operands.instruction.arg]
+            for name in (*positional, *names):
+                self.attributes.read(subject, name)
+
+    def _match_keys(self, operands: Operands) -> None:
+        self._look_at(operands[2], "get")
+
     def _unknown(self, operands: Operands) -> None:
         self.attempt.refuse(f"Python's {operands.instruction.name} cannot be followed")
 
@@ -468,6 +478,8 @@ _HANDLERS: dict[Handler, str] = {
     Watcher._format: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
     Watcher._contains: "CONTAINS_OP",
     Watcher._subscript: "BINARY_SUBSCR STORE_SUBSCR DELETE_SUBSCR BINARY_SLICE STORE_SLICE",
+    Watcher._match_class: "MATCH_CLASS",
+    Watcher._match_keys: "MATCH_KEYS",
     Watcher._call: "CALL CALL_KW CALL_FUNCTION_EX",
 }
 _BY_NAME = {name: handler for handler, names in _HANDLERS.items() for name in names.split()}
