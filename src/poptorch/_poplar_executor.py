@@ -186,6 +186,8 @@ class PoplarExecutor:
                     self.attachToDevice()
                 elif not self._training and self._wrapping is not None:
                     self._follow_trainer()
+                if executable.changes_inputs:
+                    executable = self._suited_to_sharing(executable, arguments)
                 if changes := self._changes:
                     changes.look(self._wrapping)
                 return executable.run(arguments)
@@ -380,16 +382,31 @@ class PoplarExecutor:
             raise Error("Model has not been compiled or has been destroyed.")
         return self._executable
 
-    def _compile(self, arguments: Arguments, saved: Snapshot | None = None) -> Executable:
+    def _compile(
+        self, arguments: Arguments, saved: Snapshot | None = None, ties: Mapping[int, int] = {}
+    ) -> Executable:
         with restored_on_failure(self._model, self._user_model):
-            return self._build(arguments, saved)
+            return self._build(Template(self._signature, arguments, ties), saved)
 
-    def _build(self, arguments: Arguments, saved: Snapshot | None) -> Executable:
+    def _suited_to_sharing(self, old: Executable, arguments: Arguments) -> Executable:
+        """Compile again if an input that `forward` changes is now, or no longer, passed twice."""
+        if (ties := old.ties_for(arguments)) == old.template.ties:
+            return old
+        variables, random = old.changed_variables(), (old.random.words(), old.random.chosen)
+        self.destroy()
+        new = self._compile(arguments, ties=ties)
+        if not self._attachment.attached:
+            self.attachToDevice()
+        new.random.replace(*random)
+        new.random.push()
+        new.restore_variables(variables)
+        return new
+
+    def _build(self, template: Template, saved: Snapshot | None) -> Executable:
         start = time.perf_counter()
         log_options(self._options)
         if self._training and wrapping_of(self._user_model) is not self._wrapping:
             self._wrapping = Wrapping(self._user_model, self.destroy)
-        template = Template(self._signature, arguments)
         executable = Executable(
             self._model, self._user_model, template, self._options, self._link, self._groupings
         )

@@ -464,3 +464,36 @@ def autocast_kept() -> Iterator[None]:
 
 def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:
     node._update_args_kwargs(args, kwargs)
+
+
+@contextmanager
+def autocast_device_renamed(name: str, real: str) -> Iterator[None]:
+    """In this thread, make autocast take the device type `name` to mean `real`."""
+
+    def renaming(function: Any) -> Any:
+        def rename(item: Any) -> Any:
+            return real if isinstance(item, str) and item == name else item
+
+        return lambda *a, **k: function(*map(rename, a), **{key: rename(k[key]) for key in k})
+
+    with (
+        _replaced(torch.autocast, "__init__", renaming(torch.autocast.__init__)),
+        _replaced(torch, "is_autocast_enabled", renaming(torch.is_autocast_enabled)),
+        _replaced(torch, "get_autocast_dtype", renaming(torch.get_autocast_dtype)),
+    ):
+        yield
+
+
+def cumulative_batch_norms(run: Callable[[Any, Tensor], Tensor]) -> AbstractContextManager[None]:
+    """In this thread, call `run(layer, x)` for a BatchNorm that would read its count of batches."""
+    base = torch.nn.modules.batchnorm._BatchNorm
+    original = base.forward
+
+    def forward(layer: Any, input: Tensor) -> Tensor:
+        counts = layer.training and layer.track_running_stats
+        if not counts or layer.momentum is not None or layer.num_batches_tracked is None:
+            return original(layer, input)
+        layer._check_input_dim(input)
+        return run(layer, input)
+
+    return _replaced(base, "forward", forward)

@@ -63,6 +63,19 @@ class Traced(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._data(".numpy()").numpy()
 
+    # `torch.tensor([x])` calls these in a way that would read memory, and skip the dispatch above.
+    def __float__(self) -> float:
+        return Tensor.__float__(self._scalar())
+
+    def __index__(self) -> int:
+        return Tensor.__index__(self._scalar())
+
+    def __bool__(self) -> bool:
+        return Tensor.__bool__(self._scalar())
+
+    def _scalar(self) -> Tensor:
+        return self if active_reader() else constant_values(self)
+
     def _data(self, reader: str) -> Tensor:
         recorder = active_reader()
         return constant_values(self) if recorder is None else recorder.data_of(self, reader)

@@ -22,6 +22,9 @@ logger = logging.getLogger("abele")
 LIBRARY, KEY = "native library", "native key"
 """The sections: a shared library, and the checksum of its source, flags and kind of machine."""
 
+_UPDATES = 2
+"""Goes up when an optimizer's operators change, and with them the digest of every trainer."""
+
 
 def code_sections(session: Session) -> dict[str, bytes]:
     """The native code, built now if need be. There is none where the session can only replay."""
@@ -59,6 +62,19 @@ def adopt_code(session: Session, sections: Mapping[str, bytes]) -> bool:
         logger.warning("The saved native code cannot be used. %s", error)
         return False
     return True
+
+
+def program_metadata(step: Step) -> dict[str, Any]:
+    """What a file keeps for `is_another_program`."""
+    return {"program": program_digest(step), "updates": _UPDATES}
+
+
+def is_another_program(step: Step, metadata: Mapping[str, Any]) -> bool:
+    """Whether a file was saved for something else. One with other updates cannot say."""
+    if step.optimizer is not None and metadata.get("updates", 1) != _UPDATES:
+        logger.info("The file's trainer is from another Abele, so its program is not compared")
+        return False
+    return bool(program_digest(step) != metadata.get("program"))
 
 
 def program_digest(step: Step) -> str:

@@ -91,7 +91,17 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
 
 
 def _decayed(of: Operands) -> Tensor:
-    return torch.addcmul(of.grad, of.weight, of.hyper.weight_decay)
+    return _plus_decay(of.grad, of.weight, of.hyper.weight_decay)
+
+
+def _plus_decay(x: Tensor, weight: Tensor, decay: Tensor) -> Tensor:
+    """Without decay, an infinite weight must not make NaN."""
+    return torch.where(decay == 0, x, torch.addcmul(x, weight, decay))
+
+
+def _mean_square(old: Tensor, x: Tensor, hyper: Values) -> Tensor:
+    """In torch's order, which overflows later than `lerp` does, and then stays infinite."""
+    return torch.addcmul(old * hyper.beta2, x * hyper.rate2, x)
 
 
 @dataclass(frozen=True)
@@ -149,7 +159,7 @@ class Momentum:
 
     def _ahead(self, velocity: Tensor, weight: Tensor, hyper: Values) -> Tensor:
         gain = hyper.undamped * hyper.velocity_scaling * hyper.weight_decay
-        return torch.addcmul(velocity * hyper.momentum, weight, gain)
+        return _plus_decay(velocity * hyper.momentum, weight, gain)
 
 
 @dataclass(frozen=True)
@@ -187,7 +197,7 @@ class Adam:
         if self.variant == "adamax":
             second = size = torch.maximum(of.moments["second"] * hyper.beta2, grad.abs())
         else:
-            second = torch.lerp(of.moments["second"], grad * grad, hyper.rate2)
+            second = _mean_square(of.moments["second"], grad, hyper)
             size = second.sqrt()
         moments = {"first": first, "second": second}
         gain = torch.ones_like(hyper.lr)
@@ -200,7 +210,7 @@ class Adam:
         if self.variant == "lamb":
             direction = direction * gain
             if self.decoupled:
-                direction = torch.addcmul(direction, weight, hyper.weight_decay)
+                direction = _plus_decay(direction, weight, hyper.weight_decay)
             rate = -hyper.lr * _trust(weight, direction, hyper.max_weight_norm)
             return torch.addcmul(weight, direction, rate), moments
         if self.decoupled:
@@ -257,11 +267,11 @@ class Adaptive:
         if self.variant == "adagrad":
             square = torch.addcmul(old["square"], grad, grad)
         else:
-            square = torch.lerp(old["square"], grad * grad, hyper.rate2)
+            square = _mean_square(old["square"], grad, hyper)
         moments = {"square": square}
         if self.variant == "adadelta":
             direction = grad * (old["mean"] + hyper.eps).sqrt() / (square + hyper.eps).sqrt()
-            moments["mean"] = torch.lerp(old["mean"], direction * direction, hyper.rate2)
+            moments["mean"] = _mean_square(old["mean"], direction, hyper)
             return direction, moments
         if self.variant == "centered":
             mean = moments["mean"] = torch.lerp(old["mean"], grad, hyper.rate2)

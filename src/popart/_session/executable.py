@@ -65,7 +65,7 @@ def export(
         _log_compiled(bool(sections))
     if weights:
         sections[_WEIGHTS] = safetensors.torch.save({id: x.clone() for id, x in weights.items()})
-    metadata = {"program": portable.program_digest(plan.engine.step)} if with_code else {}
+    metadata = portable.program_metadata(plan.engine.step) if with_code else {}
     container.write(path, container.Container(_KIND, metadata, sections))
 
 
@@ -74,7 +74,7 @@ def load(plan: Plan, filename: FileName) -> bool:
     if not Path(filename).is_file():
         raise popart_runtime_error(f"Could not open file {filename}")
     saved = container.read(filename, _KIND)
-    if "program" in saved.metadata and not _is_digest_of(plan, saved.metadata["program"]):
+    if "program" in saved.metadata and _is_another_program(plan, saved):
         raise popart_runtime_error(
             f"'{filename}' was compiled for another model, data flow, optimizer or set of options. "
             "Make the session as it was when the file was saved, or export it again."
@@ -106,10 +106,11 @@ def summary(engine: Session) -> str:
     return "\n".join(lines)
 
 
-def _is_digest_of(plan: Plan, digest: str) -> bool:
-    """Whether `digest` names the plan's program. Some files name it without recomputation."""
-    return digest == portable.program_digest(plan.engine.step) or (
-        plan.is_training and digest == portable.program_digest(plan.without_recomputation())
+def _is_another_program(plan: Plan, saved: container.Container) -> bool:
+    """A file may also have been saved without the plan's recomputation."""
+    return portable.is_another_program(plan.engine.step, saved.metadata) and (
+        not plan.is_training
+        or portable.is_another_program(plan.without_recomputation(), saved.metadata)
     )
 
 

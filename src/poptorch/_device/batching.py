@@ -1,8 +1,10 @@
 """How a call's tensors are cut into micro-batches, and how its results are put together."""
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -117,10 +119,41 @@ class Batching:
         leaders = [self._group_of.tolist().index(group) for group in range(self._groups)]
         tensor.detach().copy_(stack[:, leaders].reshape(tensor.shape))
 
+    def ties(
+        self, names: Sequence[str], tensors: Sequence[Tensor], changed: Iterable[int]
+    ) -> dict[int, int]:
+        """For each tensor that repeats an earlier one and is `changed`, the number of the first."""
+        ties: dict[int, int] = {}
+        for number in changed:
+            tensor, same = tensors[number], [number]
+            for other, candidate in enumerate(tensors):
+                if other == number or not _overlap(tensor, candidate):
+                    continue
+                if tensor.is_set_to(candidate) and tensor.dtype == candidate.dtype:
+                    same.append(other)
+                else:
+                    self._warn(
+                        f"forward changes the input {names[number]} in place, and {names[other]} "
+                        "shares a part of its memory, but does not see the change until the call "
+                        "is over. Pass one tensor, and take the views in forward."
+                    )
+            ties |= {other: min(same) for other in same if other != min(same)}
+        return ties
+
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message)
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    if one.untyped_storage().data_ptr() != other.untyped_storage().data_ptr():
+        return False
+    first, second = (
+        (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
+        for x in (one, other)
+    )
+    return np.shares_memory(first, second)
 
 
 def joined(stack: Tensor) -> Tensor:

@@ -68,11 +68,14 @@ class Executable:
         self.optimized = reading.names_among(self.variables) if reading else []
         """The parameters that are in the optimizer, frozen or not."""
         self._results = tracer.results
+        self.changes_inputs = bool(tracer.results.changed_inputs)
         self.session = Session(step, options.show_compilation_progress_bar)
         self.host_weights = HostWeights(self.variables, self.session)
         self.random = RandomState(self.session, getattr(options, "random_seed", None))
         self._optimizer = (
-            OptimizerState(self.session, self.variables, tracer.half_loss) if link else None
+            OptimizerState(self.session, self.variables, self.optimized, tracer.half_loss)
+            if link
+            else None
         )
 
     def prepare(self) -> None:
@@ -116,6 +119,11 @@ class Executable:
         if self._link and self._link.has_loaded:
             self.host_weights.refresh()
             self._link.take_loaded()
+
+    def ties_for(self, arguments: Arguments) -> dict[int, int]:
+        """The `Template.ties` that a program needs for this call."""
+        tensors = self.template.tensors(arguments)
+        return self._batching.ties(self.template.names, tensors, self._results.changed_inputs)
 
     def run(self, arguments: Arguments) -> Any:
         start = perf_counter_ns()
@@ -182,7 +190,7 @@ class Executable:
 
     def _inputs(self) -> list[Input]:
         template, inputs = self.template, []
-        examples = template.tensors(Arguments(template.args, template.kwargs))
+        examples = template.examples()
         for number, (name, tensor) in enumerate(zip(template.names, examples, strict=True)):
             watched = tensor.is_floating_point() and self.anchors.wants_gradient(input_name(number))
             like = self._batching.micro_batch(name, tensor)

@@ -100,7 +100,7 @@ def write_export(filename: FileName, executable: Executable, snapshot: Snapshot 
         "torch": str(torch.__version__),
         "training": session.step.optimizer is not None,
         "has_model": snapshot is not None,
-        "program": portable.program_digest(session.step),
+        **portable.program_metadata(session.step),
         "arguments": _description(executable.template.hollowed()),
     }
     with translated_errors():
@@ -164,7 +164,7 @@ class Export:
         """Spare `session` its compilation, if it is for the exported program."""
         if portable.adopt_code(session, self._sections):
             return
-        if portable.program_digest(session.step) != self._metadata.get("program"):
+        if portable.is_another_program(session.step, self._metadata):
             logger.warning(
                 "The model does not compile to the program that is in '%s': its code, options or "
                 "optimizer differ, or the versions do (the file is from Abele %s and torch %s). "
@@ -191,7 +191,7 @@ def _description(arguments: Arguments) -> Any:
 def _described(item: Any) -> Any:
     kind = type(item)
     if isinstance(item, Tensor):
-        return ["tensor", [str(item.dtype), *item.shape]]
+        return ["variable" if item.requires_grad else "tensor", [str(item.dtype), *item.shape]]
     if kind in (tuple, list):
         return [kind.__name__, list(map(_described, item))]
     if kind is dict:
@@ -205,6 +205,6 @@ def _built(description: Any) -> Any:
     if not isinstance(description, list):
         return description
     kind, parts = description
-    if kind == "tensor":
-        return hollow(parts[1:], _DTYPES[parts[0]])
+    if kind in ("tensor", "variable"):
+        return hollow(parts[1:], _DTYPES[parts[0]]).requires_grad_(kind == "variable")
     return {"tuple": tuple, "list": list, "dict": dict}[kind](map(_built, parts))

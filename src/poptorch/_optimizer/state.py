@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,11 +31,20 @@ Tensors = dict[str, Tensor]
 class OptimizerState:
     """Reads and writes one session's optimizer by PopART's names."""
 
-    def __init__(self, session: Session, variables: Mapping[str, HostVariable], half_loss: bool):
+    def __init__(
+        self,
+        session: Session,
+        variables: Mapping[str, HostVariable],
+        optimized: Iterable[str],
+        half_loss: bool,
+    ):
         step = session.step
         assert step.optimizer is not None
         self.session, self._variables, self._optimizer = session, variables, step.optimizer
         self._scale_name = LOSS_SCALES[half_loss]
+        self._resting = set(optimized).difference(step.trained)
+        self._kept: Tensors = {}
+        """The moments of the optimizer's weights that are not trained now, for when they are."""
         self._slots = {
             moment_id(step.optimizer.rules[weight], which, weight): (slot, variables[weight])
             for weight in step.trained
@@ -48,7 +57,7 @@ class OptimizerState:
         found = {name: host.for_host(read(slot)) for name, (slot, host) in self._slots.items()}
         if self._optimizer.auto_scale:
             found[UPDATE_FACTOR] = torch.tensor(2.0 ** int(read(names.SCALE_EXPONENT)[0]))
-        return found
+        return found | self._kept
 
     def settings(self, values: Values, variable: frozenset[str] | None = None) -> dict[str, float]:
         """The numbers of `ipu_param`: all, or those that come from a `variable` argument."""
@@ -79,15 +88,17 @@ class OptimizerState:
                 return f"it has {name}, but the model has no parameter {weight}"
             elif weight in self.session.step.trained:
                 return f"it has {name}, which this optimizer does not keep"
-        if self._slots and self._slots.keys().isdisjoint(moments):
+        if self._slots and self._slots.keys().isdisjoint(moments) and not self._at_rest(moments):
             return f"it has none of this optimizer's moments, such as {next(iter(self._slots))}"
         return None
 
     def write_moments(self, moments: Mapping[str, Tensor]) -> None:
         """Load an `ipu_state` that has no mismatch."""
         used = {*self._slots, *([UPDATE_FACTOR] if self._optimizer.auto_scale else [])}
+        self._kept = self._at_rest(moments)
+        unused = moments.keys() - used - self._kept.keys()
         _warn("The optimizer's state lacks these, which keep their values", used - {*moments})
-        _warn("These parts of the optimizer's state are not used", moments.keys() - used)
+        _warn("These parts of the optimizer's state are not used", unused)
         for name in self._slots.keys() & moments.keys():
             slot, host = self._slots[name]
             self.session.write(slot, host.for_replicas(moments[name]))
@@ -118,6 +129,9 @@ class OptimizerState:
         if scale is None and assumed != reading.loss_scale:
             return self._rescaled(values, reading.loss_scale), {}
         return values, settings
+
+    def _at_rest(self, moments: Mapping[str, Tensor]) -> Tensors:
+        return {name: x for name, x in moments.items() if name.partition("___")[2] in self._resting}
 
     def _fitted(self, values: Values, settings: Mapping[str, float]) -> Values:
         """Each group takes the settings of its first weight."""

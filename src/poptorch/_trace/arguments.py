@@ -1,7 +1,7 @@
 """The arguments of a call: binding them to `forward`, and holding later calls to the first."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,10 +93,13 @@ class _Expected(NamedTuple):
 
 
 class Template:
-    """The arguments that a model was compiled for."""
+    """The arguments that a model was compiled for.
 
-    def __init__(self, signature: Signature, arguments: Arguments):
-        self._signature = signature
+    `ties` maps the number of a tensor to that of an earlier one which `forward` gets in its place.
+    """
+
+    def __init__(self, signature: Signature, arguments: Arguments, ties: Mapping[int, int] = {}):
+        self._signature, self.ties = signature, dict(ties)
         _warn_of_hidden(arguments)
         # Containers are copied, so that the caller cannot change them afterwards.
         self.args, self.kwargs = rebuild(arguments, iter(tensors_in(arguments)))
@@ -122,6 +125,10 @@ class Template:
                 raise _mismatch("Shape", name, shape, tensor.shape)
         return found
 
+    def examples(self) -> Sequence[Tensor]:
+        """The tensors of the compiled call."""
+        return self.tensors(Arguments(self.args, self.kwargs))
+
     def filled(self, tensors: Iterable[Tensor]) -> Arguments:
         """The compiled call, with other tensors."""
         arguments = rebuild(Arguments(self.args, self.kwargs), iter(tensors))
@@ -129,7 +136,9 @@ class Template:
 
     def hollowed(self) -> Arguments:
         """The compiled call without its data."""
-        return self.filled(hollow(shape, dtype) for shape, dtype in self._expected)
+        return self.filled(
+            hollow(x.shape, x.dtype).requires_grad_(x.requires_grad) for x in self.examples()
+        )
 
     def _walk(self, arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
         if len(arguments.args) != len(self.args):

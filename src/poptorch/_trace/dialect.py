@@ -1,7 +1,7 @@
 """PyTorch as a PopTorch model sees it while it is compiled: IPU tensors, 32-bit dtypes, losses.
 
 Integers that the model sees as int32 are held as int64. So every operator accepts them as indices,
-and one that outgrows 32 bits is an error on its way out rather than a wrapped number.
+and an int64 that outgrows 32 bits is an error on its way out rather than a wrapped number.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,16 +21,16 @@ from abele.functional.substitutes import call_substituted, torch_patched
 from abele.ir.graph import map_tensors, tensors_of
 from poptorch._errors import Error
 from poptorch._structures import rebuild
+from poptorch._trace.eager_forms import HELD, EagerForms, stand_for
 from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.losses import LOSS_FUNCTIONS, Losses
 from poptorch._trace.promotion import call_mixed
-from poptorch._trace.substitutes import DEVICE, substitutes
+from poptorch._trace.substitutes import DEVICE, layers_patched, substitutes
 from poptorch.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CPU = torch.device("cpu")
-_HELD = {torch.float64: torch.float32, torch.int32: torch.int64}
 
 _dialect: ContextVar["Dialect | None"] = ContextVar("dialect", default=None)
 
@@ -47,7 +47,7 @@ def isRunningOnIpu() -> bool:
 
 def held_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a model computes with values of `dtype`."""
-    return _HELD.get(dtype, dtype)
+    return HELD.get(dtype, dtype)
 
 
 def held(tensor: Tensor) -> Tensor:
@@ -100,6 +100,7 @@ class Dialect(TorchFunctionMode):
         self.overlapped: dict[str, list[Tensor]] = {"input": [], "output": []}
         """The tensors that the model has said are its inputs and outputs."""
         self._substitutes = substitutes(options, training)
+        self._forms = EagerForms()
         self._hosts: dict[int, Tensor] = {}
         self._known: set[int] = set()
         for real, twin in twins:
@@ -113,6 +114,7 @@ class Dialect(TorchFunctionMode):
             torch_private.announced_as_compiling(),
             torch_private.unvalidated_distributions(),
             torch_patched(),
+            layers_patched(),
             self,
         ):
             yield
@@ -146,6 +148,7 @@ class Dialect(TorchFunctionMode):
 
     def _pair(self, real: Tensor, twin: Traced) -> None:
         current().substitute(real, twin)
+        stand_for(twin, real)
         self._known.add(id(real))
         self._hosts[id(twin)] = real
 
@@ -153,17 +156,23 @@ class Dialect(TorchFunctionMode):
         if func == DEVICE and not isinstance(args[0], Traced):
             return _CPU
         args, kwargs = map_tensors(self.twin, (args, kwargs or {}))
+        call = self._forms.call(func, args, kwargs)
         if func is not Tensor.view:  # It would reinterpret the bits as another dtype.
             args = tuple(_translated(item, func is Tensor.to) for item in args)
             kwargs = {key: _translated(item, key == "device") for key, item in kwargs.items()}
         result = call_mixed(func, partial(call_substituted, self._substitutes, func), args, kwargs)
         if func in LOSS_FUNCTIONS:
             return self.losses.mark(result)
-        if func is Tensor.view and result.dtype in _HELD and result.dtype != args[0].dtype:
-            return current().converted_view(result, held_dtype(result.dtype))
-        if any(x.dtype in _HELD for x in tensors_of(result)):
-            return rebuild(result, map(held, tensors_of(result)))
+        call.wrap_changes()
+        results = list(tensors_of(result))
+        finished = call.finished(results, _held_view if func is Tensor.view else held)
+        if any(new is not old for new, old in zip(finished, results, strict=True)):
+            return rebuild(result, iter(finished))
         return result
+
+
+def _held_view(view: Tensor) -> Tensor:
+    return current().converted_view(view, HELD[view.dtype]) if view.dtype in HELD else view
 
 
 class _OnHost(TorchFunctionMode):

@@ -3,7 +3,8 @@
 Each table maps a function to what is called in its place. NotImplemented passes the call on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,29 @@ def substitutes(options: Options, training: bool) -> list[Rules]:
     if not training:
         chosen[functional.batch_norm] = _batch_norm_without_update
     return [chosen, _TORCH, *eager_substitutes()]
+
+
+@contextmanager
+def layers_patched() -> Iterator[None]:
+    """In this thread, replace what a function mode cannot see."""
+    with (
+        torch_private.autocast_device_renamed(_IPU.type, "cpu"),
+        torch_private.cumulative_batch_norms(_cumulative_batch_norm),
+    ):
+        yield
+
+
+def _cumulative_batch_norm(layer: Any, x: Tensor) -> Tensor:
+    """With `momentum=None`, the statistics are the means of those of all batches so far."""
+    running = layer.running_mean, layer.running_var
+    latest = list(map(torch.zeros_like, running))
+    y = functional.batch_norm(
+        x, latest[0], latest[1], layer.weight, layer.bias, True, 1.0, layer.eps
+    )
+    share = 1 / layer.num_batches_tracked.add_(1)
+    for mean, new in zip(running, latest, strict=True):
+        mean.copy_(mean.float().lerp(new.float(), share))
+    return y
 
 
 def _getter(name: str) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from poptorch._structures import rebuild, tensors_in
 from poptorch._trace.anchors import Anchors, input_name
 from poptorch._trace.arguments import Template
 from poptorch._trace.dialect import Dialect, held, returned
+from poptorch._trace.eager_forms import stand_for
 from poptorch._trace.holders import opened
 from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.placement import Placement
@@ -90,7 +91,9 @@ class Tracer:
         slots = {name: recorder.node(tensor) for name, tensor in variables.items()}
         self._name_variables(variables)
         data = set(map(recorder.node, inputs))
-        inputs = [self._input(number, tensor) for number, tensor in enumerate(inputs)]
+        examples = self._template.examples()
+        inputs = [self._input(number, x, examples[number]) for number, x in enumerate(inputs)]
+        inputs = [inputs[self._template.ties.get(number, number)] for number in range(len(inputs))]
         args, kwargs = self._template.filled(inputs)
         placement = Placement(self._options, self._training)
         with (
@@ -125,13 +128,16 @@ class Tracer:
             self._anchors.named(name, tensor)
         self._anchors.name_optimizer()
 
-    def _input(self, number: int, tensor: Tensor) -> Tensor:
+    def _input(self, number: int, tensor: Tensor, example: Tensor) -> Tensor:
         if self._options.synthetic_data:
             # Noise would be out of range as an index, so integers are zero.
             like = Input(tuple(tensor.shape), tensor.dtype)
             made = synthetic(like, "normal") if tensor.is_floating_point() else tensor ^ tensor
             tensor = made.requires_grad_(tensor.requires_grad)
-        return self._anchors.named(input_name(number), held(tensor))
+        if example.requires_grad and not tensor.requires_grad:
+            with torch.enable_grad():  # The copy is not a leaf, so forward may change it in place.
+                tensor = tensor.requires_grad_().clone()
+        return self._anchors.named(input_name(number), stand_for(held(tensor), example))
 
     def _collect(self, result: Any, tensors: list[Tensor], inputs: Sequence[Tensor]) -> None:
         options, results = self._options, self.results

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from abele.functional import control, host
 from poptorch._errors import Error
 from poptorch._trace.dialect import current_dialect, one_operation
+from poptorch._trace.eager_forms import typed_like
 
 Body = Callable[..., Tensor | Sequence[Tensor]]
 
@@ -19,7 +21,11 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
     _check_tensors(inputs, "The inputs of poptorch.for_loop")
     if (count := int(count)) < 0:
         raise ValueError(f"The count of poptorch.for_loop must not be negative, but it is {count}.")
-    return control.loop(count, lambda _, state, __: (_call(body, state), []), inputs)[0]
+
+    def trip(_: Any, state: Sequence[Tensor], __: Any) -> tuple[list[Tensor], list[Tensor]]:
+        return _call(body, typed_like(state, inputs)), []
+
+    return typed_like(control.loop(count, trip, inputs)[0], inputs)
 
 
 @one_operation
@@ -38,11 +44,14 @@ def cond(
     _check_tensors(else_inps, "The else_inps of poptorch.cond")
     if not isinstance(condition, Tensor):
         raise ValueError(f"The condition of poptorch.cond must be a tensor, not {condition!r}.")
-    return control.branch(
-        condition,
-        lambda: _call(then_body, [x.clone() for x in then_inps]),
-        lambda: _call(else_body, [x.clone() for x in else_inps]),
-    )
+    returned: list[Tensor] = []
+
+    def side(body: Body, inputs: list[Tensor]) -> list[Tensor]:
+        returned[:] = _call(body, typed_like([x.clone() for x in inputs], inputs))
+        return list(returned)
+
+    sides = partial(side, then_body, then_inps), partial(side, else_body, else_inps)
+    return typed_like(control.branch(condition, *sides), returned)
 
 
 def _check_tensors(items: Any, what: str) -> None:

@@ -1,5 +1,6 @@
 """What the project assumes of torch's private APIs, so that a new torch fails here first."""
 
+import functools
 import os
 
 import pytest
@@ -176,3 +177,21 @@ def test_inductors_cache_moves_unless_the_user_chose_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "chosen"))
     with private.inductor_cache_in(tmp_path / "ours"):
         assert cache_dir() == str(tmp_path / "chosen")
+
+
+def test_step_code_is_told_from_a_schedulers_wrapper():
+    optimizer = torch.optim.SGD([torch.ones(1)], 0.1)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert not private.has_step_code(optimizer)
+    with optimizer.register_step_post_hook(print):
+        assert private.has_step_code(optimizer)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert private.has_step_code(optimizer)
+
+
+def test_writes_are_counted_and_tables_are_named():
+    layer = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    assert private.own_modules(layer) == {"0": layer[0]}
+    tables = [list(vars(layer[0])[name]) for name in private.TENSOR_TABLES]
+    assert [names[0] for names in tables] == ["weight", "running_mean"]
+    assert private.times_written(torch.ones(1).add_(1)) == 1

@@ -45,7 +45,7 @@ def check_resuming(kind, path):
 
 def test_a_loaded_trainer_goes_on_exactly(path, backend, caplog):
     check_resuming(poptorch.optim.AdamW, path)
-    assert not caplog.records
+    assert ["setOptimizer" in message for message in caplog.messages] == [True]
 
 
 def test_so_does_one_with_torchs_optimizer(path):

@@ -37,7 +37,7 @@ def test_64_bit_types_become_32_bit_ones():
 
 def test_an_integer_that_does_not_fit_is_an_error():
     with pytest.raises(poptorch.Error, match="does not fit in 32 bits"):
-        infer(lambda x: x * x, torch.tensor([1 << 20], dtype=torch.int32))
+        infer(lambda x: x * x, torch.tensor([1 << 20]))
 
 
 def test_bits_are_those_of_32_bit_values():
@@ -362,3 +362,41 @@ def test_the_operators_of_torch_scatter_are_replaced(scatter_max):
 )
 def test_less_common_operations(function):
     assert_trains_like_eager(nn.Sequential(nn.Linear(4, 4), Lambda(function)), torch.randn(2, 3, 4))
+
+
+def test_autocast_takes_the_device_type_that_tensors_report():
+    def function(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            assert torch.is_autocast_enabled(x.device.type)
+            with torch.autocast(device_type=x.device.type, enabled=False):
+                exact = x @ x
+            return x @ x, exact
+
+    x = torch.randn(3, 3)
+    torch.testing.assert_close(infer(function, x), function(x))
+
+
+def test_batch_norm_can_keep_the_mean_of_all_batches(backend):
+    assert_trains_like_eager(nn.BatchNorm1d(5, momentum=None), torch.randn(4, 5))
+    layer, x = nn.BatchNorm1d(5, momentum=None), torch.randn(4, 5)
+    torch.testing.assert_close(poptorch.inferenceModel(layer)(x), layer(x))
+
+
+def test_forward_can_differentiate_by_an_input_that_requires_a_gradient(backend):
+    class Slope(nn.Linear):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).tanh().sum(), x, create_graph=True)
+
+    assert_trains_like_eager(Slope(3, 2), torch.randn(4, 3, requires_grad=True))
+
+
+def test_a_list_of_tensors_kept_from_forward_is_explained():
+    kept = []
+    infer(
+        lambda x: kept.extend([x.sum(), x.argmax(), x.any(), torch.ones(()) * 3]) or x,
+        torch.ones(2),
+    )
+    for tensor in kept[:3]:
+        with pytest.raises(Exception, match="made while a model was being compiled"):
+            torch.tensor([tensor])
+    assert torch.tensor(kept[3:]).tolist() == [3]
