@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import popart
+from abele.runtime import portable
 
 Y, LOSS = "MatMul:0", "ReduceSumSquare:0"
 
@@ -53,3 +54,21 @@ def test_the_engine_cache_hits_and_survives_damage(session, tmp_path, capsys):
     [entry] = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert [hits(), hits()] == [False, True]
+
+
+def test_the_log_claims_no_native_code_that_was_not_built(session, capsys, monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    session().prepareDevice()
+    assert "No native code has been built" in capsys.readouterr().err
+
+
+def test_a_trainer_saved_with_other_update_operators_loads(session, normal, tmp_path, monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    first, second, x = session(), session(), normal(2, 3)
+    result(first, x)
+    with monkeypatch.context() as older:
+        older.setattr(portable, "program_metadata", lambda _: {"program": "0" * 64})
+        first.saveExecutable(tmp_path / "model")
+    second.loadExecutable(tmp_path / "model")
+    first.weightsToHost()
+    np.testing.assert_array_equal(result(second, x), result(first, x))
