@@ -127,14 +127,10 @@ class Attributes:
 
         return rebind
 
-    def before_backward(self, accumulates: bool) -> None:
-        """Autograd is about to read the gradients and hooks of the tensors in use."""
+    def before_backward(self, results: Any, accumulates: bool) -> None:
+        """Autograd is about to read the gradients and hooks of what `results` depend on."""
         heap, self.ran_backward = self.heap, True
-        for outside in [] if self.after_the_step else list(heap.recorder.outside.values()):
-            if outside.original is None or not (
-                outside.tensor.requires_grad or outside.required_grad
-            ):
-                continue
+        for outside in [] if self.after_the_step else heap.recorder.history_of(results)[0]:
             known = heap.known[id(outside.tensor)]
             for name in _HOOKS[: 1 + accumulates]:
                 if (hooks := heap.read_attribute(known, name)) is not None:

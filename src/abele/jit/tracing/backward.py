@@ -53,7 +53,7 @@ def differentiate(
         return [node for node, _ in seeds], grads
 
     for number, tensor in list(tensors.items()):
-        leaves, _ = _history([tensor], recorder.outside)
+        leaves, _ = recorder.history_of([tensor])
         try:
             if not leaves:
                 spent[number] = (
@@ -73,7 +73,7 @@ def differentiate(
     if not chosen or max(chosen) >= len(live):
         scalars = tuple(n for n, x in enumerate(results) if x.dim() == 0)
         chosen = scalars or tuple(range(len(live)))
-    leaves, passed = _history(results, recorder.outside)
+    leaves, passed = recorder.history_of(results)
     inner = tuple(n for n, x in enumerate(results) if (x.grad_fn, x.output_nr) in passed)
     seeds, grads = gradients([results[n] for n in chosen], leaves)
     if heap.effects() != before:
@@ -98,22 +98,6 @@ def differentiate(
 def _blank(recorder: Any, like: Tensor) -> Tensor:
     with recorder.paused():
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
-
-
-def _history(results: list[Tensor], outside: dict[int, Outside]) -> tuple[list[Outside], set[Any]]:
-    """The tensors from outside that `results` depend on, and every edge on the way."""
-    pending: list[Any] = [x.grad_fn for x in results]
-    nodes, edges, leaves = set(pending), set(), []
-    while pending:
-        node = pending.pop()
-        if (leaf := outside.get(id(getattr(node, "variable", None)))) and leaf.tensor.requires_grad:
-            leaves.append(leaf)
-        for edge in node.next_functions:
-            edges.add(edge)
-            if edge[0] is not None and edge[0] not in nodes:
-                nodes.add(edge[0])
-                pending.append(edge[0])
-    return leaves, edges
 
 
 def backward_routine(

@@ -270,7 +270,7 @@ class Calls:
             self.attributes.read(args[0], "is_leaf")
         heap.use((args, kwargs))
         if name == "run_backward":
-            self.attributes.before_backward(kwargs.get("accumulate_grad", True))
+            self.attributes.before_backward(args[0], kwargs.get("accumulate_grad", True))
         if name in ("__getitem__", "__setitem__") and isinstance(args[0], Tensor):
             indexer: Any = scalars.get_item if name == "__getitem__" else scalars.set_item
             return self._aside(indexer, self.numbers, *args)

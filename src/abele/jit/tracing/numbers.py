@@ -196,6 +196,8 @@ class Numbers:
         self.texts: list[tuple[Later, Any]] = []
         """Each piece of text that is put off, with the line that made it."""
         self.exist = False
+        self._late: dict[tuple[Any, ...], Symbol] = {}
+        self._converted: dict[tuple[int, torch.dtype], Tensor] = {}
         self._early: dict[str, Symbol] = {}
 
     def early(self, value: Any, expression: str, label: str, typed: bool = False) -> Symbol:
@@ -219,7 +221,16 @@ class Numbers:
             values = recorder.evaluate(now)
             with recorder.paused():
                 symbol = Symbol(self, Tensor.item, (now,), values.item())
+            if id(tensor) in recorder.outside and symbol._value % 1 == 0:
+                # An optimizer has a counter for each weight, and does the same sums with each.
+                first = self._late.setdefault(
+                    (self.attempt.line(), now.dtype, symbol._value), symbol
+                )
+                if first is not symbol:
+                    recorder.assume(now == first._args[0], "counters that were equal")
+                    return first
             symbol._tensor, self.exist = now.to(_dtype(symbol._value)), True
+            self._late[(id(symbol),)] = symbol  # So that its `id` is not used again.
             return symbol
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -232,8 +243,11 @@ class Numbers:
             if all(symbol._name for symbol in symbols):
                 symbol = self._apply_early(function, args, value)
             else:
-                symbol = Symbol(self, function, args, value)
-                self._lower(symbol)
+                key = function, *(id(x) if is_symbol(x) else repr(x) for x in args)
+                if key not in self._late:
+                    self._late[key] = Symbol(self, function, args, value)
+                    self._lower(self._late[key])
+                symbol = self._late[key]
             return symbol if type(value) in NUMBERS else self.fix(symbol)
 
     def fix(self, item: Any) -> Any:
@@ -275,7 +289,12 @@ class Numbers:
             dtype = torch.result_type(other, item._value)
         if other.dim() and other.is_floating_point():
             dtype = torch.promote_types(dtype, torch.float32)
-        return self.tensor(item).to(dtype)
+        return self.converted(item, dtype)
+
+    def converted(self, symbol: Symbol, dtype: torch.dtype) -> Tensor:
+        if (id(symbol), dtype) not in self._converted:
+            self._converted[id(symbol), dtype] = self.tensor(symbol).to(dtype)
+        return self._converted[id(symbol), dtype]
 
     def text(self, function: Callable[..., str], *args: Any) -> str:
         """What stands for `function(*args)` until the program has run."""

@@ -170,6 +170,23 @@ class StepRecorder(Recorder):
         with self.paused():
             self._become(traced, other)
 
+    def history_of(self, results: Sequence[Any]) -> tuple[list[Outside], set[Any]]:
+        """The tensors from outside whose gradients `results` have, and every edge on the way."""
+        pending = [x.grad_fn if isinstance(x, Tensor) else x.node for x in results]
+        ends: list[Any] = [x for x in results if id(x) in self.outside]
+        nodes, edges = set(pending), set()
+        while pending:
+            if (node := pending.pop()) is None:
+                continue
+            ends.append(getattr(node, "variable", None))
+            edges.update(node.next_functions)
+            found = {edge[0]: None for edge in node.next_functions if edge[0] not in nodes}
+            nodes.update(found)
+            pending += found
+        return [
+            self.outside[id(x)] for x in ends if id(x) in self.outside and x.requires_grad
+        ], edges
+
     def restore(self) -> None:
         """Undo what the capture did to the user's tensors and generators."""
         for outside in self.outside.values():

@@ -106,7 +106,7 @@ def _exactly(numbers: Numbers, item: Any, like: Tensor) -> Any:
         return item
     with numbers.recorder.paused():
         dtype = torch.result_type(like, concrete(item))
-    return numbers.tensor(item).to(dtype)
+    return numbers.converted(item, dtype)
 
 
 def _bounds(numbers: Numbers, names: Any, args: Any, kwargs: Any) -> dict[str, Tensor]:

@@ -19,11 +19,13 @@ def _guard(builder: Builder, x: Value, ok: Value, message: str) -> Value:
     return x
 
 
-def check(builder: Builder, ok: Value, message: str) -> None:
+@lowers("abele::check")
+def check(builder: Builder, ok: Value, message: str) -> Value:
     """Fault with `message` unless all of `ok` is true."""
     truths = builder.convert(builder.convert(ok, torch.bool), torch.int32)
     flag = builder.reduce("minimum", truths, range(ok.rank))
     builder.add(Check(builder.dense(flag).buffer, message))
+    return ok
 
 
 def gathered(
