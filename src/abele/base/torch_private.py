@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from threading import get_ident
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils._mode_utils import no_dispatch
 
@@ -384,17 +385,23 @@ def tensors_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return check
 
 
-def is_plain_eager() -> bool:
-    """Whether no mode, transform or hook on saved tensors would see the operators called now."""
-    return not (
-        torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.is_anomaly_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._top_saved_tensors_default_hooks(False)
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+_MODES_IN_PYTHON = (
+    torch._C._len_torch_function_stack,
+    torch.is_anomaly_enabled,
+    partial(torch._C._autograd._top_saved_tensors_default_hooks, False),
+)
+
+
+def has_modes() -> bool:
+    """Whether a mode, a transform or a hook on saved tensors would see the operators called now."""
+    dispatched = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    return bool(dispatched or torch._C._are_functorch_transforms_active() or has_outer_modes())
+
+
+def has_outer_modes() -> Any:
+    """The same, for only those that `tensors_check` does not notice."""
+    functions, anomalies, hooks = _MODES_IN_PYTHON
+    return functions() or anomalies() or hooks() or forward_ad._current_level >= 0
 
 
 outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack

@@ -20,7 +20,11 @@ class Reader(Protocol):
     def data_of(self, tensor: Tensor, reader: str) -> Tensor: ...
 
 
-_thread = threading.local()
+class _Thread(threading.local):
+    recorder: Reader | None = None
+
+
+_thread = _Thread()
 
 
 class Traced(Tensor):
@@ -86,7 +90,7 @@ Traced.__name__ = "Tensor"  # So that torch's messages about arguments read as i
 
 def active_reader() -> Reader | None:
     """The recorder of the capture that this thread is in, if any."""
-    return getattr(_thread, "recorder", None)
+    return _thread.recorder
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import struct
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -59,6 +59,7 @@ class Executor:
         self._arena: Tensor | None = None
         self._build: Build | None = None
         self.native: native.NativeExecutable | None = None
+        self._iterate: Callable[[int], bool] = bool
         self.ready = mode == "replay"
         self.unaided = False
         """Whether native code runs all of it."""
@@ -97,7 +98,7 @@ class Executor:
             self._take_workspace()
         if self.unaided:
             self._finished[0] = 0
-            self.native.run_iterations(1)  # type: ignore[union-attr]
+            self._iterate(1)
             return
         for index, (address, slot) in enumerate(zip(addresses, self._frame.slots, strict=False)):
             if address != self._viewed[index]:
@@ -143,6 +144,7 @@ class Executor:
             chooser.offer(*self._code, workspace.arena)
             chooser.prepare()
             self._arena, self.native = workspace.arena, chooser.native
+            self._iterate = chooser.executable().run_iterations
             self.unaided = self.native is not None and not self.native.calls_python
         self._frame.version += 1
         workspace.user = self._token

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from abele.base import settings
-from abele.capture import active
+from abele.capture.traced import active_reader
 from abele.errors import CaptureError, CompilerError, EagerWarning
 from abele.jit import looping
 from abele.jit.executor import Workspace
@@ -69,7 +69,7 @@ class Compiled:
         self._misses, self._resting, self._last_capture = 0, 0.0, 0.0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if active() is not None or torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling() or active_reader() is not None:
             return call_inside(self, args, kwargs)
         variant, stopped = self.latest, None
         if variant is not None:

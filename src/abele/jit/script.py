@@ -1,7 +1,11 @@
 """Writes Python functions. Objects and users' text are passed in as constants, never printed."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+
+_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 class Script:
@@ -66,7 +70,18 @@ class Checks(Script):
         self.labels.append(label)
 
     def matcher(self, result: str) -> Callable[..., Any]:
-        lines = ["try:", *(f" {line}" for line in self.lines), f" return {result}"]
+        lines = ["try:", *(f" {line}" for line in self._inlined(result)), f" return {result}"]
         lines += ["except Exception as error:", " return error.__traceback__.tb_lineno - 3"]
         self.labels.append("a number")
         return self.function("function, args, kwargs", lines)
+
+    def _inlined(self, result: str) -> list[str]:
+        """The lines, without the variables that only the next line uses."""
+        lines = list(self.lines)
+        uses = Counter(_VARIABLE.findall(" ".join([*lines, result])))
+        for number in range(len(lines) - 1):
+            name, _, expression = lines[number].partition(" = ")
+            if uses[name] == 2 and name in _VARIABLE.findall(lines[number + 1]):
+                pieces = re.split(rf"\b{name}\b", lines[number + 1])
+                lines[number : number + 2] = "", f"({expression})".join(pieces)
+        return lines

@@ -140,7 +140,8 @@ class Attributes:
                     self.attempt.refuse(f"{known.label} has a history of gradients, and hooks")
                 self.checks.require(f"not {known.name}.is_leaf", known.label)
             else:
-                self.checks.require(f"{known.name}.is_leaf", known.label)
+                if not isinstance(outside.real, torch.nn.Parameter):
+                    self.checks.require(f"{known.name}.is_leaf", known.label)
                 if accumulates:
                     self._read_grad(known)
                     heap.write_attribute(known, "grad")
@@ -177,7 +178,8 @@ class Attributes:
         known = heap.find(owner)
         if known is None and kind is types.FunctionType and id(owner) not in heap.fresh:
             known = heap.root(owner, owner.__name__)
-        self.read_class(kind, name)
+        if known is not None or not is_library(kind.__module__):
+            self.read_class(kind, name)
         if kind_of(owner) is Kind.VALUE:
             heap.use(owner) if name not in ("join", "format") else None
         if known is None or name == "__class__":

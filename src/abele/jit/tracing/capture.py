@@ -42,6 +42,7 @@ from abele.rules.half import HALF
 from abele.rules.optimizers import FOREACH
 
 _RULES = (FOREACH, VALUE_RULES, BAGS, GUARDS, BFLOAT16, HALF)
+_MODES = "grad mode, autocast or another of torch's modes"
 _MOST_ATTEMPTS = 8
 _WORTH_REUSING = 1 << 15
 """The bytes from which finding that an old gradient is unused beats allocating a new one."""
@@ -89,14 +90,16 @@ class _Capture:
         self.results = Results(self.heap, self.checks)
 
     def run(self, function: Any, args: Any, kwargs: Any) -> tuple[Plan, bool] | None:
-        plain = self.checks.call(torch_private.is_plain_eager)
-        if not torch_private.is_plain_eager():
-            self.checks.require(f"not {plain}", "torch's modes")
+        checks = self.checks
+        if torch_private.has_modes():
+            checks.require(checks.call(torch_private.has_modes), _MODES)
             cause = "A mode, a transform or anomaly detection is on around the function"
-            return self.refused(Refusal(cause, "Call it outside that.", None)), False
-        self.checks.require(
-            f"{self.checks.call(torch_private.settings_check())} and {plain}", "torch's modes"
-        )
+            return Plan(
+                checks.matcher("()"),
+                checks.labels,
+                refusal=(f"{cause}. Call it outside that.", None),
+            ), False
+        checks.require(checks.call(torch_private.settings_check()), _MODES)
         if not stack.SUPPORTED:
             cure = "Use the ordinary 64-bit build of CPython 3.11 to 3.14."
             return self.refused(Refusal("This Python is not supported", cure, None)), False
@@ -306,6 +309,8 @@ class _Capture:
     def _check_tensors(self) -> list[tuple[str, Geometry]]:
         """Check every tensor's shape and type at once. The capture must have been undone."""
         examined = [x for x in self.recorder.outside.values() if x.examined]
+        modes = torch_private.has_outer_modes if examined else torch_private.has_modes
+        self.checks.require(f"not {self.checks.call(modes)}", _MODES)
         if examined:
             check = torch_private.tensors_check([outside.real for outside in examined])
             self.checks.require(
