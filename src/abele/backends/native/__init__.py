@@ -4,7 +4,13 @@ source = generate(program)
 executable = NativeExecutable(source, cached(source) or build(source), frame)
 """
 
-from abele.backends.native.compilation import build, cached, probably_cached, program_key
+from abele.backends.native.compilation import (
+    build,
+    build_file,
+    cached,
+    probably_cached,
+    program_key,
+)
 from abele.backends.native.executable import NativeExecutable, Timing
 from abele.backends.native.source import Source, generate
 from abele.backends.native.toolchain import cores, host_fingerprint
@@ -14,6 +20,7 @@ __all__ = [
     "Source",
     "Timing",
     "build",
+    "build_file",
     "cached",
     "cores",
     "generate",

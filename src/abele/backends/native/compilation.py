@@ -2,7 +2,8 @@
 
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache as remembered
 from pathlib import Path
 
@@ -41,12 +42,29 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
     """The library for `source`, compiled now unless it is cached. It needs only the C library."""
     if path := cached(source):
         return path
+    with _workplace() as folder:
+        path = cache.keep(program_key(source), _compile(source, folder, cancel))
+        (mark := folder / "outline.seen").touch()
+        cache.keep(_outline_key(source.program), mark)
+        return path
+
+
+def build_file(file: Path, cancel: threading.Event | None = None) -> Path:
+    """The library for one C++ file, which may use the headers in `include`. It is cached too."""
+    key = _key(_read(file))
+    if path := cache.find(key):
+        return path
+    with _workplace() as folder:
+        target = folder / "file.o"
+        toolchain.run([_compiling(file, target, _PROGRAM_FLAGS)], folder, cancel)
+        return cache.keep(key, _link([target], folder, cancel))
+
+
+@contextmanager
+def _workplace() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="abele-") as name:
-            path = cache.keep(program_key(source), _compile(source, Path(name), cancel))
-            (mark := Path(name, "outline.seen")).touch()
-            cache.keep(_outline_key(source.program), mark)
-            return path
+            yield Path(name)
     except OSError as error:
         raise CompilerError(
             f"The compiled program could not be written: {error}. "
@@ -55,7 +73,7 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
 
 
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
-    result, objects, jobs = folder / "program.so", [], []
+    objects, jobs = [], []
     (folder / "interface.h").write_text(interface.header())
     for number, text in enumerate(source.files(min(toolchain.cores(), _MOST_FILES))):
         file = folder / f"program{number}.cpp"
@@ -78,6 +96,11 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
             cache.keep(*missing[job])
 
     toolchain.run(jobs, folder, cancel, keep)
+    return _link(objects, folder, cancel)
+
+
+def _link(objects: Sequence[Path], folder: Path, cancel: threading.Event | None) -> Path:
+    result = folder / "program.so"
     toolchain.run([[*_EXACT_FLAGS, "-shared", "-s", *objects, "-o", result]], folder, cancel)
     if not result.exists():
         raise CompilerError("The C++ compiler wrote no library. Check that CXX names a compiler.")
