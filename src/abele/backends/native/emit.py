@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from abele.backends.native.body import TYPES, WIDEST, Body, Columns, indented, number_text
+from abele.backends.native.denormals import Condition
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel, Nest
 from abele.backends.native.indexing import Axis, Index, counter, dense_strides
@@ -30,16 +31,16 @@ class Function(NamedTuple):
     """For a buffer that it writes, those that it reads and that may be at the same address."""
 
 
-def emit(kernel: Kernel, private: set[Buffer]) -> Function:
+def emit(kernel: Kernel, private: set[Buffer], denormals: Condition) -> Function:
     """`private` are the buffers that nothing outside the kernel uses."""
-    emitter = _Emitter(kernel, private)
+    emitter = _Emitter(kernel, private, denormals)
     lines = emitter.call(kernel.head) if isinstance(kernel.head, Call) else emitter.loops()
     return Function("\n".join(indented(lines)), list(emitter.arguments), emitter.in_place)
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, private: set[Buffer]) -> None:
-        self.kernel, self.private = kernel, private
+    def __init__(self, kernel: Kernel, private: set[Buffer], denormals: Condition) -> None:
+        self.kernel, self.private, self.denormals = kernel, private, denormals
         self.arguments: dict[Buffer, int] = {}
         self.in_place: dict[Buffer, list[Buffer]] = {}
         nests = Counter(
@@ -74,7 +75,7 @@ class _Emitter:
             rows = "for (long row = part.begin; row < part.end; ++row) {"
             lines = [f"const Range part = team.share({tiles});", rows, *indented(lines), "}"]
         self.in_place = self.kernel.in_place(tiles)
-        return [*self._declared.values(), *before, *lines]
+        return [*self._opening(), *before, *lines]
 
     def call(self, call: Call) -> list[str]:
         lines, stand_ins, streams = [], {}, []
@@ -97,7 +98,7 @@ class _Emitter:
         body = [
             "const auto block = given;",
             "char* const* const a = (char* const*)context;",
-            *self._declared.values(),
+            *self._opening(),
             *before,
             f"const long first = block.batch * {matrix.rows} + block.row;",
             "const long last = block.column + block.columns;",
@@ -108,6 +109,14 @@ class _Emitter:
         ]
         opening = f"const auto epilogue = [](void* context, const BlockOf<{kind}>& given) {{"
         return [opening, *indented(body), "};"]
+
+    def _opening(self) -> list[str]:
+        """The pointers that the loops use, and how the loops treat denormal numbers."""
+        if isinstance(self.denormals, bool):
+            kept = "true" * self.denormals
+        else:
+            kept = " || ".join(f"is_tiny(get({self._pointer(b)} + {i}))" for b, i in self.denormals)
+        return [*self._declared.values(), *[f"const Denormals mode({kept});"] * bool(kept)]
 
     def _streams(self, matrix: Matrix) -> list[Pointer]:
         """What the epilogue touches that is like the result, and so worth fetching early."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
+from abele.backends.native import denormals
 from abele.backends.native.emit import Function, emit
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel
@@ -153,8 +154,10 @@ class _Plan:
         ]
         users = Counter(buffer for buffers in touched for buffer in buffers)
         self.functions = [
-            _function(kernel, {b for b in buffers if b.slot is None and users[b] == 1})
-            for kernel, buffers in zip(self.kernels, touched, strict=True)
+            _function(kernel, {b for b in buffers if b.slot is None and users[b] == 1}, kept)
+            for kernel, buffers, kept in zip(
+                self.kernels, touched, denormals.kept(self.kernels), strict=True
+            )
         ]
         self.uses = list(map(_use, self.kernels, self.functions))
         read_later = (buffer for use in self.uses[self.main :] for buffer in use.reads)
@@ -165,10 +168,10 @@ def _is_constant(task: Task) -> bool:
     return bool(task.writes) and all(buffer.constant for buffer in task.writes)
 
 
-def _function(kernel: Kernel, private: set[Buffer]) -> Function:
+def _function(kernel: Kernel, private: set[Buffer], kept: denormals.Condition) -> Function:
     if isinstance(kernel.head, Check | Fallback):
         return Function("", [*kernel.head.reads, *kernel.head.writes], {})
-    return emit(kernel, private)
+    return emit(kernel, private, kept)
 
 
 def _use(kernel: Kernel, function: Function) -> Use:

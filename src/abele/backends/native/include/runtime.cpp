@@ -33,15 +33,6 @@ long now() {
   return time.tv_sec * 1'000'000'000L + time.tv_nsec;
 }
 
-// While one lives, its thread treats denormal numbers, which are often very slow, as zero.
-struct WithoutDenormals {
-#if defined(__x86_64__)
-  const unsigned before = __builtin_ia32_stmxcsr();
-  WithoutDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
-  ~WithoutDenormals() { __builtin_ia32_ldmxcsr(before); }
-#endif
-};
-
 char* address(const Program& program, Argument argument, const Place& place) {
   if (argument.slot == kArena) return program.arena + argument.offset;
   const Slot& slot = program.slots[argument.slot];
@@ -132,7 +123,7 @@ long run_iterations(Job& job, const Team& team) {
 }
 
 void work(Job& job, int rank, int size) {
-  [[maybe_unused]] const WithoutDenormals mode;
+  const Denormals mode(false);
   const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats};
   const bool iterates = job.span.begin == job.span.end;
   const long fault =
