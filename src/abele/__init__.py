@@ -15,7 +15,7 @@ _MODULES = ("custom_ops", "devices", "errors")
 
 
 def __getattr__(name: str) -> Any:
-    """The public names are loaded on first use, so that the `abele` command starts without torch."""
+    """Public names are loaded on first use, so that the `abele` command starts without torch."""
     if name in _MODULES:
         return import_module(f"abele.{name}")
     if name in _HOMES:

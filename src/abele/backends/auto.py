@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,16 @@ _warned: set[str] = set()
 class Build(threading.Thread):
     """Generates and compiles a program's native code. It holds no state of the model."""
 
-    def __init__(self, program: Program, yielding: bool = False) -> None:
-        """If `yielding`, the compiler runs at a low priority."""
+    def __init__(
+        self,
+        program: Program,
+        yielding: bool = False,
+        also: Callable[[threading.Event], object] | None = None,
+    ) -> None:
+        """If `yielding`, the compiler runs at a low priority. `also` is built afterwards."""
         super().__init__(name="abele-build", daemon=True)
         self.cancel, self.generated = threading.Event(), threading.Event()
-        self._yielding = yielding
+        self._yielding, self._also = yielding, also
         self.began, self.seconds = time.perf_counter(), 0.0
         self._program = program
         self._outcome: tuple[native.Source, Path] | Exception = CompilerError("not finished")
@@ -62,6 +68,8 @@ class Build(threading.Thread):
             if self._yielding and sys.platform == "linux":  # Where a thread has its own priority.
                 os.nice(10)
             self._outcome = source, native.cached(source) or native.build(source, self.cancel)
+            if self._also:
+                self._also(self.cancel)
         except Exception as error:
             self._outcome = error
         self.generated.set()

@@ -379,7 +379,7 @@ def settings_check() -> Callable[[], bool]:
 
 
 def tensors_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test of whether its arguments are distinct tensors with the metadata that these have now."""
+    """A test of whether its arguments are distinct tensors with the metadata of these."""
     made = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = made.check
     return check
@@ -433,8 +433,8 @@ def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A contiguous tensor in memory that something else owns."""
     with torch.inference_mode(False):
         size = torch.Size(shape).numel() * dtype.itemsize
-        storage = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
-        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+        storage: Any = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
+        return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
 
 
 def generator_id(generator: Any) -> int:
@@ -451,7 +451,7 @@ GRADIENT_REFERENCES = 3
 """What `sys.getrefcount` gives at most for a variable that alone holds `tensor.grad`."""
 
 
-def is_only_gradient(grad: Tensor) -> bool:
+def is_only_gradient(grad: Any) -> bool:
     """Whether no other tensor, array or process can see the memory of a tensor's `.grad`."""
     storage = grad.untyped_storage()
     alone = grad._use_count() == 2 == torch._C._storage_Use_Count(storage._cdata)

@@ -80,7 +80,7 @@ class Subgraph:
     ) -> Closure:
         needed = ancestors([*results, *effects])
         borrowed = {outer: own for outer, own in self._level.borrowed.items() if own in needed}
-        graph = Graph()
+        graph: fx.Graph = Graph()
         copies = {node: add_input(graph, value(node)) for node in [*arguments, *borrowed.values()]}
         for node in calls(self._level.graph):
             if node in needed:

@@ -20,7 +20,7 @@ _WITH_EFFECTS: set[object] = set()
 class Graph(fx.Graph):
     """Makes nodes in half the time, by keeping torch from searching their arguments for symbols."""
 
-    def create_node(  # type: ignore[override]
+    def create_node(
         self,
         op: str,
         target: Any,

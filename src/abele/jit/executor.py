@@ -2,7 +2,6 @@
 
 import struct
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -72,14 +71,17 @@ class Executor:
     def building(self) -> bool:
         return self._build is not None
 
-    def prepare(self, seconds: float | None) -> None:
-        """Work towards native code, keeping the caller for at most about `seconds` if given."""
+    def prepare(self, seconds: float | None, also: Callable[..., object] | None = None) -> None:
+        """Work towards native code, keeping the caller for at most about `seconds` if given.
+
+        `also` is more to build, and is given the event that cancels it.
+        """
         program = self._runner.program
         if self._build is None:
             nodes = sum(len(calls(segment.graph)) for segment in program.segments)
             if seconds is not None and seconds < nodes * _SECONDS_A_NODE:
                 return
-            self._build = Build(program, yielding=seconds is not None)
+            self._build = Build(program, seconds is not None, also)
             self._build.generated.wait()
         elif seconds is not None and seconds > 0.02:
             self._build.join(seconds)
@@ -117,8 +119,7 @@ class Executor:
             self._take_workspace()
         with suppress(Fault):
             self._runner.run(count)
-        finished: int = self._finished[0]
-        return finished
+        return int(self._finished[0])
 
     def left_to_pytorch(self) -> list[str]:
         """The operators that native code does not cover, each with the user's line."""
@@ -127,7 +128,7 @@ class Executor:
         return [f"{x.operator} at {x.source}" if x.source else x.operator for x in origins]
 
     @contextmanager
-    def profiled(self, seconds: Counter[str]) -> Iterator[None]:
+    def profiled(self, seconds: dict[str, float]) -> Iterator[None]:
         """Add the time that each kernel takes in the block to `seconds`, by its name."""
         executable = self._runner.chooser.executable()
         executable.set_profiling(True)
@@ -135,7 +136,7 @@ class Executor:
             yield
         finally:
             for timing in executable.profile():
-                seconds[timing.name] += timing.seconds
+                seconds[timing.name] = seconds.get(timing.name, 0) + timing.seconds
             executable.set_profiling(False)
 
     def _take_workspace(self) -> None:

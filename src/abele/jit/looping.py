@@ -1,4 +1,4 @@
-"""Makes many calls of a compiled function, in one native loop wherever no Python must come between."""
+"""Makes many calls of a compiled function, in one native loop unless Python must come between."""
 
 import operator
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from torch.utils import _pytree as pytree
 from abele.base import settings, torch_private
 from abele.errors import CompilerError
 from abele.jit.executor import Workspace
+from abele.jit.plan import Args, Kwargs
 from abele.jit.tracing import memory
 from abele.jit.variant import Variant
+from abele.jit.wrappers import BOUND
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 _FEWEST = 3
 """The calls that are worth setting a loop up for."""
 
@@ -27,8 +28,9 @@ class Function(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def scan(function: Function, first: Args, args: Args, kwargs: Kwargs) -> Any:
-    """`first` are arguments that are given whole, as is anything that is not a tensor."""
+def scan(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Anything that is not a tensor is given whole to every call."""
+    first = (kwargs.pop(BOUND),) if BOUND in kwargs else ()
     leaves, structure = pytree.tree_flatten((args, kwargs))
     stacks = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     lengths = {len(stack) if stack.dim() else 0 for stack in stacks.values()}
@@ -68,7 +70,7 @@ def _run(function: Function, count: int, row: Callable[[int], Any]) -> Any:
         parts.append([_one_row(leaf) for leaf in leaves])
         variant = function.latest
         # The last call is an ordinary one, which leaves the gradients.
-        if variant and variant.plan.loop and variant.executor.unaided and count - done > _FEWEST:
+        if variant and variant.loops and variant.executor.unaided and count - done > _FEWEST:
             with function.workspace.lock:
                 looped, rows = _loop(function, variant, count - done - 1, row(done), parts[-1])
             parts += [rows] * bool(looped)
@@ -96,15 +98,15 @@ def _loop(
     function: Function, variant: Variant, count: int, row: Any, like: list[Any]
 ) -> tuple[int, list[Any]]:
     """Run up to `count` calls, and give their number and their stacked leaves."""
-    plan, executor, (args, kwargs, row_steps) = variant.plan, variant.loop_executor(), row
-    assert plan.loop is not None and executor is not None
+    plan, executor, (args, kwargs, row_steps) = variant.plan, variant.loop, row
+    assert plan.loop is not None
     if not executor.ready:
         try:
             executor.prepare(
                 None if settings.backend() == "native" else 0.0 if executor.building else 60.0
             )
         except CompilerError:
-            plan.loop = None
+            variant.loops = False
             return 0, []
     found = variant.match(function.__wrapped__, args, kwargs)
     if not executor.unaided or type(found) is not tuple:

@@ -71,6 +71,7 @@ class Access(NamedTuple):
 ITEM = Access(get_item, set_item)
 ATTRIBUTE = Access(get_attribute, set_attribute)
 CONTENTS = Access(get_contents, set_contents)
+IN_PYTHON = (ITEM, ATTRIBUTE, CONTENTS)
 VALUES = Access(lambda x, _: x.detach().clone(), lambda x, _, old: x.data.copy_(old))
 """The elements of a tensor. Putting them back does not count as a change for autograd."""
 GENERATOR = Access(lambda x, _: x.get_state(), lambda x, _, old: x.set_state(old))
@@ -121,3 +122,7 @@ def leaves(item: Any, path: str, seen: set[int]) -> list[tuple[str, Any]]:
     if id(item) in seen:
         return []
     return [leaf for step, part in parts for leaf in leaves(part, path + step, seen | {id(item)})]
+
+
+def tensors(item: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(item, "", set()) if isinstance(leaf, Tensor)]

@@ -1,20 +1,21 @@
 """`abele.explain` and `abele.check`."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from abele.base import settings
 from abele.errors import CaptureError
 from abele.jit import places
 from abele.jit.function import Compiled
-from abele.jit.gradients import state_of
+from abele.jit.plan import Plan
 from abele.jit.tracing.capture import capture
-from abele.jit.variant import Stopped, Variant
+from abele.jit.variant import Candidate, Stopped, Variant
 from abele.jit.wrappers import CompiledMethod
 
 _SHOWN = 8
@@ -26,7 +27,7 @@ class VariantSummary:
     """What made the earlier variants unfit."""
     arguments: tuple[str, ...]
     backend: str
-    """"native", "replay", "compiling" or "eager"."""
+    """"native", "replay", "not built" or "eager"."""
     calls: int
     eager_reason: str
     in_pytorch: dict[str, int]
@@ -71,8 +72,9 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.name}: {self.compiled_calls} compiled calls, {self.eager_calls} eager calls "
-            f"({_time(self.eager_seconds)}), {self.captures} captures ({_time(self.capture_seconds)}), "
+            f"{self.name}: {self.compiled_calls} compiled calls, "
+            f"{self.eager_calls} eager calls ({_time(self.eager_seconds)}), "
+            f"{self.captures} captures ({_time(self.capture_seconds)}), "
             f"{_time(self.compile_seconds)} lost to the compiler"
         ]
         lines += [f"  variant {number}: {each}" for number, each in enumerate(self.variants, 1)]
@@ -123,51 +125,50 @@ def _compiled(step: Any) -> tuple[Compiled, tuple[Any, ...]]:
 def explain(step: Any) -> Explanation:
     """A compiled function's variants, why each was made, and what runs eagerly or in PyTorch."""
     function, _ = _compiled(step)
-    variants = function.variants
+    paces = [shapes.pace for shapes in function.shapes.values()]
     return Explanation(
-        getattr(function, "__qualname__", type(function.__wrapped__).__name__),
-        list(map(_summary, variants)),
+        function.name,
+        list(map(_summary, function.candidates)),
         function.captures,
-        function.retired_calls + sum(variant.calls for variant in variants),
-        function.eager_calls,
-        dict(function.eager_reasons),
+        function.retired_calls + sum(candidate.calls for candidate in function.candidates),
+        function.eager_calls.total(),
+        dict(function.eager_calls),
         sorted(function.history.varying),
-        function.eager_seconds,
-        function.capture_seconds,
-        sum(variant.preparing_seconds for variant in variants),
+        sum(pace.eager_seconds for pace in paces),
+        sum(pace.capture_seconds for pace in paces),
+        sum(pace.build_seconds for pace in paces),
     )
 
 
-def _summary(variant: Variant) -> VariantSummary:
-    executor, in_pytorch = variant.executor, Counter[str]()
-    backend = (
-        "eager"
-        if variant.refusal or not executor
-        else "compiling"
-        if variant.unprepared
-        else "replay"
+def _summary(candidate: Candidate) -> VariantSummary:
+    backend, in_pytorch, profile = "eager", Counter[str](), dict[str, float]()
+    reason = candidate.refusal.text if candidate.refusal else ""
+    if isinstance(candidate, Variant) and not reason:
+        backend = "native" if candidate.executor.native else "replay"
+        backend, profile = (
+            backend if candidate.ready else "not built",
+            dict(sorted(candidate.profile.items(), key=lambda pair: -pair[1])),
+        )
+        for executor in candidate.executor, *candidate.backwards:
+            in_pytorch.update(executor.left_to_pytorch())
+        if candidate.repeated:
+            reason = f"{candidate.repeated} backward passes ran it again eagerly"
+    arguments = tuple(
+        f"{label}: {str(like.dtype).removeprefix('torch.')}{list(like.shape)}"
+        for label, like in candidate.matcher.shapes
+        if label.startswith("argument") and "." not in label
     )
-    for each in executor, variant.backward:
-        if each is not None and each.native is not None:
-            backend = "native" if backend == "replay" else backend
-            in_pytorch.update(each.left_to_pytorch())
-    reason = variant.refusal[0] if variant.refusal else ""
-    if variant.repeated:
-        reason = f"{variant.repeated} backward passes ran it again eagerly"
+    trial = candidate.trial
+    seconds = min(trial.compiled, default=None), trial.usual_eager
     return VariantSummary(
-        variant.why,
-        tuple(
-            f"{label}: {str(like.dtype).removeprefix('torch.')}{list(like.shape)}"
-            for label, like in variant.plan.shapes
-            if label.startswith("argument") and "." not in label
-        ),
+        candidate.why,
+        arguments,
         backend,
-        variant.calls,
+        candidate.calls,
         reason,
         dict(in_pytorch),
-        min(variant.times, default=None),
-        median(variant.eager_times) if variant.eager_times else None,
-        dict(variant.profile.most_common()),
+        *seconds,
+        profile,
     )
 
 
@@ -176,40 +177,31 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     function, bound = _compiled(step)
     args, inner = (*bound, *args), function.__wrapped__
     with function.workspace.lock:
-        while (captured := capture(inner, args, kwargs, function.history.copy())) is None:
-            pass
-        plan = captured[0]
-        if plan.refusal:
-            raise CaptureError(
-                f"The function cannot be compiled, so there is nothing to compare. {plan.refusal[0]}"
-            )
-        variant = function.variant_for(plan, "a check")
-        while (executor := variant.unprepared) is not None:
-            executor.prepare(None)
-        before = state_of(variant, variant.match(inner, args, kwargs))
-        outcomes = []
-        for compiled in True, False:
+        while (plan := capture(inner, args, kwargs, function.history.copy())) is None:
+            pass  # A signal came, and its handler has returned.
+        if not isinstance(plan, Plan):
+            raise CaptureError(f"{function.name} cannot be compiled. {plan.reason.text}")
+        variant = Variant(plan, "a check", function.workspace, settings.backend())
+        variant.prepare(None)
+        found = plan.match(inner, args, kwargs)
+        before = variant.state(found)
+
+        def outcome(run: Callable[[], Any]) -> dict[str, Any]:
             try:
-                found = variant.match(inner, args, kwargs)
-                result = (
-                    function.run(variant, found, args, kwargs)
-                    if compiled
-                    else inner(*args, **kwargs)
-                )
-                outcome = places.leaves(result, "result", set())
+                pairs = places.leaves(run(), "result", set())
                 for label, place in zip(plan.place_labels, before.places, strict=False):
-                    outcome += places.leaves(place.get(), label, set())
-                outcomes.append(
-                    {
-                        name: x.detach().clone() if isinstance(x, Tensor) else x
-                        for name, x in outcome
-                    }
-                )
-            except Stopped as error:
-                raise CaptureError(f"The compiled call stopped: {error}") from None
+                    pairs += places.leaves(place.get(), label, set())
+                return {
+                    name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in pairs
+                }
             finally:
                 before.restore()
-    ours, eager = outcomes
+
+        eager = outcome(lambda: inner(*args, **kwargs))
+        try:
+            ours = outcome(lambda: function.run(variant, found, args, kwargs))
+        except Stopped as error:
+            raise CaptureError(f"The compiled call stopped at {error.subject}.") from None
     differences = {name: _difference(ours.get(name), eager.get(name)) for name in eager | ours}
     return Comparison(dict(sorted(differences.items(), key=lambda pair: -pair[1])))
 

@@ -20,7 +20,7 @@ from torch import Generator, Tensor
 from abele.backends import native
 from abele.errors import CompilerError
 
-_LEAST = 2048
+LEAST = 2048
 """The elements that repay reading and writing a generator's state."""
 _STATE_BYTES = 5056
 _LARGEST_BOUND = 1e38
@@ -71,7 +71,7 @@ def fast(operator: Any) -> Any:
 
 def _suits(x: Tensor, dtype: torch.dtype, *numbers: Any) -> bool:
     return (
-        x.numel() >= _LEAST
+        x.numel() >= LEAST
         and type(x) is Tensor
         and x.dtype is dtype
         and x.is_cpu

@@ -2,10 +2,11 @@
 
 import sys
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from inspect import getargvalues
 from itertools import starmap
+from math import prod
 from operator import itemgetter
 from traceback import walk_tb
 from types import FrameType
@@ -16,8 +17,11 @@ from torch import Tensor
 
 from abele.base import torch_private
 from abele.errors import Fault
+from abele.jit import twister
 from abele.jit.executor import Executor, Workspace
-from abele.jit.plan import Plan
+from abele.jit.pacing import TIMED_CALLS, Trial
+from abele.jit.places import GENERATOR, Place, Saved
+from abele.jit.plan import Matcher, Plan, Reason
 from abele.jit.tracing.memory import clashes
 
 Found = tuple[Sequence[Tensor], Sequence[float], Sequence[Any]]
@@ -47,50 +51,73 @@ with torch.inference_mode(False):
 class Stopped(Exception):
     """The program has not run to its end, and nothing has been changed."""
 
-    def __init__(self, reason: str, another_path: bool) -> None:
-        super().__init__(reason)
-        self.another_path = another_path
-        """Whether another variant may serve. If not, eager is likely to raise an error."""
+    def __init__(self, subject: str, another_path: bool) -> None:
+        super().__init__(subject, another_path)
+        self.subject, self.another_path = subject, another_path
+        """If not `another_path`, eager is likely to raise an error."""
 
 
-class Variant:
+class Candidate:
+    """The calls that one capture stands for. Unless it is a `Variant`, they run eagerly."""
+
+    def __init__(self, matcher: Matcher, why: str, refusal: Reason | None) -> None:
+        self.matcher, self.match, self.why, self.refusal = matcher, matcher.match, why, refusal
+        self.calls = self.matches = self.last_used = 0
+        self.outdated = False
+        self.trial = Trial()
+
+    def ran_eagerly(self, seconds: float) -> float | None:
+        """Note a call. If the compiler ran beside it, say what it would otherwise have taken."""
+        if len(self.trial.eager) < 2 * TIMED_CALLS:
+            self.trial.eager.append(seconds)
+        return None
+
+
+class Variant(Candidate):
     def __init__(self, plan: Plan, why: str, workspace: Workspace, mode: str) -> None:
-        self.plan, self.match, self.why = plan, plan.match, why
-        self.refusal = plan.refusal
-        """Why calls that match it run eagerly, and where, if they do."""
-        routine, backward, loop = plan.routine, plan.backward, plan.loop
-        self.executor = Executor(routine, workspace, mode) if routine else None
-        self.backward = Executor(backward.routine, workspace, mode) if backward else None
-        self._loop = None if loop and loop.routine else self.executor
-        self._setting = workspace, mode
-        self.calls = self.matches = self.last_used = self.repeated = 0
-        self.retired = False
-        self.profile: Counter[str] = Counter()
-        self.eager_seconds = self.preparing_seconds = 0.0
-        self.eager_times: list[float] = []
-        self.times: list[float] = []
-        """The seconds that its first eager and compiled calls took."""
+        super().__init__(plan, why, None)
+        self.plan, self.workspace, self._mode = plan, workspace, mode
+        self.executor = Executor(plan.routine, workspace, mode)
+        self.backwards = [Executor(each.routine, workspace, mode) for each in plan.backwards]
+        self.ready, self.loops = self.executor.ready, plan.loop is not None
+        self.repeated = 0
+        """How many backward passes have had to make the call again."""
+        self.profile: dict[str, float] = {}
         self._overlaps = _Overlaps(plan.sizes, plan.written) if any(plan.written) else None
 
-    @property
-    def unprepared(self) -> Executor | None:
-        return next((x for x in (self.executor, self.backward) if x and not x.ready), None)
+    @cached_property
+    def loop(self) -> Executor:
+        make = self.plan.loop and self.plan.loop.routine
+        return Executor(make(), self.workspace, self._mode) if make else self.executor
 
-    def loop_executor(self) -> Executor:
-        if self._loop is None:
-            assert self.plan.loop is not None and self.plan.loop.routine is not None
-            self._loop = Executor(self.plan.loop.routine(), *self._setting)
-        return self._loop
+    def prepare(self, seconds: float | None) -> None:
+        """Work towards native code, keeping the caller for at most about `seconds` if given."""
+        for executor in self.executor, *self.backwards:
+            if not executor.ready:
+                executor.prepare(seconds, twister.prepare if self._draws_much() else None)
+                if seconds is not None:
+                    break
+        self.ready = all(executor.ready for executor in (self.executor, *self.backwards))
 
-    def run(self, found: Found) -> Any:
-        return self.plan.finish(found[2], self.compute(found)[1])
+    def _draws_much(self) -> bool:
+        slots = self.plan.routine.program.slots[len(self.plan.sizes) :][: len(self.plan.draws)]
+        return any(prod(slot.shape) >= twister.LEAST for slot in slots)
+
+    def ran_eagerly(self, seconds: float) -> float | None:
+        building = any(executor.building for executor in (self.executor, *self.backwards))
+        return self.trial.usual_eager if building else super().ran_eagerly(seconds)
+
+    def state(self, found: Found) -> Saved:
+        """All that a call would change."""
+        generators = [Place(GENERATOR, generator) for generator in self.plan.generators]
+        return Saved(self.plan.places(found[2]) + generators)
 
     def compute(self, found: Found) -> tuple[list[Tensor], list[Tensor]]:
         """Run the program, and give the draws and the outputs."""
         plan, (tensors, numbers, variables) = self.plan, found
         addresses = list(map(_address, tensors))
         if self._overlaps is not None and self._overlaps.are_new(addresses):
-            raise Stopped("tensors that share memory", True)
+            raise Stopped("which tensors share memory", True)
         outputs = list(starmap(_empty, plan.outputs))
         for number, variable in plan.reusable:
             if (unused := _unused_gradient(variables[variable], outputs[number])) is not None:
@@ -102,7 +129,7 @@ class Variant:
                 draws = [draw() for draw in plan.draws]
                 addresses += map(_address, draws)
             addresses += map(_address, outputs)
-            self.executor.run(addresses, numbers)  # type: ignore[union-attr]
+            self.executor.run(addresses, numbers)
         except Exception as error:
             if isinstance(error, Fault) or not _is_from_a_signal(error):
                 for generator, state in zip(plan.generators, states, strict=True):
@@ -135,7 +162,7 @@ def _unused_gradient(owner: Tensor, like: Tensor) -> Tensor | None:
 
 
 class _Overlaps:
-    """Finds whether a tensor that is written overlaps another. Most stay put, so it recalls those."""
+    """Finds whether a tensor that is written overlaps another, recalling those that stay put."""
 
     def __init__(self, sizes: Sequence[int], written: Sequence[bool]) -> None:
         self._sizes, self._written = sizes, written

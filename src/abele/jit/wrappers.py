@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
+
+BOUND = "bound object"
+"""The keyword under which `scan` is given a method's object."""
 
 
 def call_watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -13,6 +16,13 @@ def call_watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_inside(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
+
+
+def drained(iterable: Iterable[Any]) -> list[Any]:
+    items = []
+    for item in iterable:
+        items.append(item)
+    return items
 
 
 def chained(iterables: Iterable[Iterable[Any]]) -> Iterator[Any]:
@@ -39,7 +49,7 @@ class CompiledMethod:
         return getattr(object.__getattribute__(self, "__func__"), name)
 
     def scan(self, /, *stacks: Any, **kwargs: Any) -> Any:
-        return self.__func__.scan_after((self.__self__,), stacks, kwargs)
+        return self.__func__.scan(*stacks, **kwargs, **{BOUND: self.__self__})
 
     def repeat(self, count: int, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__.repeat(count, self.__self__, *args, **kwargs)
@@ -47,7 +57,7 @@ class CompiledMethod:
 
 def compiled_module(module: nn.Module, compiled: Any) -> nn.Module:
     """A module that shares all of its attributes with `module`, and whose call is `compiled`."""
-    twin: nn.Module = object.__new__(_compiled_class(type(module)))
+    twin: nn.Module = object.__new__(_compiled_class(cast(Any, type(module))))
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "_abele_compiled", compiled)
     return twin
@@ -67,4 +77,4 @@ def _compiled_class(base: type) -> type:
         if not hasattr(base, name)
     }
     members |= {"__slots__": ("_abele_compiled",), "__module__": base.__module__}
-    return type(base)(base.__name__, (base,), members | {"__call__": call, "__reduce_ex__": reduce})  # type: ignore[no-any-return]
+    return type(base)(base.__name__, (base,), members | {"__call__": call, "__reduce_ex__": reduce})

@@ -27,7 +27,8 @@ def test_item_and_float_give_python_numbers(backend):
 def test_a_number_from_a_tensor_goes_back_into_one():
     def step(x, _):
         largest = x.abs().max().item()
-        return x / largest, torch.full((2,), largest), x.clamp(max=largest / 2), -x[x[:, 0].argmax()]
+        row = -x[x[:, 0].argmax()]
+        return x / largest, torch.full((2,), largest), x.clamp(max=largest / 2), row
 
     Twins(lambda w: step).run().assert_compiled()
 

@@ -4,13 +4,22 @@ import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from abele.jit.script import Checks
 from abele.jit.tracing.kinds import is_library, same
 
 MOVE_OUT = "Do that outside the function, and pass in or return what it needs."
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: FrameType) -> bool:
+    module = module_of(frame)
+    return not module.startswith("abele.") and not is_library(module)
 
 
 class Refusal(BaseException):
@@ -31,8 +40,8 @@ class History:
     def __init__(self) -> None:
         self.varying: set[str] = set()
         """The labels of the numbers that have been seen to change."""
-        self.differentiated: tuple[int, ...] | None = None
-        """Which results a backward pass outside the function last gave gradients to."""
+        self.differentiated: dict[tuple[int, ...], tuple[int, ...]] = {}
+        """For a group of outputs, those that a backward pass outside gave gradients to."""
         self.exact: set[Any] = set()
         """The lines at which a changing value cannot be put off or copied, so it must be fixed."""
         self._numbers: dict[str, Any] = {}
@@ -51,9 +60,11 @@ class Attempt:
         self.history = history
         self.checks = Checks()
         self.refusal: Refusal | None = None
-        self.retry = False
+        self.retry = self.ran_backward = self.after_the_step = False
         self.signals: list[Any] = []
         """Those that have arrived, whose handlers wait until all is undone."""
+        self.uncached: CodeType | None = None
+        """The body of a cached function that is being called, which must not run."""
         self.unwatched = 0
         """Positive while the code that runs is Abele's own, or works for it."""
         self.outermost: FrameType | None = None
@@ -69,8 +80,8 @@ class Attempt:
     def refuse(self, cause: str, cure: str = MOVE_OUT) -> NoReturn:
         """End the capture. It stays refused even if the user's code catches this."""
         refusal = Refusal(cause, cure, self.line())
-        self.refusal = self.refusal or Refusal(*refusal.args)
-        raise refusal
+        self.refusal = self.refusal or refusal
+        raise Refusal(*self.refusal.args)
 
     def retry_exactly(self, line: Any) -> NoReturn:
         """End the capture, for another in which what is made at `line` is fixed."""
@@ -81,25 +92,21 @@ class Attempt:
     def is_exact(self) -> bool:
         return bool(self.history.exact) and self.line() in self.history.exact
 
+    def frame(self) -> FrameType | None:
+        """The innermost frame of the step that is not Abele's own."""
+        return next(self._frames(), None)
+
     def line(self) -> tuple[str, int] | None:
         """The user's line that is running, or else the library's."""
-        frame: FrameType | None = sys._getframe()
-        found = None
-        while self.outermost and frame is not None and frame is not self.outermost:
-            module = str(frame.f_globals.get("__name__"))
-            if not module.startswith("abele."):
-                if not is_library(module):
-                    return frame.f_code.co_filename, frame.f_lineno
-                found = found or (frame.f_code.co_filename, frame.f_lineno)
-            frame = frame.f_back
-        return found
+        frame = next(filter(is_users, self._frames()), None) or self.frame()
+        return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
-    def caller_module(self) -> str:
-        """The name of the module whose code is running, apart from Abele's own."""
-        frame: Any = sys._getframe()
-        while str(frame.f_globals.get("__name__")).startswith("abele."):
+    def _frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe()
+        while self.outermost and frame is not None and frame is not self.outermost:
+            if not module_of(frame).startswith(("abele.", "contextlib")):
+                yield frame
             frame = frame.f_back
-        return str(frame.f_globals.get("__name__"))
 
     def here(self) -> str:
         """A phrase such as " at train.py:12"."""

@@ -3,6 +3,7 @@
 Properties, `__getattr__` and the like are Python code, which is watched as it runs.
 """
 
+import enum
 import logging
 import types
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from abele.capture import Traced
 from abele.jit.places import MISSING
-from abele.jit.tracing import kinds
+from abele.jit.tracing import kinds, purity
+from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.heap import Heap, Known
 from abele.jit.tracing.kinds import Kind, class_attribute, is_library, kind_of
 from abele.jit.tracing.numbers import Array, Symbol
@@ -23,6 +25,7 @@ _IN_C = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, property)
 _ABOUT_MEMORY = {"_version", "_cdata", "_base", "__array_interface__", "__cuda_array_interface__"}
 _ABOUT_HISTORY = {"grad_fn", "is_leaf", "retains_grad", "output_nr"}
+_KEEP_TEXT = {"join", "format", *(method.__name__ for method in purity.PADDING)}
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SETTLED = (logging.Logger, torch.dtype, torch.memory_format, torch.layout)
 """What else a library's globals hold that no result depends on changing."""
@@ -33,7 +36,6 @@ _UNFOLLOWED = (torch.utils.hooks.RemovableHandle,)
 class Attributes:
     def __init__(self, heap: Heap) -> None:
         self.heap, self.checks, self.attempt = heap, heap.checks, heap.attempt
-        self.ran_backward = self.after_the_step = False
         self._seen: dict[tuple[Any, ...], None] = {}
 
     def read(self, owner: Any, name: str, trusted: bool = False) -> None:
@@ -55,9 +57,23 @@ class Attributes:
         else:
             self._read_instance(owner, name)
 
+    def forbid_late_read(self, changeable: bool, label: str) -> None:
+        """A backward pass that the caller makes would read the state of its own time."""
+        if (
+            self.attempt.after_the_step
+            and changeable
+            and (frame := self.attempt.frame())
+            and is_users(frame)
+        ):
+            self.attempt.refuse(
+                f"A hook or a custom backward reads {label}",
+                "Save that in ctx, or put the backward pass inside the compiled function.",
+            )
+
     def read_global(self, table: Known, name: str, trusted: bool) -> None:
         value = table.item.get(name, MISSING)
-        if not (trusted and (value is MISSING or _is_code(value) or isinstance(value, _SETTLED))):
+        self.forbid_late_read(value is not MISSING and not is_code(value), name)
+        if not (trusted and (value is MISSING or is_code(value) or isinstance(value, _SETTLED))):
             self.heap.read_item(table, name)
 
     def read_class(self, kind: type, name: str, after: type | None = None) -> None:
@@ -68,7 +84,7 @@ class Attributes:
         heap, checks = self.heap, self.checks
         base, value = class_attribute(kind, name, after)
         label = f"{kind.__name__}.{name}"
-        if _is_internal(kind, name) and (base is None or _is_code(value)):
+        if _is_internal(kind, name) and (base is None or is_code(value)):
             return
         if isinstance(value, _METHODS) and not after and name.isidentifier() and name.isascii():
             if not hasattr(type(kind), name) or name == "__call__":
@@ -129,8 +145,10 @@ class Attributes:
 
     def before_backward(self, results: Any, accumulates: bool) -> None:
         """Autograd is about to read the gradients and hooks of what `results` depend on."""
-        heap, self.ran_backward = self.heap, True
-        for outside in [] if self.after_the_step else heap.recorder.history_of(results)[0]:
+        heap, self.attempt.ran_backward = self.heap, True
+        for outside in (
+            [] if self.attempt.after_the_step else heap.recorder.history_of(results).leaves
+        ):
             known = heap.known[id(outside.tensor)]
             for name in _HOOKS[: 1 + accumulates]:
                 if (hooks := heap.read_attribute(known, name)) is not None:
@@ -181,10 +199,13 @@ class Attributes:
         if known is not None or not is_library(kind.__module__):
             self.read_class(kind, name)
         if kind_of(owner) is Kind.VALUE:
-            heap.use(owner) if name not in ("join", "format") else None
+            heap.use(owner) if name not in _KEEP_TEXT else None
         if known is None or name == "__class__":
             return
         base, found = class_attribute(kind, name)
+        self.forbid_late_read(known.kind is not Kind.FIXED and not callable(found), known.label)
+        if known.behind and not callable(found):
+            self.attempt.refuse(f"{known.label}.{name} is read after an update that is put off")
         if known.kind is Kind.OPAQUE:
             self._read_opaque(known, name, found)
         elif name == "__dict__":
@@ -195,7 +216,7 @@ class Attributes:
         elif kind is types.MethodType and base is None:
             self.read(owner.__func__, name)
         elif not hasattr(type(found), "__set__") and _has_attributes(known):
-            own = name in object.__getattribute__(owner, "__dict__")
+            own = name in heap.attributes_of(known).item
             if own or base is None or not _is_internal(base, name):
                 heap.read_item(heap.attributes_of(known), name)
 
@@ -215,11 +236,12 @@ def _has_attributes(known: Known) -> bool:
     # The methods of a built-in container are not looked for in its attributes.
     if known.kind is Kind.CONTAINER and kinds.is_written_in_c(kind):
         return False
+    followed |= isinstance(known.item, enum.Enum)
     return followed and kind is not types.MethodType and hasattr(known.item, "__dict__")
 
 
-def _is_code(value: Any) -> bool:
-    """Whether `value` is something that a library defines once, with no state of its own."""
+def is_code(value: Any) -> bool:
+    """Whether `value` is defined once, and has no state of its own."""
     fixed = kind_of(value) in (Kind.FIXED, Kind.FUNCTION) or kinds.is_c_function(value)
     return fixed or isinstance(value, staticmethod | classmethod)
 

@@ -1,127 +1,132 @@
-"""Captures the backward pass of results that the caller may go on to differentiate."""
+"""Captures the backward passes of results that the caller may go on to differentiate.
+
+Results are grouped so that autograd sees between them what it would in eager: one that is computed
+from another has that as its input, and those with no history in common are separate.
+"""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from abele.base.torch_private import Operator, without_gradient_hooks
+from abele.base.torch_private import Operator
 from abele.capture.shapes import Geometry, geometry
-from abele.ir.graph import Constant, ancestors
+from abele.ir.graph import Constant, ancestors, value
 from abele.ir.slots import Role
+from abele.jit.partial_gradients import partial_gradients
 from abele.jit.plan import Routine
-from abele.jit.tracing.attributes import Attributes
+from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.recorder import Outside
-from abele.jit.tracing.results import Output
 from abele.jit.tracing.routines import routine
 
+_USED_UP = ("a second time", "inplace operation")
+"""Parts of the errors with which autograd refuses a history."""
 
-class Gradients(NamedTuple):
-    live: tuple[int, ...]
-    chosen: tuple[int, ...]
-    inner: tuple[int, ...]
+
+@dataclass(eq=False)
+class Group:
+    outputs: list[int]
+    nodes: set[Any]
+    """The part of autograd's graph that lies between the outputs and their inputs."""
     leaves: list[Outside]
-    seeds: list[fx.Node]
-    grads: list[tuple[fx.Node, Geometry] | None]
+    parents: list[int]
+    depth: int = 0
+    chosen: tuple[int, ...] = ()
+    seeds: list[fx.Node] = field(default_factory=list)
+    grads: list[tuple[fx.Node, Geometry] | None] = field(default_factory=list)
 
 
-def differentiate(
-    attributes: Attributes, outputs: Sequence[Output]
-) -> tuple[Gradients | None, dict[int, str]]:
-    """The gradients of the outputs that still have a history, and the error for each that has not."""
-    heap, recorder = attributes.heap, attributes.heap.recorder
-    tensors = {
-        n: x.traced
-        for n, x in enumerate(outputs)
-        if x.traced is not None and x.traced.requires_grad
-    }
-    if not tensors:
-        return None, {}
-    may_be_spent = attributes.ran_backward or any(root.changes for root in recorder.regions)
-    attributes.after_the_step, before, spent = True, heap.effects(), dict[int, str]()
-
-    def gradients(results: list[Tensor], leaves: list[Outside]) -> tuple[list[fx.Node], Any]:
-        with recorder.attempt.aside():
-            seeds = [recorder.given(_blank(recorder, x)) for x in results]
-        with ExitStack() as hooks, torch.no_grad():
-            for leaf in leaves:
-                hooks.enter_context(without_gradient_hooks(leaf.tensor))
-            sources, given = [leaf.tensor for leaf in leaves], [x for _, x in seeds]
-            grads = torch.autograd.grad(results, sources, given, True, allow_unused=True)
-        return [node for node, _ in seeds], grads
-
-    for number, tensor in list(tensors.items()):
-        leaves, _ = recorder.history_of([tensor])
-        try:
-            if not leaves:
-                spent[number] = (
-                    "This result depends on no tensor from outside the compiled function."
-                )
-            elif may_be_spent:
-                gradients([tensor], leaves)
-        except RuntimeError as error:
-            if not any(text in str(error) for text in ("a second time", "inplace operation")):
-                raise
-            spent[number] = str(error)
-    live = tuple(number for number in tensors if number not in spent)
-    if not live:
-        return None, spent
-    results = [tensors[number] for number in live]
-    chosen = recorder.attempt.history.differentiated
-    if not chosen or max(chosen) >= len(live):
-        scalars = tuple(n for n, x in enumerate(results) if x.dim() == 0)
-        chosen = scalars or tuple(range(len(live)))
-    leaves, passed = recorder.history_of(results)
-    inner = tuple(n for n, x in enumerate(results) if (x.grad_fn, x.output_nr) in passed)
-    seeds, grads = gradients([results[n] for n in chosen], leaves)
+def differentiate(heap: Heap, results: dict[int, Tensor]) -> tuple[list[Group], dict[int, str]]:
+    """The groups of `results` that still have a history, and the error for each that has not."""
+    recorder, attempt = heap.recorder, heap.attempt
+    attempt.after_the_step, before, spent = True, heap.effects(), {}
+    may_be_spent = attempt.ran_backward or any(root.changes for root in recorder.regions)
+    for number, tensor in results.items():
+        leaves = [leaf.tensor for leaf in recorder.history_of([tensor]).leaves]
+        if not leaves:
+            spent[number] = "This result depends on no tensor from outside the compiled function."
+        elif may_be_spent:
+            try:
+                _gradients(heap, [tensor], leaves)
+            except RuntimeError as error:
+                if not any(text in str(error) for text in _USED_UP):
+                    raise
+                spent[number] = str(error)
+    live = {number: tensor for number, tensor in results.items() if number not in spent}
+    groups = _grouped(heap, live)
+    for group in groups:
+        everything = tuple(range(len(group.outputs)))
+        group.chosen = attempt.history.differentiated.get(tuple(group.outputs), everything)
+        sources = [leaf.tensor for leaf in group.leaves] + [live[n] for n in group.parents]
+        wanted = [live[group.outputs[position]] for position in group.chosen]
+        group.seeds, grads = _gradients(heap, wanted, sources)
+        with attempt.aside(), torch.no_grad():
+            for source, grad in zip(sources, grads, strict=True):
+                if grad is None:
+                    group.grads.append(None)
+                    continue
+                view = recorder.traced(torch.empty_like(source).copy_(grad)).view_record
+                group.grads.append((recorder.in_memory_order(view), geometry(view.layout)))
     if heap.effects() != before:
-        recorder.attempt.refuse(
+        attempt.refuse(
             "A hook or a custom backward has effects, or branches on values",
             "Put the backward pass inside the compiled function.",
         )
-    with recorder.attempt.aside():
-        laid_out = [
-            None if grad is None else torch.empty_like(leaf.tensor).copy_(grad)
-            for leaf, grad in zip(leaves, grads, strict=True)
-        ]
-        nodes = [
-            None
-            if x is None
-            else (recorder.in_memory_order(recorder.traced(x).view_record), geometry(x))
-            for x in laid_out
-        ]
-    return Gradients(live, chosen, inner, leaves, seeds, nodes), spent
+    return groups, spent
 
 
-def _blank(recorder: Any, like: Tensor) -> Tensor:
-    with recorder.paused():
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+def _gradients(
+    heap: Heap, results: list[Tensor], sources: list[Tensor]
+) -> tuple[list[fx.Node], Sequence[Tensor | None]]:
+    """Placeholders for the gradients of `results`, and the gradients that follow from them."""
+    with heap.attempt.aside(), heap.recorder.paused():
+        blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in results]
+        nodes, seeds = zip(*map(heap.recorder.given, blanks), strict=True)
+    return list(nodes), partial_gradients(results, sources, seeds, create_graph=False)
+
+
+def _grouped(heap: Heap, live: dict[int, Tensor]) -> list[Group]:
+    edges = {(tensor.grad_fn, tensor.output_nr): number for number, tensor in live.items()}
+    singles: dict[int, Group] = {}
+
+    def single(number: int) -> Group:
+        if number not in singles:
+            leaves, nodes, reached = heap.recorder.history_of([live[number]], edges.keys())
+            parents = [edges[edge] for edge in reached]
+            depth = 1 + max((single(parent).depth for parent in parents), default=0)
+            singles[number] = Group([number], nodes, leaves, parents, depth)
+        return singles[number]
+
+    groups: list[Group] = []
+    for group in sorted(map(single, live), key=lambda each: each.depth):
+        for other in [x for x in groups if x.depth == group.depth and x.nodes & group.nodes]:
+            groups.remove(other)
+            group.outputs = sorted(other.outputs + group.outputs)
+            group.nodes |= other.nodes
+            group.leaves = list(dict.fromkeys(other.leaves + group.leaves))
+            group.parents = list(dict.fromkeys(other.parents + group.parents))
+        groups.append(group)
+    return groups
 
 
 def backward_routine(
-    gradients: Gradients, forward: set[fx.Node], unchanged: Sequence[fx.Node]
+    group: Group, forward: set[fx.Node], lasting: set[fx.Node]
 ) -> tuple[Routine, list[fx.Node]]:
-    """The routine, and what it takes from the nodes `forward`. `unchanged` are inputs that last."""
-    results = [grad[0] for grad in gradients.grads if grad is not None]
-    lasting = set(unchanged)
+    """The routine, and what it takes from the nodes `forward`. `lasting` are unchanged inputs."""
 
     def is_free(node: fx.Node) -> bool:
         target = node.target
         if isinstance(target, Constant) or target is torch.ops.aten.full.default:
             return True
-        return (
-            isinstance(target, Operator)
-            and target.is_view
-            and (
-                node.args[0] in lasting
-                or node.meta["val"].numel() >= node.all_input_nodes[0].meta["val"].numel()
-            )
-        )
+        if not (isinstance(target, Operator) and target.is_view):
+            return False
+        source = node.all_input_nodes[0]
+        return source in lasting or bool(value(node).numel() >= value(source).numel())
 
+    results = [grad[0] for grad in group.grads if grad is not None]
     stop = {node for node in forward if not is_free(node)}
-    stop |= {node for node in ancestors(results, stop) if node.op == "placeholder"}
-    kept = sorted((ancestors(results, stop) & stop) - set(gradients.seeds))
-    outputs = [(node, Role.OUTPUT) for node in results]
-    return routine([*kept, *gradients.seeds], {}, outputs), kept
+    needed = ancestors(results, stop) - set(group.seeds)
+    kept = sorted(node for node in needed if node in stop or node.op == "placeholder")
+    return routine([*kept, *group.seeds], {}, [(node, Role.OUTPUT) for node in results]), kept

@@ -4,6 +4,7 @@ Each read adds a line to the checks, which follows the same path again, so a var
 the user's objects and serves any that are alike. Each write is undone when the capture ends.
 """
 
+import gc
 import types
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from abele.jit.places import ATTRIBUTE, CONTENTS, ITEM, MISSING, Place, Saved
 from abele.jit.script import listed
 from abele.jit.tracing import kinds
 from abele.jit.tracing.kinds import NUMBERS, Kind, is_value, kind_of, same
-from abele.jit.tracing.numbers import MARK, TEXT, Later, Numbers, Symbol, is_symbol
+from abele.jit.tracing.numbers import MARK, TEXT, Array, Numbers, Symbol, is_symbol
 
 MOST_CHECKS = 200_000
 _MOST_ITEMS = 10_000
@@ -44,6 +45,8 @@ class Known:
     writes: int = 0
     whole: bool = False
     rewritten: bool = False
+    behind: bool = False
+    """Whether a call that changes it has been put off."""
     sampled: bool = False
     """Whether it is a list that was read at a position which changes."""
     compared: bool = False
@@ -165,6 +168,7 @@ class Heap:
 
     def _key(self, known: Known, key: Any) -> Any:
         """`key` without symbols. For a sequence, MISSING if it is not a plain position."""
+        self.use_key(key)
         key = self.numbers.fix(key)
         if type(key) is tuple:
             return (
@@ -301,11 +305,11 @@ class Heap:
 
     def attributes_of(self, known: Known) -> Known:
         """The `__dict__` of an object."""
-        table = object.__getattribute__(known.item, "__dict__")
+        odd = isinstance(type(known.item).__getattribute__, types.FunctionType)
+        table = object.__getattribute__(known.item, "__dict__") if odd else known.item.__dict__
         if isinstance(known.item, types.ModuleType):
             return self.root(table, known.label, attributes=True)
         if id(table) not in self.known:
-            odd = isinstance(type(known.item).__getattribute__, types.FunctionType)
             getter = self.checks.call(object.__getattribute__, known.name, "'__dict__'")
             name = self.checks.bind(getter if odd else f"{known.name}.__dict__", known.label)
             self.known[id(table)] = Known(table, name, known.label, Kind.CONTAINER, attributes=True)
@@ -326,7 +330,6 @@ class Heap:
         if removes:
             self.read_item(known, key)
             known.removed.add(key)
-        self.use(key, deep=False)
         self.saved.add(Place(CONTENTS, container) if removes else Place(ITEM, container, key))
         known.written[key] = None
         known.writes += 1
@@ -370,16 +373,23 @@ class Heap:
                 self.recorder.outside[id(known.item)].examined = True
             elif isinstance(item, types.SimpleNamespace):
                 self.use(self.attributes_of(known).item, deep, seen)
-        if not deep or isinstance(item, Tensor | Later):
-            return
+        elif type(item) is types.MappingProxyType and "__module__" in item:
+            self.attempt.refuse("A class's __dict__ is read")
+        elif type(item) is Array and deep:
+            self.attempt.refuse("NumPy computes with a tensor's values", "Compute it in torch.")
         seen = set() if seen is None else seen
-        if kind in (Kind.CONTAINER, Kind.TUPLE) or type(item) in _VIEWS:
-            if id(item) not in seen:
-                seen.add(id(item))
-                parts = places.get_contents(item) if kind is Kind.CONTAINER else list(item)
-                self._kept.append(parts)
-                for part in parts:
-                    self.use(part, True, seen)
+        if deep and id(item) not in seen and (parts := _parts(item, kind)):
+            seen.add(id(item))
+            self._kept.append(parts)
+            for part in parts:
+                self.use(part, True, seen)
+
+    def use_key(self, key: Any) -> None:
+        """`key` is about to be hashed."""
+        for part in key if type(key) is tuple else ():
+            self.use_key(part)
+        if isinstance(key, str):
+            self.use(key)
 
     def compare(self, *items: Any) -> None:
         """The step tells these objects apart by their identity."""
@@ -422,8 +432,8 @@ class Heap:
             len(self.afterwards),
         )
 
-    def changing_numbers(self) -> set[str]:
-        """The labels of the numbers that the step has read as constants, and then changed."""
+    def learn_changing_numbers(self) -> None:
+        """Note the numbers that the step has read as constants and changed, for another attempt."""
         labels: set[str] = set()
 
         def compare(old: Any, new: Any, label: str) -> None:
@@ -441,14 +451,31 @@ class Heap:
             if known.appended and not known.whole:
                 label = f"the length of {known.label}"
                 labels.update([label] * (label in self.checks.labels))
-        return labels
+        varying = self.attempt.history.varying
+        self.attempt.retry |= not labels <= varying
+        varying |= labels
 
 
+_TABLES: tuple[dict[Any, Any], ...] = {}, OrderedDict()
 _VIEWS = tuple(
-    type(view)
-    for table in ({}, OrderedDict())
-    for view in (table.keys(), table.values(), table.items())
+    type(view) for table in _TABLES for view in (table.keys(), table.values(), table.items())
 )
+
+
+def _parts(item: Any, kind: Kind) -> list[Any]:
+    """What C code can reach through `item` without running any Python."""
+    if kind is Kind.CONTAINER:
+        return places.get_contents(item)
+    if kind is Kind.TUPLE or type(item) in _VIEWS:
+        return list(item)
+    is_iterator = kind is Kind.OPAQUE and hasattr(item, "__next__")
+    if is_iterator and type(item) is not types.GeneratorType:
+        return [
+            part
+            for part in gc.get_referents(item)
+            if not callable(part) or hasattr(part, "__iter__")
+        ]
+    return []
 
 
 def _collide(written: Known, other: Known) -> bool:

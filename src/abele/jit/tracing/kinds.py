@@ -50,15 +50,18 @@ _KINDS: list[tuple[Any, Kind]] = [
     ((types.ClassMethodDescriptorType, *torch_private.STATELESS_CLASSES), Kind.FIXED),
     (tuple, Kind.TUPLE),
 ]
-_BY_BASE = dict.fromkeys((dict, OrderedDict, defaultdict, list, deque, set), Kind.CONTAINER)
-_BY_BASE |= dict.fromkeys(
-    (object, types.SimpleNamespace, threading.local, types.CellType, weakref.ref), Kind.OBJECT
+_BY_BASE: dict[Any, Kind] = dict.fromkeys(
+    (dict, OrderedDict, defaultdict, list, deque, set), Kind.CONTAINER
 )
+_WITH_ATTRIBUTES: Any = object, types.SimpleNamespace, threading.local, types.CellType, weakref.ref
+_BY_BASE |= dict.fromkeys(_WITH_ATTRIBUTES, Kind.OBJECT)
+_DISPATCHED = type(np.mean)
 CACHED_FUNCTION = type(functools.cache(len))
 
 
 def kind_of(item: Any) -> Kind:
-    return _kind_of_type(type(item))
+    kind: Any = type(item)
+    return _kind_of_type(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,7 +71,7 @@ def _kind_of_type(kind: type) -> Kind:
             # A subclass of a number or a string can have attributes too.
             has_state = found is Kind.VALUE and kind.__dictoffset__ and types_ is _KINDS[2][0]
             return Kind.OPAQUE if has_state else found
-    if kind is CACHED_FUNCTION or (kind.__module__ or "").startswith("typing"):
+    if kind in (CACHED_FUNCTION, _DISPATCHED) or (kind.__module__ or "").startswith("typing"):
         return Kind.FIXED
     return _BY_BASE.get(c_base(kind), Kind.OPAQUE)
 
@@ -121,7 +124,7 @@ def same(first: Any, second: Any) -> bool:
     """Whether two values would do for each other: 1 and 1.0 differ, as do 0.0 and -0.0."""
     if type(first) is not type(second):
         return False
-    if type(first) is tuple:
+    if type(first) in (tuple, frozenset):
         return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, float | np.floating) and (first == 0 or first != first):
         return repr(first) == repr(second)
@@ -140,13 +143,13 @@ def class_attribute(kind: type, name: str, after: type | None = None) -> tuple[A
 def is_library(module: Any) -> bool:
     """Whether the module of this name is Python's or torch's own."""
     package = str(module).partition(".")[0]
-    return package in ("torch", "typing_extensions") or is_standard(package)
+    return package == "torch" or is_standard(package)
 
 
 @functools.lru_cache(maxsize=1024)
 def is_standard(package: str) -> bool:
     if package not in sys.stdlib_module_names:
-        return False
+        return package == "typing_extensions"
     # A user's own `code.py` or `profile.py` may have taken the name.
     path = getattr(sys.modules.get(package), "__file__", None)
     return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))

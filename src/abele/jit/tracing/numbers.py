@@ -47,7 +47,9 @@ _FAIL_UNLESS_FINITE: dict[Any, Callable[..., Any]] = {
     math.trunc: torch.trunc,
     int: torch.trunc,
     math.pow: torch.pow,
+    round: torch.round,
 }
+_FLOATING = {float, *_FAIL_UNLESS_FINITE} - {operator.floordiv, operator.mod}
 _IN_TORCH = _NEVER_FAIL | _FAIL_UNLESS_FINITE
 _IN_TORCH |= {getattr(np, name): getattr(torch, name) for name in ("sqrt", "exp", "log", "cos")}
 _ARRAY_METHODS = {"copy", "flatten", "ravel", "reshape", "squeeze", "astype", "tolist", "clip"}
@@ -75,6 +77,9 @@ class Array(Later):
             self._owner.attempt.refuse("A tensor's values are indexed in NumPy")
         return self._derived(operator.getitem, index)
 
+    def __len__(self) -> int:
+        return len(self._value)
+
     def _derived(self, function: Any, *args: Any) -> Any:
         value = function(self._value, *args)
         kind = Array if isinstance(value, np.ndarray) else Symbol
@@ -84,7 +89,7 @@ class Array(Later):
         self._owner.attempt.refuse("NumPy computes with a tensor's values")
 
     __array__ = __iter__ = __bool__ = __eq__ = __ne__ = __setitem__ = __repr__ = _refuse
-    __class__ = property(lambda _: np.ndarray)  # type: ignore[assignment]
+    __class__ = property(lambda _: np.ndarray)
 
 
 class Symbol(Later):
@@ -94,7 +99,7 @@ class Symbol(Later):
     """For an early one, its variable in the checks."""
     _tensor: Tensor | None = None
     __array_priority__ = 1
-    __class__ = property(lambda self: type(self._value))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self._value))
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -118,7 +123,7 @@ class Symbol(Later):
         return format(self._owner.fix(self), format_spec)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __getattr__(self, name: str) -> Any:
         getattr(self._value, name)
@@ -149,7 +154,16 @@ for _name in (*_INFIX, "pow", "and", "or", "xor", "lshift", "rshift"):
     _add_operator(_name, getattr(operator, f"__{_name}__"), False)
     if _INFIX.get(_name, "+")[0] not in "<>=!":
         _add_operator(_name, getattr(operator, f"__{_name}__"), True)
-for _each in (operator.neg, operator.pos, abs, round, math.floor, math.ceil, math.trunc):
+for _each in (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    abs,
+    round,
+    math.floor,
+    math.ceil,
+    math.trunc,
+):
     _add_operator(_each.__name__, _each, False)
 
 
@@ -287,8 +301,11 @@ class Numbers:
             return item
         with self.recorder.paused():
             dtype = torch.result_type(other, item._value)
-        if other.dim() and other.is_floating_point():
-            dtype = torch.promote_types(dtype, torch.float32)
+        if dtype.itemsize < 4 or not dtype.is_floating_point:
+            # Torch does not round a number to such a type, and a scalar must not widen the result.
+            if not other.dim() and dtype not in (torch.int64, torch.complex64, torch.complex128):
+                return self.fix(item)
+            dtype = torch.float32 if dtype.is_floating_point else _dtype(item._value)
         return self.converted(item, dtype)
 
     def converted(self, symbol: Symbol, dtype: torch.dtype) -> Tensor:
@@ -318,12 +335,19 @@ class Numbers:
         if not isinstance(value, (*NUMBERS, bool, np.bool_)):
             return
         fallible = function not in _NEVER_FAIL
-        whole = not fallible and all(isinstance(x, int) for x in args)
+        whole = all(isinstance(x, int) for x in args) and function not in _FLOATING
         with torch.no_grad():
             operands = [self.tensor(x) if whole else self.tensor(x).double() for x in args]
             result = _IN_TORCH[function](*operands)
-            if fallible and math.isfinite(value):
-                self.recorder.assume(result.abs() < math.inf, "Python's arithmetic", False)
+            if whole and type(value) is int:  # Python's integers do not overflow.
+                rough = _IN_TORCH[function](*(x.double() for x in operands)).abs()
+                self.recorder.assume(rough < 2.0**62, "Python's arithmetic", False)
+            elif fallible and math.isfinite(value):
+                self.recorder.assume(
+                    result.abs() < (2.0**62 if type(value) is int else math.inf),
+                    "Python's arithmetic",
+                    False,
+                )
             elif fallible:
                 return
             symbol._tensor = result if result.dtype == torch.bool else result.to(_dtype(value))

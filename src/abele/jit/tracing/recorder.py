@@ -1,8 +1,8 @@
 """A recorder for which the user's own tensors are the inputs, so that it knows every value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from abele import ops
 from abele.base import torch_private
 from abele.capture import Recorder, Traced
+from abele.capture.mutation import functional_twin
 from abele.capture.views import View
 from abele.errors import CaptureError
 from abele.ir.graph import Rules, add_input, compute, stand_in, tensors_of, value
@@ -52,6 +53,28 @@ class Region:
     members: list[Outside] = field(default_factory=list)
 
 
+@dataclass
+class CopiedView:
+    """A view that was recorded as a copy, which holds while neither it nor its base changes."""
+
+    base: View
+    changes: int
+    root: View | None = None
+    """There is none for a NumPy array."""
+    line: Any = None
+    place: tuple[Any, ...] = ()
+    """The tensor and the index that it was taken with."""
+    own_changes: int = 0
+
+
+class Past(NamedTuple):
+    """The part of autograd's graph behind some tensors."""
+
+    leaves: list[Outside]
+    nodes: set[Any]
+    stops: list[Any]
+
+
 class StepRecorder(Recorder):
     """`shared` has the stretches of memory in which tensors that are written overlap others."""
 
@@ -68,8 +91,7 @@ class StepRecorder(Recorder):
         """Whether a draw has needed the step's values, so that later ones must wait for it."""
         self.assumptions: list[str] = []
         """The messages of the guards that fail when data takes another path."""
-        self.copied_views: list[tuple[View, int, View | None, Any]] = []
-        """For each view that was recorded as a copy: its base's root and changes, root and line."""
+        self.copied_views: list[CopiedView] = []
         self._shared = shared
         self._by_span: dict[tuple[int, int], Region] = {}
         self._values: dict[fx.Node, Any] = {}
@@ -170,22 +192,22 @@ class StepRecorder(Recorder):
         with self.paused():
             self._become(traced, other)
 
-    def history_of(self, results: Sequence[Any]) -> tuple[list[Outside], set[Any]]:
-        """The tensors from outside whose gradients `results` have, and every edge on the way."""
+    def history_of(self, results: Sequence[Any], stop: Container[Any] = ()) -> Past:
+        """Follow autograd's graph back from some tensors, up to any of the edges `stop`."""
         pending = [x.grad_fn if isinstance(x, Tensor) else x.node for x in results]
-        ends: list[Any] = [x for x in results if id(x) in self.outside]
-        nodes, edges = set(pending), set()
+        ends, seen, nodes, reached = list(results), {None, *pending}, set[Any](), dict[Any, None]()
         while pending:
             if (node := pending.pop()) is None:
                 continue
-            ends.append(getattr(node, "variable", None))
-            edges.update(node.next_functions)
-            found = {edge[0]: None for edge in node.next_functions if edge[0] not in nodes}
-            nodes.update(found)
-            pending += found
-        return [
-            self.outside[id(x)] for x in ends if id(x) in self.outside and x.requires_grad
-        ], edges
+            ends.append(node.variable) if hasattr(node, "variable") else nodes.add(node)
+            for edge in node.next_functions:
+                if edge in stop:
+                    reached[edge] = None
+                elif edge[0] not in seen:
+                    seen.add(edge[0])
+                    pending.append(edge[0])
+        leaves = [self.outside[id(x)] for x in ends if id(x) in self.outside and x.requires_grad]
+        return Past(leaves, nodes, list(reached))
 
     def restore(self) -> None:
         """Undo what the capture did to the user's tensors and generators."""
@@ -277,6 +299,11 @@ class StepRecorder(Recorder):
             self.attempt.refuse(f"{name} changes the shape of {outside.label}")
         if (out := kwargs.get("out")) is not None and id(out) in self.outside and not out.numel():
             self.attempt.refuse("An empty tensor from outside is resized by out=")
+        if torch.Tag.nondeterministic_seeded in operator.tags and not functional_twin(operator):
+            name = torch_private.operator_name(operator)
+            self.attempt.refuse(
+                f"The random operator {name} is used in a form that changes a tensor"
+            )
         result = super()._mutate(operator, args, kwargs)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of((args, kwargs))):
             # Autograd is about to give the target, or the tensor that it is a view of, a history.

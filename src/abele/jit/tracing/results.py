@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abele.base import torch_private
 from abele.capture import Traced
 from abele.capture.views import View
 from abele.jit import places
 from abele.jit.places import ATTRIBUTE, CONTENTS, ITEM, MISSING, Access, Place
-from abele.jit.script import Script, listed
+from abele.jit.script import listed
 from abele.jit.tracing import kinds, memory
 from abele.jit.tracing.heap import Heap, Known
 from abele.jit.tracing.kinds import Kind, is_value, kind_of
@@ -27,7 +28,6 @@ class Output:
     view: View
     traced: Tensor | None
     """The tensor that it is to the step, unless it is only the memory of several."""
-    stands_for: Tensor | None = None
     replaces: str | None = None
     """The variable of the tensor whose gradient it becomes, if the old one may be used for it."""
 
@@ -35,12 +35,12 @@ class Output:
 class Results:
     """`lines` take the checks' variables that are in `needed`, and the outputs as o0, o1..."""
 
-    def __init__(self, heap: Heap, script: Script) -> None:
+    def __init__(self, heap: Heap) -> None:
         self.heap, self.recorder, self.attempt, self.script = (
             heap,
             heap.recorder,
             heap.attempt,
-            script,
+            heap.checks,
         )
         self.lines: list[str] = []
         self.needed: dict[str, None] = {}
@@ -65,7 +65,17 @@ class Results:
         self.needed[name] = None
         return list(self.needed).index(name)
 
-    def add_writes(self) -> None:
+    def write(self, result: Any) -> list[str]:
+        """The lines that make the step's tensors, writes and prints, and return `result`."""
+        self._add_writes()
+        for function, args, kwargs in self.heap.afterwards:
+            self.repeatable = False
+            call = f"{self.script.constant(function)}(*{self.build(args)}, **{self.build(kwargs)})"
+            self.lines.append(call)
+        returned = self.build(result)
+        return [*self._place_tensors(), *self.lines, f"return {returned}"]
+
+    def _add_writes(self) -> None:
         for known in list({id(known): known for known in self.heap.known.values()}.values()):
             if known.changed:
                 if known.sampled:
@@ -84,11 +94,6 @@ class Results:
                 )
             if tensor.requires_grad != outside.required_grad:
                 self._set(ATTRIBUTE, outside.label, name, "requires_grad", tensor.requires_grad)
-
-    def add_call(self, function: Any, args: Any, kwargs: Any) -> None:
-        self.repeatable = False
-        call = f"{self.script.constant(function)}(*{self.build(args)}, **{self.build(kwargs)})"
-        self.lines.append(call)
 
     def _write(self, known: Known) -> None:
         item, name = known.item, known.name
@@ -185,7 +190,11 @@ class Results:
                 self.attempt.refuse("A parameter is made")
             if item.requires_grad and (item.is_leaf or item.retains_grad):
                 self.attempt.refuse("A new tensor that collects a gradient is kept", "Detach it.")
-            self.tensors.append((self._bind(item, None), self.recorder.traced(item)))
+            self.tensors.append((name := self._bind(item, None), self.recorder.traced(item)))
+            for key in vars(item).keys() - Traced.__annotations__.keys():
+                self.lines.append(
+                    f"setattr({name}, {script.constant(key)}, {self.build(vars(item)[key])})"
+                )
             return
         if kind is Kind.TUPLE:
             parts = listed(map(self.build, item))
@@ -236,18 +245,21 @@ class Results:
                 f"{script.call(places.get_attribute, name, repr('__dict__'))}.update({pairs})"
             )
 
-    def place_tensors(self) -> list[str]:
+    def _place_tensors(self) -> list[str]:
         """Choose the outputs. Return the lines that make the step's tensors of them."""
         recorder, lines = self.recorder, []
         by_root: dict[View, list[tuple[str, Traced]]] = {}
         for name, traced in self.tensors:
             by_root.setdefault(traced.view_record.root, []).append((name, traced))
-        for base, changes, copy, line in recorder.copied_views:
-            lasts = copy in by_root and (base in by_root or base in recorder.regions)
-            if copy is None and base.changes != changes:
-                self.attempt.refuse("A tensor is changed after .numpy() views it", "Clone it.")
-            if copy is not None and (base.changes != changes or copy.changes or lasts):
-                self.attempt.retry_exactly(line)
+        for copy in recorder.copied_views:
+            stale = copy.base.changes != copy.changes
+            if copy.root is None:
+                if stale:
+                    self.attempt.refuse("A tensor is changed after .numpy() views it", "Clone it.")
+                continue
+            lasts = copy.root in by_root and (copy.base in by_root or copy.base in recorder.regions)
+            if stale or lasts or copy.root.changes != copy.own_changes:
+                self.attempt.retry_exactly(copy.line)
         for root, users in by_root.items():
             if (region := recorder.regions.get(root)) is not None:
                 first = region.members[0]
@@ -267,21 +279,22 @@ class Results:
             (name, traced), *others = users
             if not others and memory.is_dense(traced):
                 lines.append(f"{name} = o{len(self.outputs)}")
-                self.outputs.append(
-                    Output(traced.view_record, traced, traced, self._replacing.get(name))
-                )
+                self.outputs.append(Output(traced.view_record, traced, self._replacing.get(name)))
                 continue
             whole = f"o{len(self.outputs)}"
-            self.outputs.append(Output(root, None))
+            bases = [torch_private.base(x) for _, x in users if x.requires_grad]
+            base = recorder.traced(bases[0]) if bases else None
+            layout = root.layout if base is None else base.view_record.layout
+            entire = memory.is_dense(layout) and layout.numel() == root.layout.numel()
+            usable = base is None or (base.grad_fn is not None and all(x is base for x in bases))
+            if not (entire and usable) or any(x.dtype != layout.dtype for _, x in users):
+                self.attempt.refuse("Views of one tensor are kept in a rare form", "Clone them.")
+            self.outputs.append(Output(root if base is None else base.view_record, base))
             for name, traced in users:
-                if traced.requires_grad:
-                    lines.append(f"{name} = o{len(self.outputs)}")
-                    copy = traced.clone()
-                    self.outputs.append(Output(recorder.traced(copy).view_record, copy, traced))
-                elif traced.dtype != root.layout.dtype or not memory.is_dense(root.layout):
-                    self.attempt.refuse("A view of another type is kept", "Clone it.")
-                else:
-                    lines.append(f"{name} = {self._view(whole, traced, '0')}")
+                source = whole + ".detach()" * (base is not None and not traced.requires_grad)
+                lines.append(
+                    f"{name} = {whole if traced is base else self._view(source, traced, '0')}"
+                )
         return lines
 
     def _view(self, source: str, traced: Traced, offset: str) -> str:

@@ -74,11 +74,12 @@ def _filled(fill: Callable[..., Tensor], like: Geometry, *args: Any, **options: 
 def _fill_rule(operator: Any) -> Callable[..., Any]:
     def rule(x: Tensor, *args: Any, **options: Any) -> Tensor:
         with recorder().paused():
-            like = geometry(x if memory.is_dense(x) else torch.empty(x.shape, dtype=x.dtype))
-        fill = torch_private.fast_callable(operator)
+            like = geometry(x)
+        fill = torch_private.fast_callable(twister.fast(operator))
         if operator is aten.bernoulli_.float:
-            fill, like = twister.bernoulli_, like._replace(dtype=torch.bool)
-        return x.copy_(_drawn(partial(_filled, fill, like, *args, **options), options))
+            like = like._replace(dtype=torch.bool)
+        draw = partial(_filled, fill, like, *args, **options)
+        return x.copy_(_drawn(draw if memory.is_dense(x) else lambda: draw().contiguous(), options))
 
     return rule
 

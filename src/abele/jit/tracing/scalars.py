@@ -3,14 +3,17 @@
 Any other symbol is fixed, so the variant then serves only that value.
 """
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abele.base.torch_private import is_transformed
 from abele.capture import Traced
 from abele.ir.graph import tensors_of
 from abele.jit.tracing.numbers import Numbers, concrete, is_symbol, map_symbols, symbols_in
+from abele.jit.tracing.recorder import CopiedView
 from abele.rules.optimizers import FOREACH
 
 _BINARY = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow
@@ -36,7 +39,8 @@ _OF_DATA = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "new_tensor": 1}
 
 
 def _is_scalar(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dim() == 0 and not item.requires_grad
+    is_scalar = isinstance(item, Tensor) and item.dim() == 0
+    return is_scalar and not (item.requires_grad or is_transformed(item))
 
 
 def takes_tensor_as_number(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -73,9 +77,17 @@ def _translated(numbers: Numbers, function: Any, name: str, args: Any, kwargs: A
     if name.startswith("_fused_"):
         return _fused(numbers, name, args, kwargs)
     if stem == "where" and len(args) == 3:
-        like = next(tensors_of(args[1:]), None)
-        like = torch.ones(()) if like is None else like
-        return call(numbers, function, "", [_exactly(numbers, x, like) for x in args], kwargs)
+        with numbers.recorder.paused():
+            dtype = torch.result_type(*map(concrete, (args[function is torch.where], args[2])))
+        args = [numbers.converted(x, dtype) if is_symbol(x) else x for x in args]
+        return function(*args).to(dtype)
+    if stem == "dropout" and len(args) == 3 and args[2] and 0 < args[1] < 1:
+        kept = torch.empty_like(first, dtype=torch.float64).uniform_() < numbers.tensor(1 - args[1])
+        scale = (kept.to(first.dtype) / numbers.beside(1 - args[1], first)).to(first.dtype)
+        return first * scale if stem == name else first.mul_(scale)
+    if name == "normal" and len(args) == 2 and args[0] is first and args[1] >= 0:
+        noise = first.new_empty(first.shape).normal_(**kwargs)
+        return noise * numbers.beside(args[1], noise) + first.detach()
     if stem == "batch_norm" and len(args) == 9 and args[3] is not None and args[5]:
         return _batch_norm(numbers, *args)
     if stem in ("addcmul", "addcdiv") and len(args) == 3 and is_symbol(kwargs.get("value")):
@@ -177,19 +189,29 @@ def _batch_norm(numbers: Numbers, x: Tensor, *args: Any) -> Any:
     return result
 
 
+def _axes(item: Any) -> int:
+    """How many axes a part of an index stands for."""
+    is_mask = isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+    return int(item.dim() if is_mask else item is not None)
+
+
+def _is_position(item: Any) -> bool:
+    is_scalar = isinstance(item, Tensor) and item.dim() == 0 and not is_transformed(item)
+    return is_scalar and item.dtype in (torch.int64, torch.int32)
+
+
 def _moving(numbers: Numbers, x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | None:
     """The axis and the positions of a part of `index` that moves, and `index` for just those."""
     items = index if type(index) is tuple else (index,)
     axis = 0
     for at, item in enumerate(items):
         rest: Any = None
-        if item is Ellipsis or isinstance(item, bool) or axis >= x.dim():
+        if item is Ellipsis:
+            axis = x.dim() - sum(map(_axes, items[at + 1 :]))
+            continue
+        if isinstance(item, bool) or not 0 <= axis < x.dim():
             return None
-        if (
-            isinstance(item, Tensor)
-            and item.dim() == 0
-            and item.dtype in (torch.int64, torch.int32)
-        ):
+        if _is_position(item):
             item = numbers.item(item)
         if is_symbol(item) and isinstance(item, int) and -x.shape[axis] <= item < x.shape[axis]:
             start, length, rest = item + x.shape[axis] if item < 0 else item, 1, 0
@@ -200,37 +222,40 @@ def _moving(numbers: Numbers, x: Tensor, index: Any) -> tuple[int, Tensor, tuple
         if rest is not None:
             positions = numbers.tensor(start) + torch.arange(length)
             return axis, positions, (*items[:at], rest, *items[at + 1 :])
-        masks = isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
-        axis += item.dim() if masks else item is not None
+        axis += _axes(item)
     return None
 
 
 def get_item(numbers: Numbers, x: Tensor, index: Any) -> Tensor:
-    """`x[index]`. A part that moves is copied, and the capture checks that a view would not differ."""
-    if numbers.attempt.is_exact() or (found := _moving(numbers, x, index)) is None:
+    """`x[index]`. A part that moves is copied, where a view would not differ from that."""
+    exact = is_transformed(x) or numbers.attempt.is_exact()
+    if exact or (found := _moving(numbers, x, index)) is None:
         return x[map_symbols(numbers.fix, index)]
-    axis, positions, index = found
-    recorder = numbers.recorder
-    part, base = x.index_select(axis, positions), recorder.traced(x).view_record.root
-    assert isinstance(part, Traced)
-    recorder.copied_views.append(
-        (base, base.changes, part.view_record.root, numbers.attempt.line())
-    )
-    return get_item(numbers, part, index)
+    axis, positions, rest = found
+    part, traced = x.index_select(axis, positions), numbers.recorder.traced
+    base, root = traced(x).view_record.root, traced(part).view_record.root
+    copy = CopiedView(base, base.changes, root, numbers.attempt.line(), (x, index))
+    numbers.recorder.copied_views.append(copy)
+    return get_item(numbers, part, rest)
 
 
 def set_item(numbers: Numbers, x: Tensor, index: Any, new: Any) -> None:
-    new = numbers.tensor(new).to(x.dtype) if is_symbol(new) else new
-    if (found := _moving(numbers, x, index)) is None:
+    new = numbers.converted(new, x.dtype) if is_symbol(new) else new
+    if is_transformed(x) or (found := _moving(numbers, x, index)) is None:
         x[map_symbols(numbers.fix, index)] = new
         return
-    axis, positions, index = found
+    axis, positions, rest = found
     part = x.index_select(axis, positions)
-    set_item(numbers, part, index, new)
+    set_item(numbers, part, rest, new)
     x.index_copy_(axis, positions, part)
+    for copy in numbers.recorder.copied_views[-1:] if isinstance(new, Traced) else ():
+        root = new.view_record.root
+        if copy.root is root and all(map(operator.is_, copy.place, (x, index))):
+            # As in `x[i] += y`, the copy and its base agree again.
+            copy.changes, copy.own_changes = copy.changes + 1, root.changes
 
 
 def has_moving_part(index: Any) -> bool:
     items = index if type(index) is tuple else (index,)
-    scalar = any(isinstance(item, Tensor) and item.dim() == 0 for item in items)
+    scalar = any(map(_is_position, items))
     return scalar or next(symbols_in(index), None) is not None

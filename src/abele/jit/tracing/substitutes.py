@@ -4,8 +4,6 @@ Each takes the capture's heap first. NotImplemented means to make the call as it
 """
 
 import functools
-import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,20 +18,16 @@ from abele.capture import Traced, constant_value
 from abele.functional import layers
 from abele.functional.substitutes import eager_substitutes
 from abele.ir.graph import Rules, rule_table, tensors_of
-from abele.jit.places import get_contents
 from abele.jit.tracing.heap import Heap
-from abele.jit.tracing.kinds import Kind, is_value, kind_of
-from abele.jit.tracing.numbers import MARK, Array, Later, is_symbol
+from abele.jit.tracing.kinds import is_library
+from abele.jit.tracing.numbers import Array, Later, is_symbol
+from abele.jit.tracing.recorder import CopiedView
+from abele.jit.tracing.showing import with_keywords
 
 SUBSTITUTES: Rules = {}
 _substitute = rule_table(SUBSTITUTES)
 
 _LONGEST_LIST = 256
-_SHOWING = {
-    "logging": "debug info warning error critical log",
-    "tqdm.std": "update set_description set_description_str set_postfix set_postfix_str write",
-    "torch.utils.tensorboard.writer": "add_scalar add_scalars add_histogram",
-}
 _NOT_EAGERS = {
     *(Tensor.__repr__, Tensor.__format__, Tensor.tolist, Tensor.numpy, Tensor.__array__),
     *(Tensor.__getitem__, Tensor.__setitem__, functional.gaussian_nll_loss, functional.one_hot),
@@ -46,91 +40,6 @@ def engine_tables() -> list[Rules]:
         {function: new for function, new in table.items() if function not in _NOT_EAGERS}
         for table in eager_substitutes()
     ]
-
-
-def only_shows(function: Any, args: tuple[Any, ...], used: bool) -> bool:
-    """Whether a call's one effect is out of the step's reach, so that it can be made afterwards."""
-    if function is print or function is warnings.warn:
-        return True
-    if type(function) not in (types.FunctionType, types.MethodDescriptorType):
-        return False
-    name, module = function.__name__, str(getattr(function, "__module__", ""))
-    if args and name in ("write", "flush") and type(args[0]).__module__ == "_io":
-        return not used
-    return name in _SHOWING.get(module, "").split() and not (used and name == "update")
-
-
-def is_late(item: Any) -> bool:
-    """Whether the text of `item` shows something that changes from call to call."""
-    if isinstance(item, Tensor) or issubclass(type(item), Later):
-        return True
-    if kind_of(item) in (Kind.CONTAINER, Kind.TUPLE):
-        return any(map(is_late, get_contents(item) if kind_of(item) is Kind.CONTAINER else item))
-    return isinstance(item, str) and MARK in item
-
-
-class _ShownHistory:
-    """A tensor that prints with the name of the function that made it, as eager's would."""
-
-    def __init__(self, tensor: Tensor, history: str) -> None:
-        self.tensor, self.history = tensor, history
-
-    def __repr__(self) -> str:
-        return f"{self.tensor!r}"[:-1] + f", {self.history})"
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self.tensor, format_spec) if self.tensor.dim() == 0 else repr(self)
-
-
-def as_it_is_now(heap: Heap, item: Any, as_text: bool = True) -> Any:
-    """A copy of `item` that later changes do not reach, to show once the program has run."""
-    if isinstance(item, Tensor):
-        now = item.detach().clone()
-        if not (item.requires_grad and as_text):
-            return now
-        history = (
-            f"grad_fn=<{type(item.grad_fn).__name__}>" if item.grad_fn else "requires_grad=True"
-        )
-        return Later(heap.numbers, _ShownHistory, (now, history), None)
-    if type(item) in (list, tuple, dict):
-        heap.use(item, deep=False)
-        if type(item) is dict:
-            return {key: as_it_is_now(heap, part, as_text) for key, part in item.items()}
-        return type(item)(as_it_is_now(heap, part, as_text) for part in item)
-    if kind_of(item) is Kind.CONTAINER:
-        heap.use(item)
-        return (
-            type(item)(item) if not is_late(item) else heap.attempt.refuse("A container is shown")
-        )
-    return item
-
-
-def formatted(heap: Heap, function: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-    call = functools.partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
-    values = as_it_is_now(heap, (*args, *kwargs.values()))
-    if not heap.attempt.is_exact():
-        return heap.numbers.text(call, *values)
-    fixed = _fixed(heap, values)
-    with heap.recorder.suspended():
-        return call(*fixed)
-
-
-def _fixed(heap: Heap, item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return heap.recorder.data_of(item, "Text")
-    if type(item) is Later:
-        return item._function(*_fixed(heap, item._args))
-    if type(item) is dict:
-        return {key: _fixed(heap, part) for key, part in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(_fixed(heap, part) for part in item)
-    heap.use(item) if isinstance(item, str) else None
-    return heap.numbers.fix(item)
-
-
-def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
-    count = len(args) - len(names)
-    return function(*args[:count], **dict(zip(names, args[count:], strict=True)))
 
 
 @_substitute(Tensor.item)
@@ -166,7 +75,7 @@ def _numpy(heap: Heap, x: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError("Can't call numpy() on Tensor that requires grad.")
     recorder, x = heap.recorder, x.detach()
     root, values = recorder.traced(x).view_record.root, recorder.evaluate(x)
-    recorder.copied_views.append((root, root.changes, None, None))
+    recorder.copied_views.append(CopiedView(root, root.changes))
     with recorder.paused():
         return Array(heap.numbers, Tensor.numpy, (x,), values.numpy())
 
@@ -183,8 +92,14 @@ def _type(heap: Heap, *args: Any) -> Any:
 def _from_array(function: Any, shares: bool) -> Callable[..., Any]:
     def convert(heap: Heap, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         known = heap.find(data)
-        if known is None or type(data) is not np.ndarray:
+        if type(data) is not np.ndarray:
             return NotImplemented
+        if known is None:
+            made = function(data, *args, **kwargs)
+            if shares:  # The program has a copy, so neither may change.
+                data.flags.writeable = False
+                heap.recorder.traced(made).view_record.read_only = "It shares a new array's memory."
+            return made
         with heap.recorder.paused():
             tensor = torch.from_numpy(data)
         tensor = heap.meet(tensor, heap.checks.call(torch.from_numpy, known.name), known.label)
@@ -227,13 +142,22 @@ def _left_aligned(heap: Heap, *_: Any) -> Any:
 
 def cached_result(heap: Heap, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call through `functools.cache`, which the checks make again. Its result is from outside."""
-    names = [heap.expression(item) for item in (*args, *kwargs.values())]
-    if None in names or not all(is_value(x) or kind_of(x) is not Kind.TENSOR for x in args):
-        heap.attempt.refuse(f"The cached function {function.__name__} is given a new object")
-    call = functools.partial(_with_keywords, function, tuple(kwargs))
-    with heap.recorder.suspended():
-        result = call(*map(heap.numbers.fix, (*args, *kwargs.values())))
-    return heap.meet(result, heap.checks.call(call, *map(str, names)), f"{function.__name__}()")
+    attempt, name = heap.attempt, function.__name__
+    call = functools.partial(with_keywords, function, tuple(kwargs))
+    with attempt.aside():
+        given = [heap.numbers.fix(item) for item in (*args, *kwargs.values())]
+        names = list(map(heap.expression, given))
+        size, used = function.cache_parameters()["maxsize"], function.cache_info().currsize
+        if None in names or next(tensors_of(given), None) is not None or used == size:
+            attempt.refuse(f"The cached function {name} is given a new object, or is full")
+    if is_library(function.__module__):
+        with attempt.aside(), heap.recorder.suspended():
+            result = call(*given)
+    else:
+        attempt.uncached = getattr(function.__wrapped__, "__code__", None)
+        result = call(*given)
+    with attempt.aside():
+        return heap.meet(result, heap.checks.call(call, *map(str, names)), f"{name}()")
 
 
 def checkpointed(heap: Heap, function: Any, *args: Any, **kwargs: Any) -> Any:

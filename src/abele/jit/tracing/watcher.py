@@ -5,7 +5,6 @@ make it raise a refusal, an operand is swapped for a stand-in.
 """
 
 import contextlib
-import importlib
 import operator
 import sys
 import types
@@ -19,8 +18,9 @@ from torch import Tensor
 from abele.base import torch_private
 from abele.capture import Traced
 from abele.jit import wrappers
-from abele.jit.tracing import kinds, scalars, stack, substitutes
+from abele.jit.tracing import containers, kinds, scalars, showing, stack
 from abele.jit.tracing.attempt import Refusal
+from abele.jit.tracing.attributes import is_code
 from abele.jit.tracing.calls import Calls
 from abele.jit.tracing.heap import Known
 from abele.jit.tracing.kinds import Kind, class_attribute, is_library, is_value, kind_of
@@ -35,7 +35,7 @@ _HARMLESS = """
     STORE_FAST DELETE_FAST BUILD_ LIST_APPEND LIST_TO_TUPLE JUMP_FORWARD JUMP_BACKWARD NOT_TAKEN
     RETURN_ END_FOR END_SEND POP_EXCEPT PUSH_EXC_INFO CHECK_EXC_MATCH RAISE_VARARGS RERAISE
     WITH_EXCEPT_START CLEANUP_THROW CALL_INTRINSIC SET_FUNCTION_ATTRIBUTE MATCH_MAPPING
-    MATCH_SEQUENCE EXIT_INIT_CHECK FOR_ITER SEND
+    MATCH_SEQUENCE EXIT_INIT_CHECK FOR_ITER SEND IMPORT_NAME
 """
 _HARMLESS_PREFIXES = tuple(_HARMLESS.split())
 _SHOWN = {Traced.__repr__.__code__, Traced.__format__.__code__, Tensor.__repr__.__code__}
@@ -121,6 +121,12 @@ class Watcher:
         if self.attempt.unwatched:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code.co_name == "_find_and_load" and module.endswith(
+            ("_bootstrap", "_frozen_importlib")
+        ):
+            return self._during_import(frame)
+        if code is self.attempt.uncached:
+            self.attempt.refuse(f"The cached function {code.co_name} has new arguments")
         if code in _SHOWN or code in _READING:
             self.attempt.refuse("A tensor's values are read by code that cannot be followed")
         if module != wrappers.__name__:
@@ -135,6 +141,20 @@ class Watcher:
         frame.f_trace = self._on_instruction
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return self._on_instruction
+
+    def _during_import(self, frame: FrameType) -> Any:
+        """A first import runs a module's code, which is no part of the step."""
+        outside = contextlib.ExitStack()
+        outside.enter_context(self.attempt.aside())
+        outside.enter_context(self.heap.recorder.suspended())
+        frame.f_trace_lines = False
+
+        def until_return(frame: FrameType, event: str, _: Any) -> Any:
+            if event == "return":
+                outside.close()
+            return until_return
+
+        return until_return
 
     def _enter(self, frame: FrameType, module: str) -> None:
         heap, code = self.heap, frame.f_code
@@ -207,7 +227,8 @@ class Watcher:
             return
         known = heap.root(cell, label)
         if name == "LOAD_DEREF":
-            heap.read_attribute(known, "cell_contents")
+            value = heap.read_attribute(known, "cell_contents")
+            self.attributes.forbid_late_read(not is_code(value), label)
         else:
             heap.write_attribute(known, "cell_contents")
 
@@ -230,14 +251,6 @@ class Watcher:
         else:
             self.attributes.write(owner, name, operands.instruction.name.startswith("DELETE"))
 
-    def _import(self, operands: Operands) -> None:
-        """A first import runs a module's code, which must not be captured."""
-        name, level = operands.instruction.value, operands[2]
-        if level or name not in sys.modules:
-            with self.heap.recorder.suspended(), suppress(ImportError):
-                package = operands.frame.f_globals.get("__package__")
-                importlib.import_module("." * level + name, package)
-
     def _look_at(self, item: Any, method: str = "", deep: bool = False) -> None:
         """Python is about to use `item` through `method`, which may be Python code itself."""
         if not isinstance(class_attribute(type(item), method)[1], types.FunctionType):
@@ -251,25 +264,33 @@ class Watcher:
     def _hash(self, operands: Operands) -> None:
         key = operands[2 if operands.instruction.name == "MAP_ADD" else 1]
         self.heap.compare(key)
-        self.heap.use(key) if isinstance(key, str) else None
+        self.heap.use_key(key)
+
+    def _build_table(self, operands: Operands) -> None:
+        name, count = operands.instruction[:2]
+        step = 2 if name == "BUILD_MAP" else 1
+        for number in range(step, step * count + 1, step):
+            self.heap.compare(operands[number])
+            self.heap.use_key(operands[number])
 
     def _yield(self, operands: Operands) -> None:
         """A generator that C code is draining hands that code what it yields."""
         consumer = operands.frame.f_back
         planned = consumer and self._plans.get(consumer.f_code, {}).get(consumer.f_lasti)
-        item = operands[1]
-        if (
-            planned
-            and planned[0] is Watcher._call
-            and kind_of(item) in (Kind.CONTAINER, Kind.TUPLE)
-        ):
+        if planned and planned[0] is Watcher._call:
+            item = operands[1]
+            self.heap.use_key(item)
             for part in item if type(item) is tuple else (item,):
                 self.heap.use(part, deep=False) if kind_of(part) is Kind.CONTAINER else None
 
     def _test(self, operands: Operands) -> None:
         item = operands[1]
         if (known := self.heap.find(item)) is None:
+            self.heap.use_key(item) if type(item) is str else None
             return
+        if known.kind is Kind.OBJECT and not is_library(type(item).__module__):
+            for name in ("__bool__", "__len__"):
+                self.attributes.read_class(type(item), name)
         if known.kind is Kind.CONTAINER and kinds.is_written_in_c(type(item)):
             if known.changed:
                 bool(self.heap.read_length(known))
@@ -292,15 +313,15 @@ class Watcher:
         heap, numbers = self.heap, self.numbers
         if sign == "[]":
             return self._subscript(operands)
-        if isinstance(left, Tensor) or isinstance(right, Tensor):
+        if type(left) is str and sign == "%" and showing.is_late(right):
+            operands[2] = self._formatter(operator.mod, left)
+        elif isinstance(left, Tensor) or isinstance(right, Tensor):
             for number, item, other in (2, left, right), (1, right, left):
                 if is_symbol(item):
                     with self.attempt.aside():
                         operands[number] = numbers.beside(item, other)
                 else:
                     heap.use(item)
-        elif type(left) is str and sign == "%" and substitutes.is_late(right):
-            operands[2] = self._formatter(operator.mod, left)
         elif type(left) is str is type(right) and sign in ("+", "+="):
             pass
         elif sign in _IN_PLACE and kind_of(left) is Kind.CONTAINER:
@@ -324,7 +345,7 @@ class Watcher:
     def _formatter(self, function: Callable[..., str], first: Any) -> _StandIn:
         def format_later(*others: Any) -> str:
             with self.attempt.aside():
-                return substitutes.formatted(self.heap, function, first, *others)
+                return showing.formatted(self.heap, function, first, *others)
 
         return _StandIn(format_later)
 
@@ -335,7 +356,7 @@ class Watcher:
         item = operands[number]
         if type(item) is str and number == 1 and conversion < 2:
             return None
-        if not substitutes.is_late(item):
+        if not showing.is_late(item):
             return self._look_at(item, "__repr__", deep=True)
         if conversion and number == 2:
             self.attempt.refuse("A changing value is both converted and formatted")
@@ -368,6 +389,8 @@ class Watcher:
         owner, key = operands[number], slice(operands[2], operands[1]) if sliced else operands[1]
         method = {"STORE": "__setitem__", "DELET": "__delitem__"}.get(name[:5], "__getitem__")
         known, heap = self.heap.find(owner), self.heap
+        if method == "__setitem__" and type(key) is slice and isinstance(owner, list):
+            heap.use(operands[number + 1], deep=False)
         if isinstance(owner, Tensor):
             new = operands[number + 1] if method == "__setitem__" else None
             heap.use((owner, key, new))
@@ -378,18 +401,14 @@ class Watcher:
             pass
         elif known is None or known.kind is not Kind.CONTAINER:
             heap.use(owner, deep=False)
-            heap.use(key) if isinstance(key, str) or heap.find(key) else None
-            if isinstance(owner, types.MappingProxyType):
-                self.attempt.refuse("A class's __dict__ is read")
+            heap.use_key(key)
+            heap.use(key) if heap.find(key) and not isinstance(owner, dict) else heap.compare(key)
         elif method != "__getitem__":
-            heap.use(operands[number + 1], deep=False) if type(key) is slice and name[
-                0
-            ] == "S" else None
             heap.write_item(known, key, removes=method == "__delitem__")
         elif (symbol := self._entry(known, key)) is not None:
             operands[number] = _StandIn(lambda _: symbol)
         else:
-            self.calls.subscript(known, key, inserts=True)
+            containers.subscript(heap, known, key, inserts=True)
 
     def _entry(self, known: Known, key: Any) -> Any:
         """An entry of a table of numbers, such as a schedule, at a position that changes."""
@@ -466,10 +485,10 @@ _HANDLERS: dict[Handler, str] = {
     Watcher._load_super_attribute: "LOAD_SUPER_ATTR",
     Watcher._load_special: "BEFORE_WITH LOAD_SPECIAL",
     Watcher._store_attribute: "STORE_ATTR DELETE_ATTR",
-    Watcher._import: "IMPORT_NAME",
     Watcher._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND "
     "SET_UPDATE DICT_MERGE DICT_UPDATE GET_LEN",
     Watcher._hash: "SET_ADD MAP_ADD",
+    Watcher._build_table: "BUILD_MAP BUILD_SET",
     Watcher._yield: "YIELD_VALUE",
     Watcher._test: "TO_BOOL UNARY_NOT",
     Watcher._unary: "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT",
@@ -485,7 +504,12 @@ _HANDLERS: dict[Handler, str] = {
 _BY_NAME = {name: handler for handler, names in _HANDLERS.items() for name in names.split()}
 _FIRST_OPERAND = {"BINARY_OP": 2, "COMPARE_OP": 2, "BINARY_SLICE": 3, "STORE_SLICE": 3}
 _FIRST_OPERAND |= dict.fromkeys(("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"), 2)
-_POISONED = (Watcher._load_attribute, Watcher._store_attribute, Watcher._contains, Watcher._binary)
+_POISONED: tuple[Handler, ...] = (
+    Watcher._load_attribute,
+    Watcher._store_attribute,
+    Watcher._contains,
+    Watcher._binary,
+)
 _POISONED += (Watcher._subscript, Watcher._load_special, Watcher._iterate, Watcher._test)
 
 

@@ -1,0 +1,62 @@
+"""Under `auto`, keeps the time spent on compiling to a share of what eager calls have taken."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+CAPTURE_SHARE, BUILD_SHARE = 0.2, 0.2
+MISS_SHARE = 0.03
+"""The share for looking for a variant, while none is found."""
+TIMED_CALLS = 8
+
+
+@dataclass
+class Pace:
+    """The times of the calls whose arguments have the same shapes."""
+
+    calls: int = 0
+    eager_seconds: float = 0.0
+    """Without the first, which is slow for reasons that compiling would not cure."""
+    capture_seconds: float = 0.0
+    build_seconds: float = 0.0
+    """What the caller has waited for the compiler, or been slowed by it."""
+    _quickest: float = float("inf")
+    _last_capture: float = 0.0
+
+    def ran_eagerly(self, seconds: float, usual: float | None) -> None:
+        """`usual` is what the call would have taken, if the compiler was running beside it."""
+        if usual is not None:
+            self.build_seconds, seconds = self.build_seconds + seconds - usual, usual
+        self.eager_seconds += seconds if self.calls else 0
+        self.calls, self._quickest = self.calls + 1, min(self._quickest, seconds)
+
+    def captured(self, seconds: float) -> None:
+        self.capture_seconds, self._last_capture = self.capture_seconds + seconds, seconds
+
+    def may_capture(self, fruitless: int) -> bool:
+        """Each variant but one that no call has matched yet halves the share."""
+        estimate = self._last_capture or min(150 * self._quickest, 1 + 3 * self._quickest)
+        allowed = CAPTURE_SHARE * self.eager_seconds / 2 ** max(fruitless - 1, 0)
+        return bool(self.capture_seconds + estimate <= allowed)
+
+    @property
+    def may_wait(self) -> float:
+        """The seconds that may go to the compiler now."""
+        return BUILD_SHARE * self.eager_seconds - self.build_seconds
+
+
+@dataclass
+class Trial:
+    """The seconds that the first calls of a variant took."""
+
+    eager: list[float] = field(default_factory=list)
+    compiled: list[float] = field(default_factory=list)
+
+    @property
+    def usual_eager(self) -> float | None:
+        return median(self.eager) if self.eager else None
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has been timed enough to say that it is slower than eager."""
+        enough = len(self.compiled) >= TIMED_CALLS and len(self.eager) > 1
+        return enough and min(self.compiled) > 1.1 * median(self.eager)
