@@ -2,6 +2,9 @@
 
 A script is Python source, so that a failing one can be read and cut down. Its arithmetic is smooth
 and its branches are on exact values, so that rounding never decides a comparison.
+
+Captures take nearly all the time. So most scripts are small: one layer, a few changes, and little in
+the step but the pieces that use what those change.
 """
 
 import copy
@@ -18,8 +21,9 @@ SET_UP = """\
 GAIN, TOTAL = 1.0, 0
 class Settings:
     shift = 0.0
-w.net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), {middle}, nn.Linear(4, 4)).to(DTYPE)
-w.target, w.saved = copy.deepcopy(w.net), copy.deepcopy(w.net.state_dict())
+w.net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), {middle}).to(DTYPE)
+LAST = 3 if len(w.net) > 3 else 0
+{copies}
 w.optimizer = torch.optim.{optimizer}
 w.schedule = torch.optim.lr_scheduler.{schedule}
 w.settings, w.table, w.criterion = Settings(), {{"gains": [1.0]}}, F.mse_loss
@@ -37,6 +41,10 @@ def make():
     return step, set_weight
 step, set_weight = make()
 """
+COPIES = {
+    "w.target": "w.target = copy.deepcopy(w.net)",
+    "w.saved": "w.saved = copy.deepcopy(w.net.state_dict())",
+}
 MIDDLES = [
     "nn.Identity()",
     "nn.Dropout(0.25)",
@@ -79,7 +87,7 @@ LOSSES = [
     "loss = loss + 0.1 * F.mse_loss(out, w.target(x).detach())",
     "loss = loss - 0.1 * torch.distributions.Normal(out, 1.0).log_prob(y).mean()",
     "loss = loss + 0.1 * F.cross_entropy(out, y.argmax(1))",
-    "loss = loss + torch.autograd.grad(loss, w.net[3].bias, create_graph=True)[0].square().mean()",
+    "loss = loss + torch.autograd.grad(loss, w.net[LAST].bias, create_graph=True)[0].pow(2).mean()",
     "loss = loss * (1 + 0.1 * k)",
 ]
 UPDATE = "w.optimizer.zero_grad()\nloss.backward()\nw.optimizer.step()"
@@ -150,12 +158,12 @@ CHANGES = [
     "w.net[0].weight.requires_grad_(not w.net[0].weight.requires_grad)",
     "w.net[1] = nn.Sigmoid()",
     "w.net[0] = nn.Linear(4, 4).to(DTYPE)",
-    "w.net[0].weight = w.net[3].weight if w.net[3].weight.requires_grad else w.net[0].weight",
+    "if w.net[LAST].weight.requires_grad: w.net[0].weight = w.net[LAST].weight",
     "w.net[0].weight.data = fresh(4, 4) / 2",
-    "w.net[3].bias.data = w.net[3].bias.data.clone()",
-    "w.net[3].weight.data.mul_({u})",
+    "w.net[LAST].bias.data = w.net[LAST].bias.data.clone()",
+    "w.net[LAST].weight.data.mul_({u})",
     "w.net[0].weight.detach().numpy()[1] = {u}",
-    "w.target[3].weight.detach().numpy()[:] *= {u}",
+    "w.target[LAST].weight.detach().numpy()[:] *= {u}",
     "w.offset.numpy()[0] = {u}",
     "w.offset = fresh(4)",
     "w.offset = fresh(1)",
@@ -170,17 +178,17 @@ CHANGES = [
     "w.optimizer.param_groups[0]['weight_decay'] = {u} / 10",
     "w.optimizer.zero_grad()",
     "w.optimizer.zero_grad(set_to_none=False)",
-    "w.net[3].bias.grad = fresh(4)",
-    "w.kept.append(w.net[3].bias.grad)",
+    "w.net[LAST].bias.grad = fresh(4)",
+    "w.kept.append(w.net[LAST].bias.grad)",
     "w.schedule.step()",
     "w.optimizer.zero_grad(); w.net(fresh(3, 4)).mean().backward(); w.optimizer.step()",
     "w.handles.append(w.net[0].register_forward_hook(lambda _, __, out: out * {u}))",
     "w.handles.append(w.net.register_forward_pre_hook(lambda _, x: x[0] + GAIN))",
-    "w.handles.append(w.net[3].bias.register_hook(lambda grad: grad * {u}))",
+    "w.handles.append(w.net[LAST].bias.register_hook(lambda grad: grad * {u}))",
     "w.handles.append(w.optimizer.register_step_post_hook(lambda *_: w.log.append(0)))",
-    "w.handles and w.handles.pop().remove()",
     "torch.manual_seed(7)",
 ]
+UNHOOK = "w.handles and w.handles.pop().remove()"
 ARGUMENTS = [
     "x, y = fresh(5, 4), fresh(5, 4)",
     "x, y = fresh(3, 4), fresh(3, 4)",
@@ -193,6 +201,12 @@ ARGUMENTS = [
     "x, y = fresh(5, 4).requires_grad_(), fresh(5, 4)",
 ]
 NUMBERS = ["0.5", "1", "{u}", "{u}", "torch.tensor({u}, dtype=DTYPE)"]
+# A change that has the word on the left matters to the pieces that have the word on the right.
+USES = {"set_weight": "weight *", "ettings": "w.settings", "extra": "extra", "seed": "randn"}
+USES |= {word: word for word in ("GAIN", "TOTAL", "w.table", "w.flag", "w.calls", "w.smooth")}
+USES |= {word: word for word in ("w.log", "w.offset", "w.hidden", "w.memory", "w.target")}
+LARGE_SHARE = 0.05
+START, SETTLE = "  # Until it runs compiled.", "  # Until it runs compiled, at most three times."
 
 
 @dataclass(frozen=True)
@@ -216,46 +230,67 @@ class Script:
 
 def random_script(seed):
     rng = random.Random(seed)
+    large = rng.random() < LARGE_SHARE
     update, opaque = rng.choice(UPDATES), rng.random() < 0.05
-    lines = ["w.calls += 1"] if "w.calls" in update or rng.random() < 0.7 else []
-    lines += rng.sample(INPUTS, rng.randint(2, 6))
-    lines += ["out = w.net(x)", "loss = w.criterion(out, y)"]
-    lines += rng.sample(LOSSES, rng.randint(0, 2)) + rng.sample(BRANCHES, rng.random() < 0.3)
-    lines += [*rng.sample(OPAQUE, opaque), update]
+    events = _events(rng, "" if update else f"; {OUTSIDE}", large)
+    text = "\n".join(events)
     # Until backward has run, the tensors that it reads must stay as they are.
     writes = [line for line in WRITES if update or "w.memory" not in line]
-    lines += rng.sample(writes, rng.randint(0, 4))
+    pieces = INPUTS + LOSSES + BRANCHES + writes
+    chosen = rng.sample(pieces, 9 if large else 1)
+    for word, use in USES.items():
+        if word in text:
+            chosen.append(rng.choice([piece for piece in pieces if use in piece]))
+
+    def chosen_from(group):
+        return [piece for piece in dict.fromkeys(chosen) if piece in group]
+
+    counts = any("w.calls" in piece for piece in [*chosen, update]) or rng.random() < 0.1
+    lines = [*["w.calls += 1"] * counts, *chosen_from(INPUTS)]
+    lines += ["out = w.net(x)", "loss = w.criterion(out, y)", *chosen_from(LOSSES + BRANCHES)]
+    lines += [*rng.sample(OPAQUE, opaque), update, *chosen_from(writes)]
     lines += [f"return {rng.choice(RESULTS) if update else 'loss'}"]
+    body = indent("\n".join(filter(None, lines)), " " * 8)
+    middle = rng.choice(MIDDLES) if large or rng.random() < 0.1 else MIDDLES[0]
+    if not large and ".train(" in text:
+        middle = rng.choice(MIDDLES[1:3])
+    elif not large and "].p = " in text:
+        middle = MIDDLES[1]
+    stateful = large or "state_dict(copy" in text or rng.random() < 0.2
     set_up = SET_UP.format(
-        middle=rng.choice(MIDDLES),
-        optimizer=rng.choice(OPTIMIZERS),
+        middle=middle + ", nn.Linear(4, 4)" * (large or "weight = w.net" in text),
+        copies="\n".join(line for name, line in COPIES.items() if name in text + body),
+        optimizer=rng.choice(OPTIMIZERS[1:]) if stateful else OPTIMIZERS[0],
         schedule=rng.choice(SCHEDULES),
-        body=indent("\n".join(filter(None, lines)), " " * 8),
+        body=body,
     )
-    events = _events(rng, "" if update else f"; {OUTSIDE}")
     return Script(rng.choice([torch.float32, torch.float64]), set_up, events, not opaque)
 
 
-def _events(rng, after_call):
-    arguments, number, each_time = ARGUMENTS[0], rng.choice(NUMBERS), []
+def _events(rng, after_call, large):
+    arguments, each_time = ARGUMENTS[0], []
+    number = rng.choice(NUMBERS) if large or rng.random() < 0.1 else NUMBERS[0]
     events = []
 
-    def call(count):
-        for _ in range(count):
-            events.extend([*each_time, f"{arguments}; result = w.step(x, y, {number}){after_call}"])
+    def call(note=SETTLE):
+        line = f"{arguments}; result = w.step(x, y, {number}){after_call}{note}"
+        events.append("\n".join([*each_time, line]))
 
-    call(10)
-    for _ in range(6):
+    call(START)
+    for _ in range(4 if large else rng.choice([1, 1, 2])):
         kind = rng.random()
-        if kind < 0.2:
-            arguments = rng.choice(ARGUMENTS)
-        elif kind < 0.25:
+        if kind < 0.15:
+            arguments = rng.choice(ARGUMENTS[1:])
+        elif kind < 0.2:
             number = rng.choice(NUMBERS)
-        elif kind < 0.35:
+        elif kind < 0.28:
             each_time = rng.sample([c for c in CHANGES if "handles" not in c], not each_time)
-        elif kind < 0.4:
+        elif kind < 0.32:
             events.append("w.step(fresh(5, 4), fresh(7, 4), 0.5)  # Fails.")
         else:
-            events += rng.sample(CHANGES, rng.randint(1, 3))
-        call(rng.choice([1, 3, 4, 5]))
+            hooked = any("handles.append" in event for event in events) and rng.random() < 0.4
+            events += [UNHOOK] if hooked else rng.sample(CHANGES, rng.randint(1, 3 if large else 2))
+        call(rng.choice(["", SETTLE, SETTLE]) if large else SETTLE)
+        if large or each_time:
+            call("")
     return [event.format(u=round(rng.uniform(0.5, 1), 3)) for event in events]

@@ -50,7 +50,7 @@ CAPTURES = {"Adafactor": 5, "ASGD": 4, "RAdam": 4}
 
 def trained_by(make, bias=True):
     def build(w):
-        w.net = nn.Sequential(nn.Linear(4, 6, bias), nn.Tanh(), nn.Linear(6, 3, bias))
+        w.net = nn.Linear(4, 3, bias)
         w.optimizer = make(w.net.parameters())
         return lambda x, y: update(w.optimizer, F.mse_loss(w.net(x), y))
 
@@ -68,7 +68,13 @@ def test_no_class_of_torch_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [(name, flags) for name in FLAGS for flags in FLAGS[name]], ids=str
+    ("name", "flags"),
+    [
+        pytest.param(name, flags, marks=[pytest.mark.long] * bool(flags or name != "AdamW"))
+        for name in FLAGS
+        for flags in FLAGS[name]
+    ],
+    ids=str,
 )
 def test_every_class_and_flag_under_a_changing_rate(name, flags):
     muon = name == "Muon"  # It takes only matrices, and orthogonalises them in bfloat16.

@@ -9,7 +9,7 @@ import os
 
 import pytest
 import torch
-from random_scripts import random_script
+from random_scripts import SETTLE, START, random_script
 from twins import Twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::abele.errors.EagerWarning")
@@ -32,17 +32,28 @@ def play(script):
             exec(event, space)
         return printed.getvalue(), {name: space.get(name) for name in ("result", "x", "y", "TOTAL")}
 
+    def runs_compiled(tries):
+        for _ in range(tries):
+            before = twins.report.compiled_calls
+            twins.do(run)
+            if twins.report.compiled_calls > before:
+                return True
+        return False
+
     twins = Twins(build, strict=False, tolerance=1e-3 if script.dtype == torch.float32 else 1e-7)
     for index, event in enumerate(script.events):
         try:
             if event.endswith("# Fails."):
                 twins.fail(RuntimeError, run)
+            elif event.endswith(START):
+                assert runs_compiled(10 if script.compilable else 2) or not script.compilable
+            elif event.endswith(SETTLE):
+                runs_compiled(3)
             else:
                 twins.do(run)
         except Exception as error:
             error.add_note(f"At event {index}: {event}\n\n{script}\n\n{twins.report}")
             raise
-    assert twins.report.compiled_calls > 0 or not script.compilable, f"{script}\n{twins.report}"
     return twins.report
 
 
@@ -58,7 +69,8 @@ def test_a_script_on_native(seed, monkeypatch):
     play(random_script(seed))
 
 
-def test_most_calls_run_compiled():
-    scripts = [random_script(f"share {i}") for i in range(10)]
-    reports = [play(script) for script in scripts if script.compilable]
-    assert sum(r.compiled_calls for r in reports) > sum(r.eager_calls for r in reports)
+def test_most_changes_are_followed_by_a_compiled_call():
+    scripts = [random_script(f"share {i}") for i in range(8)]
+    scripts = [script for script in scripts if script.compilable]
+    waits = sum(event.endswith(SETTLE) for script in scripts for event in script.events)
+    assert sum(play(script).compiled_calls - 1 for script in scripts) > waits * 0.75

@@ -39,6 +39,10 @@ SCHEDULERS = {
     "PolynomialLR": (lambda o: schedulers.PolynomialLR(o, 16, 2.0), 2),
     "SWALR": (lambda o: SWALR(o, 0.01, anneal_epochs=12), 3),
 }
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.long] * (name != "CosineAnnealingLR"))
+    for name in SCHEDULERS
+]
 
 
 def advance(w):
@@ -50,7 +54,7 @@ def advance(w):
 
 def scheduled(name, inside, make_optimizer=None):
     def build(w):
-        train = learner(w)
+        train = learner(w, torch.nn.Linear(4, 3))
         if make_optimizer:
             w.optimizer = make_optimizer(w.net.parameters(), 0.01)
         w.scheduler = SCHEDULERS[name][0](w.optimizer)
@@ -70,14 +74,14 @@ def test_no_scheduler_of_torch_is_left_out():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_stepped_outside(name):
     # Two of them cycle the momentum as well, which starts to change when the rate does.
     scheduled(name, inside=False).run(CALLS, between=advance).assert_compiled(2)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_stepped_inside(name):
     twins = scheduled(name, inside=True).run(CALLS)
     twins.assert_compiled(2 + SCHEDULERS[name][1])
