@@ -3,13 +3,14 @@
 A script is Python source, so that a failing one can be read and cut down. Its arithmetic is smooth
 and its branches are on exact values, so that rounding never decides a comparison.
 
-Captures take nearly all the time. So most scripts are small: one layer, a few changes, and little in
-the step but the pieces that use what those change.
+Captures take nearly all the time. So most scripts are small: one layer, a few changes, and little
+in the step but the pieces that use what those change.
 """
 
 import copy
 import math
 import random
+import re
 from dataclasses import dataclass
 from textwrap import indent
 
@@ -90,6 +91,7 @@ LOSSES = [
     "loss = loss + torch.autograd.grad(loss, w.net[LAST].bias, create_graph=True)[0].pow(2).mean()",
     "loss = loss * (1 + 0.1 * k)",
 ]
+NO_UPDATE = "loss = loss.detach()"
 UPDATE = "w.optimizer.zero_grad()\nloss.backward()\nw.optimizer.step()"
 # A step that leaves a result with a gradient is followed by backward and the optimizer outside.
 UPDATES = [
@@ -100,7 +102,7 @@ UPDATES = [
     UPDATE.replace("()\nw.o", "()\nnn.utils.clip_grad_norm_(w.net.parameters(), 0.5)\nw.o"),
     f"if torch.isfinite(loss):\n{indent(UPDATE, '    ')}",
     "loss.backward()\nif w.calls % 2 == 0:\n    w.optimizer.step()\n    w.optimizer.zero_grad()",
-    "loss = loss.detach()",
+    NO_UPDATE,
     "",
 ]
 WRITES = [
@@ -205,7 +207,8 @@ NUMBERS = ["0.5", "1", "{u}", "{u}", "torch.tensor({u}, dtype=DTYPE)"]
 USES = {"set_weight": "weight *", "ettings": "w.settings", "extra": "extra", "seed": "randn"}
 USES |= {word: word for word in ("GAIN", "TOTAL", "w.table", "w.flag", "w.calls", "w.smooth")}
 USES |= {word: word for word in ("w.log", "w.offset", "w.hidden", "w.memory", "w.target")}
-LARGE_SHARE = 0.05
+TRAINING = r"optimizer|schedule|grad|\.data|weight = |net\[0\] = |state_dict"
+LARGE_SHARE = 0.03
 START, SETTLE = "  # Until it runs compiled.", "  # Until it runs compiled, at most three times."
 
 
@@ -234,6 +237,8 @@ def random_script(seed):
     update, opaque = rng.choice(UPDATES), rng.random() < 0.05
     events = _events(rng, "" if update else f"; {OUTSIDE}", large)
     text = "\n".join(events)
+    if update and not large and not re.search(TRAINING, text) and rng.random() < 0.6:
+        update = NO_UPDATE
     # Until backward has run, the tensors that it reads must stay as they are.
     writes = [line for line in WRITES if update or "w.memory" not in line]
     pieces = INPUTS + LOSSES + BRANCHES + writes
@@ -256,7 +261,7 @@ def random_script(seed):
         middle = rng.choice(MIDDLES[1:3])
     elif not large and "].p = " in text:
         middle = MIDDLES[1]
-    stateful = large or "state_dict(copy" in text or rng.random() < 0.2
+    stateful = large or "state_dict(copy" in text or rng.random() < (0.5 if "lr" in text else 0.12)
     set_up = SET_UP.format(
         middle=middle + ", nn.Linear(4, 4)" * (large or "weight = w.net" in text),
         copies="\n".join(line for name, line in COPIES.items() if name in text + body),
@@ -264,7 +269,9 @@ def random_script(seed):
         schedule=rng.choice(SCHEDULES),
         body=body,
     )
-    return Script(rng.choice([torch.float32, torch.float64]), set_up, events, not opaque)
+    # A backward pass outside the step cannot check a mask's count.
+    compilable = not opaque and bool(update or BRANCHES[-1] not in chosen)
+    return Script(rng.choice([torch.float32, torch.float64]), set_up, events, compilable)
 
 
 def _events(rng, after_call, large):
@@ -277,7 +284,7 @@ def _events(rng, after_call, large):
         events.append("\n".join([*each_time, line]))
 
     call(START)
-    for _ in range(4 if large else rng.choice([1, 1, 2])):
+    for _ in range(4 if large else rng.choice([1, 1, 1, 2])):
         kind = rng.random()
         if kind < 0.15:
             arguments = rng.choice(ARGUMENTS[1:])

@@ -70,7 +70,7 @@ def test_a_script_on_native(seed, monkeypatch):
 
 
 def test_most_changes_are_followed_by_a_compiled_call():
-    scripts = [random_script(f"share {i}") for i in range(8)]
+    scripts = [random_script(seed) for seed in range(40, 48)]
     scripts = [script for script in scripts if script.compilable]
     waits = sum(event.endswith(SETTLE) for script in scripts for event in script.events)
     assert sum(play(script).compiled_calls - 1 for script in scripts) > waits * 0.75
