@@ -194,7 +194,7 @@ def test_sort_with_a_builtin_key(c):
 
     @c
     def step(x):
-        order = [row for row in rows]
+        order = [row for row in rows]  # noqa: C416
         order.sort(key=len)
         return x * (order[0] is rows[0])
 
@@ -549,13 +549,12 @@ def test_formatted_key_is_stored_in_a_new_dict(c):  # Also **{f"...": 1} and dic
 
 @same_as_eager
 def test_formatted_texts_are_sorted(c):
-    step = c(lambda i: sorted(f"{k}" for k in (i, 5)))
-    return step
+    return c(lambda i: sorted(f"{k}" for k in (i, 5)))
 
 
 @settles
 def test_percent_format_of_a_tensor():
-    return lambda x, i: "%.3f" % x.sum()
+    return lambda x, i: "%.3f" % x.sum()  # noqa: UP031
 
 
 @pytest.mark.parametrize("change", [lambda net: net.eval(), lambda net: net[0].bias.data.add_(1)])
@@ -566,3 +565,55 @@ def test_a_second_derivative_is_refused_once_the_state_has_changed(change):
     change(net)
     with pytest.raises(abele.AbeleError, match="Put the backward pass inside"):
         torch.autograd.grad(losses[-1], net[0].bias, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.no_grad(), torch.autocast("cpu", enabled=False), torch.compiler.disable]
+)
+def test_a_method_behind_one_of_torchs_decorators(wrap):
+    class Scale:
+        def __init__(self, gain):
+            self.gain, self.shift, self.calls = gain, torch.zeros(()), 0
+
+        def apply(self, x):
+            self.calls += 1
+            return x * self.gain + self.shift
+
+    scale = Scale(2)
+    holder = NS(apply=wrap(scale.apply))
+    step = abele.compile(lambda x: holder.apply(x), strict=True)
+    for i in range(6):
+        scale.shift.fill_(i)
+        torch.testing.assert_close(step(X), X * 2 + i)
+    assert (scale.calls, abele.explain(step).compiled_calls) == (6, 4)
+    holder.apply = wrap(Scale(3).apply)
+    torch.testing.assert_close(step(X), X * 3)
+
+
+def test_a_module_under_torch_compile():
+    net = mlp().requires_grad_(False)
+    inner = torch.compile(net, backend="eager")
+    step = abele.compile(lambda x: inner(x) + 1)
+    for _ in range(5):
+        net[0].bias.add_(1)
+        torch.testing.assert_close(step(X), net(X) + 1)
+
+
+def test_a_function_with_long_jumps_and_many_names():
+    lines = [f"    if i != {n}: x = x + g{n}" for n in range(300)]
+    space = {f"g{n}": n for n in range(300)}
+    exec("\n".join(["def step(x, i):", *lines, "    return x"]), space)
+    step = abele.compile(space["step"], strict=True)
+    for call in range(7):
+        space["g299"] += call > 3
+        assert step(torch.zeros(()), 0) == space["step"](0, 0)
+    assert abele.explain(step).compiled_calls == 4
+
+
+def test_a_mask_with_the_backward_pass_outside():
+    step = abele.compile(lambda x, mask: x[mask].square().sum(), strict=True)
+    for _ in range(4):
+        x = X.clone().requires_grad_()
+        step(x, X > 0).backward()
+        torch.testing.assert_close(x.grad, 2 * X.relu())
+    assert abele.explain(step).compiled_calls == 2

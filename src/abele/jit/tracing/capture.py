@@ -42,6 +42,7 @@ def capture(
     collecting = gc.isenabled()
     gc.disable()  # A finalizer must not be taken for a part of the step.
     try:
+        gc.collect(0)
         return _capture(function, args, kwargs, history)
     finally:
         gc.collect(0)  # The capture's cycles hold the user's tensors.

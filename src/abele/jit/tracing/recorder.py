@@ -1,5 +1,6 @@
 """A recorder for which the user's own tensors are the inputs, so that it knows every value."""
 
+import gc
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from abele import ops
 from abele.base import torch_private
 from abele.capture import Recorder, Traced
-from abele.capture.mutation import functional_twin
+from abele.capture.mutation import functional_twin, written_values
 from abele.capture.views import View
 from abele.errors import CaptureError
 from abele.ir.graph import Rules, add_input, compute, stand_in, tensors_of, value
@@ -91,8 +92,11 @@ class StepRecorder(Recorder):
         """Whether a draw has needed the step's values, so that later ones must wait for it."""
         self.assumptions: list[str] = []
         """The messages of the guards that fail when data takes another path."""
+        self.counts: dict[fx.Node, int] = {}
+        """How many elements of each mask are assumed to be true."""
         self.copied_views: list[CopiedView] = []
         self._shared = shared
+        self._fresh: Tensor | None = None
         self._by_span: dict[tuple[int, int], Region] = {}
         self._values: dict[fx.Node, Any] = {}
         self._lean = _LEAN_EVALUATIONS
@@ -249,8 +253,11 @@ class StepRecorder(Recorder):
             return super()._lift(tensor)
         outside = self.outside.get(id(tensor))
         if outside is None:
-            if tensor.requires_grad:
-                self.attempt.refuse("A tensor that needs a gradient comes from compiled code")
+            # The collector has been off since it last ran, so its youngest objects are all new.
+            if tensor.requires_grad or not (
+                self._fresh is tensor or id(tensor) in map(id, gc.get_objects(0))
+            ):
+                self.attempt.refuse("A tensor comes from code that cannot be followed")
             return super()._lift(tensor)
         with self.paused():
             outside.original, outside.examined = self._view_of(outside), True
@@ -285,6 +292,8 @@ class StepRecorder(Recorder):
             region = self.regions.get(self._lift(args[0]).view_record.root)
             if region is not None:
                 self._check_offset(region)
+        if operator is aten.lift_fresh.default:
+            self._fresh = args[0]
         return super()._dispatch(operator, args, kwargs)
 
     def _check_offset(self, region: Region) -> None:
@@ -307,7 +316,7 @@ class StepRecorder(Recorder):
         result = super()._mutate(operator, args, kwargs)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of((args, kwargs))):
             # Autograd is about to give the target, or the tensor that it is a view of, a history.
-            for target in tensors_of((args[:1], kwargs.get("out"))):
+            for target in tensors_of(written_values(operator, args, kwargs)):
                 if outside := self.outside.get(id(torch_private.base(target))):
                     self.attempt.refuse(
                         f"{outside.label} is changed in place in a way that has a gradient",

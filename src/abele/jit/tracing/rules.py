@@ -189,11 +189,15 @@ def _nonzero(x: Tensor) -> Any:
     own = recorder()
     if own.constant_value(x) is not None:
         return NotImplemented
-    count = (x != 0).sum()
-    values = own.evaluate(count)
-    with own.paused():
-        size = int(values)
-    own.assume(count == size, "the number of elements that a mask picks")
+    node = own.node(x)
+    while node.target is aten.reshape.default:  # A backward pass asks about the same mask again.
+        node = node.all_input_nodes[0]
+    if (size := own.counts.get(node)) is None:
+        count = (x != 0).sum()
+        values = own.evaluate(count)
+        with own.paused():
+            size = own.counts[node] = int(values)
+        own.assume(count == size, "the number of elements that a mask picks")
     return aten.nonzero_static(x, size=size, fill_value=0)
 
 

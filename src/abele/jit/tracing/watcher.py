@@ -5,6 +5,7 @@ make it raise a refusal, an operand is swapped for a stand-in.
 """
 
 import contextlib
+import functools
 import operator
 import sys
 import types
@@ -13,11 +14,14 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.nn import Module
 
 from abele.base import torch_private
 from abele.capture import Traced
 from abele.jit import wrappers
+from abele.jit.places import get_attribute
 from abele.jit.tracing import containers, kinds, scalars, showing, stack
 from abele.jit.tracing.attempt import Refusal
 from abele.jit.tracing.attributes import is_code
@@ -100,7 +104,8 @@ class Watcher:
     def __init__(self, judge: Calls) -> None:
         self.calls, self.attributes, self.heap = judge, judge.attributes, judge.heap
         self.numbers, self.attempt = self.heap.numbers, self.heap.attempt
-        self._plans: dict[CodeType, Plan] = {}
+        self._plans: dict[int, tuple[CodeType, Plan]] = {}
+        """By the `id` of the code, whose hash is slow."""
         self._count = 0
 
     @contextmanager
@@ -129,18 +134,35 @@ class Watcher:
             self.attempt.refuse(f"The cached function {code.co_name} has new arguments")
         if code in _SHOWN or code in _READING:
             self.attempt.refuse("A tensor's values are read by code that cannot be followed")
-        if module != wrappers.__name__:
-            if module.startswith(("abele.", *torch_private.SELF_CONTAINED_MODULES)):
-                return None
-            if kinds.is_standard(module.partition(".")[0]) and not _is_for_the_step(frame):
-                return None
+        if module.startswith("abele.") and module != wrappers.__name__:
+            return None
+        if module.startswith(torch_private.SELF_CONTAINED_MODULES) and self._pass_by(frame):
+            return None
+        if kinds.is_standard(module.partition(".")[0]) and not _is_for_the_step(frame):
+            return None
         if frame.f_trace is None:
             self._enter(frame, module)
-        if code not in self._plans:
-            self._plans[code] = _plan(code)
+        if id(code) not in self._plans:
+            self._plans[id(code)] = code, _plan(code)
         frame.f_trace = self._on_instruction
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return self._on_instruction
+
+    def _pass_by(self, frame: FrameType) -> bool:
+        """Note what code of torch's can reach, so that it need not be watched. Say whether so."""
+        heap, function = self.heap, stack.function_of(frame)
+        first = stack.variable(frame, 0) if frame.f_code.co_argcount else None
+        if isinstance(first, Module) and frame.f_code.co_varnames[0] == "self":
+            return False
+        for item in function if function.__closure__ else None, first:
+            known = heap.find(item)
+            if known and known.kind in (Kind.FUNCTION, Kind.OBJECT) and _belongs_to_torch(item):
+                heap.checks.require(f"{known.name} is {heap.checks.constant(item)}", known.label)
+        for cell in function.__closure__ or () if id(function) not in heap.fresh else ():
+            wrapped = get_attribute(cell, "cell_contents")
+            if callable(wrapped) and not is_code(wrapped) and not _belongs_to_torch(wrapped):
+                heap.read_attribute(heap.root(cell, function.__name__), "cell_contents")
+        return True
 
     def _during_import(self, frame: FrameType) -> Any:
         """A first import runs a module's code, which is no part of the step."""
@@ -186,7 +208,7 @@ class Watcher:
                     heap.meet(item, expression, f"{code.co_name}.{key}", False)
 
     def _on_instruction(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event == "opcode" and (planned := self._plans[frame.f_code].get(frame.f_lasti)):
+        if event == "opcode" and (planned := self._plans[id(frame.f_code)][1].get(frame.f_lasti)):
             handler, instruction = planned
             operands = Operands(frame, instruction)
             self._count += 1
@@ -276,7 +298,8 @@ class Watcher:
     def _yield(self, operands: Operands) -> None:
         """A generator that C code is draining hands that code what it yields."""
         consumer = operands.frame.f_back
-        planned = consumer and self._plans.get(consumer.f_code, {}).get(consumer.f_lasti)
+        known = consumer and self._plans.get(id(consumer.f_code))
+        planned = consumer and known and known[1].get(consumer.f_lasti)
         if planned and planned[0] is Watcher._call:
             item = operands[1]
             self.heap.use_key(item)
@@ -331,15 +354,9 @@ class Watcher:
             comparing = operands.instruction.name == "COMPARE_OP"
             heap.compare(left, right) if comparing else None
             for item in left, right:
-                heap.use(item, deep=comparing or sign == "%")
-                if type(item) is Array:
-                    self.attempt.refuse("NumPy computes with a tensor's values")
-            if numbers.exist and (is_symbol(right) and type(left).__module__ == "numpy"):
-                operands[2] = (
-                    numbers.early(left, heap.checks.constant(left), "a number", True)
-                    if kind_of(left) is Kind.VALUE
-                    else left
-                )
+                heap.use(item, deep=comparing or sign == "%" or type(item) is Array)
+            if is_symbol(right) and isinstance(left, np.number):  # NumPy would not defer to it.
+                operands[2] = numbers.early(left, heap.checks.constant(left), "a number", True)
         return None
 
     def _formatter(self, function: Callable[..., str], first: Any) -> _StandIn:
@@ -513,6 +530,7 @@ _POISONED: tuple[Handler, ...] = (
 _POISONED += (Watcher._subscript, Watcher._load_special, Watcher._iterate, Watcher._test)
 
 
+@functools.lru_cache(maxsize=2048)
 def _plan(code: CodeType) -> Plan:
     plan: Plan = {}
     made = False
@@ -560,6 +578,15 @@ def _poison(operands: Operands, refusal: Refusal) -> bool:
         operands[_FIRST_OPERAND.get(name, 1)] = _raising(refusal)
         return True
     return False
+
+
+def _belongs_to_torch(item: Any) -> bool:
+    """Whether `item` is a function or an object of one of the modules that are not watched."""
+    is_function = type(item) is types.FunctionType
+    module = item.__globals__.get("__name__") if is_function else type(item).__module__
+    return str(module).startswith(torch_private.SELF_CONTAINED_MODULES) and not isinstance(
+        item, Module
+    )
 
 
 def _is_trusted(frame: FrameType) -> bool:
