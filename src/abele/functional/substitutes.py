@@ -95,10 +95,17 @@ def _tensor_of_tensors(data: Any, dtype: torch.dtype | None = None, *_: Any, **o
 
 
 @_substitute(functional.ctc_loss)
-def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    *rest: Any,
+    **options: Any,
+) -> Tensor:
     # Torch writes a list of lengths straight into a tensor's memory.
-    inputs, labels = (torch.as_tensor(each) for each in lengths)
-    return functional.ctc_loss(log_probs, targets, inputs, labels, **options)
+    lengths = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
+    return functional.ctc_loss(log_probs, targets, *lengths, *rest, **options)
 
 
 @_substitute(functional.linear_cross_entropy)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -68,3 +70,13 @@ def test_tables_are_tried_in_turn_and_then_the_function():
     tables = [{abs: lambda x: "first" if x == 1 else NotImplemented}, {}]
     tables.append({abs: lambda x: "last" if x > 0 else NotImplemented})
     assert [call_substituted(tables, abs, x) for x in (1, 2, -3)] == ["first", "last", 3]
+
+
+def test_ctc_takes_its_arguments_by_position_or_by_name():
+    # A function mode is handed them in one form, but `abele.compile` passes on the caller's.
+    ctc = partial(call_substituted, eager_substitutes(), functional.ctc_loss)
+    x, labels = torch.randn(5, 2, 4).log_softmax(2), torch.tensor([3, 2])
+    expected = functional.ctc_loss(x, labels, [5, 4], [1, 1], 1, "sum")
+    assert ctc(x, labels, [5, 4], [1, 1], 1, "sum") == expected
+    named = {"input_lengths": [5, 4], "target_lengths": [1, 1], "blank": 1, "reduction": "sum"}
+    assert ctc(x, labels, **named) == expected
