@@ -14,7 +14,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._mode_utils import no_dispatch
 
 Operator = OpOverload
@@ -315,37 +315,16 @@ def times_written(tensor: Tensor) -> int:
 
 _guards: Any = torch._C._dynamo.guards
 
+pytree: Any = _pytree
+"""Flattens nested tuples, lists and dicts, and puts them together again."""
 Engine: Any = torch._C._ImperativeEngine
 InferenceMode: Any = torch._C._InferenceMode
 STATELESS_CLASSES = (OpOverload, torch._ops.OpOverloadPacket)
-SELF_CONTAINED_MODULES = tuple(
-    f"torch.{name}"
-    for name in [
-        "_dynamo",
-        "_compile",
-        "_ops",
-        "_library",
-        "_jit_internal",
-        "_guards",
-        "_logging",
-        "compiler",
-        "overrides",
-        "accelerator",
-        "cuda",
-        "backends",
-        "amp.autocast_mode",
-        "autograd.grad_mode",
-        "autograd.profiler",
-        "profiler",
-        "fx",
-        "utils._contextlib",
-        "utils._python_dispatch",
-        "utils._foreach_utils",
-        "utils._config_module",
-        "_VF",
-        "jit._trace",
-    ]
-)
+_SELF_CONTAINED = """_dynamo _compile _ops _library _jit_internal _guards _logging _VF compiler fx
+    overrides accelerator cuda backends profiler amp.autocast_mode autograd.grad_mode jit._trace
+    autograd.profiler utils._contextlib utils._python_dispatch utils._foreach_utils
+    utils._config_module"""
+SELF_CONTAINED_MODULES = tuple(f"torch.{name}" for name in _SELF_CONTAINED.split())
 """Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
 
 empty_strided: Callable[..., Tensor] = _guards._empty_strided_cpu
@@ -445,10 +424,6 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the Python that only `torch.func` needs."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
-
-
-GRADIENT_REFERENCES = 3
-"""What `sys.getrefcount` gives at most for a variable that alone holds `tensor.grad`."""
 
 
 def is_only_gradient(grad: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from abele.base import settings, torch_private
 from abele.errors import CompilerError
@@ -31,7 +30,7 @@ class Function(Protocol):
 def scan(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Anything that is not a tensor is given whole to every call."""
     first = (kwargs.pop(BOUND),) if BOUND in kwargs else ()
-    leaves, structure = pytree.tree_flatten((args, kwargs))
+    leaves, structure = torch_private.pytree.tree_flatten((args, kwargs))
     stacks = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     lengths = {len(stack) if stack.dim() else 0 for stack in stacks.values()}
     if len(lengths) != 1 or 0 in lengths:
@@ -43,7 +42,7 @@ def scan(function: Function, args: Args, kwargs: Kwargs) -> Any:
     def row(number: int) -> tuple[Args, Kwargs, dict[int, int]]:
         rows = {n: stack[number] for n, stack in stacks.items()}
         parts = [rows.get(n, leaf) for n, leaf in enumerate(leaves)]
-        own, options = pytree.tree_unflatten(parts, structure)
+        own, options = torch_private.pytree.tree_unflatten(parts, structure)
         steps = {id(rows[n]): x.stride(0) * x.element_size() for n, x in stacks.items()}
         return (*first, *own), options, steps
 
@@ -61,7 +60,7 @@ def _run(function: Function, count: int, row: Callable[[int], Any]) -> Any:
     done, structure = 0, None
     while done < count:
         args, kwargs, _ = row(done)
-        leaves, shape = pytree.tree_flatten(function(*args, **kwargs))
+        leaves, shape = torch_private.pytree.tree_flatten(function(*args, **kwargs))
         if structure is not None and shape != structure:
             raise ValueError(
                 f"Call {done} returned another structure than the first, so they cannot be stacked."
@@ -76,7 +75,7 @@ def _run(function: Function, count: int, row: Callable[[int], Any]) -> Any:
             parts += [rows] * bool(looped)
             done += looped
     columns = zip(*parts, strict=True)
-    return pytree.tree_unflatten([_joined(column) for column in columns], structure)  # type: ignore[arg-type]
+    return torch_private.pytree.tree_unflatten([_joined(column) for column in columns], structure)
 
 
 def _one_row(leaf: Any) -> Any:

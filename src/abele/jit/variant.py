@@ -154,11 +154,20 @@ def _is_from_a_signal(error: Exception) -> bool:
 
 def _unused_gradient(owner: Tensor, like: Tensor) -> Tensor | None:
     """The old gradient of `owner`, if nothing else can see it."""
-    grad = owner.grad
-    if type(grad) is not Tensor or sys.getrefcount(grad) > torch_private.GRADIENT_REFERENCES:
+    grad = owner.grad if _references(owner) == _UNSHARED else None
+    if type(grad) is not Tensor:
         return None
     fits = grad.stride() == like.stride() and grad.dtype == like.dtype and grad.shape == like.shape
     return grad if fits and torch_private.is_only_gradient(grad) else None
+
+
+def _references(owner: Tensor) -> int:
+    return sys.getrefcount(owner.grad)
+
+
+with torch.inference_mode(False):
+    _ANCHOR.grad = torch.zeros_like(_ANCHOR)
+    _UNSHARED = _references(_ANCHOR)
 
 
 class _Overlaps:

@@ -195,3 +195,66 @@ def test_writes_are_counted_and_tables_are_named():
     tables = [list(vars(layer[0])[name]) for name in private.TENSOR_TABLES]
     assert [names[0] for names in tables] == ["weight", "running_mean"]
     assert private.times_written(torch.ones(1).add_(1)) == 1
+
+
+def test_the_check_of_tensors_sees_all_metadata_and_repeats():
+    x, y = torch.zeros(2, 2), torch.zeros(2, 2)
+    check = private.tensors_check([x, y])
+    assert check(y, x)
+    others = [x, y.t(), y[:1], y.double(), y.clone().requires_grad_(), y.to_sparse(), y.to("meta")]
+    assert not any(check(x, other) for other in others)
+    for mode in Log(), torch.inference_mode():
+        with mode:
+            assert not check(x, y)
+
+
+def test_the_check_of_settings():
+    with torch.autocast("cpu", torch.bfloat16):
+        unchanged = private.settings_check()
+        assert unchanged()
+        for other in torch.no_grad(), torch.autocast("cpu", torch.float16):
+            with other:
+                assert not unchanged()
+    assert not unchanged()
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        lambda: torch.device("cpu"),
+        lambda: torch.autograd.set_detect_anomaly(True),
+        torch.autograd.graph.save_on_cpu,
+        torch.autograd.forward_ad.dual_level,
+    ],
+)
+def test_modes_that_no_tensor_shows(mode):
+    assert not private.has_modes()
+    with mode():
+        assert private.has_outer_modes()
+
+
+def test_versions_can_be_advanced_and_put_back():
+    x = private.empty_strided((2, 3), (1, 2), torch.int16)
+    assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int16)
+    private.count_changes([x])
+    assert private.version(x.detach()) == 1
+    private.set_version(x, 0)
+    assert private.version(x) == 0
+
+
+def test_a_tensor_at_an_address_shares_that_memory():
+    x = torch.arange(6.0)
+    private.tensor_at(x[2:].data_ptr(), (2, 2), x.dtype).neg_()
+    assert x.tolist() == [0, 1, -2, -3, -4, -5]
+    assert private.base(x[2:]) is x
+
+
+@pytest.mark.parametrize(
+    "share", [torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.t, torch.Tensor.share_memory_]
+)
+def test_a_gradient_that_something_else_can_see(share):
+    weight = nn.Parameter(torch.zeros(2, 2))
+    weight.grad = torch.zeros(2, 2)
+    assert private.is_only_gradient(weight.grad)
+    kept = share(weight.grad)
+    assert not private.is_only_gradient(weight.grad), kept

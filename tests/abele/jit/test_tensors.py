@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from twins import Twins, batch, learner, mlp, update
 
+import abele
+
 
 def test_weights_buffers_and_moments_stay_where_they_are(backend):
     twins = Twins(lambda w: learner(w, mlp(nn.BatchNorm1d(6)))).run(1)
@@ -308,3 +310,23 @@ def test_a_tensor_of_the_state_is_resized_or_transposed_in_place():
         twins.do(change)
         twins.run(3, lambda _: ())
     assert twins.report.compiled_calls > 0
+
+
+def test_a_large_gradient_is_used_again_only_if_nothing_else_has_it(backend):
+    weight = torch.nn.Parameter(torch.zeros(128, 128))
+
+    @abele.compile(strict=True)
+    def step(x):
+        weight.grad = None
+        (weight * x).sum().backward()
+
+    for number in range(4):
+        step(torch.tensor(float(number)))
+    address = weight.grad.data_ptr()
+    step(torch.tensor(4.0))
+    assert weight.grad.data_ptr() == address
+    for keep in (lambda grad: grad), torch.Tensor.detach, torch.Tensor.numpy:
+        kept = keep(weight.grad)
+        step(torch.tensor(5.0))
+        assert (kept == 4).all() and (weight.grad == 5).all()
+        step(torch.tensor(4.0))

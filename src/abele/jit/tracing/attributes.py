@@ -80,6 +80,8 @@ class Attributes:
         """`kind`, or one of its instances, looks for `name` among its bases."""
         if (kind, name, after) in self._seen or kind in _UNFOLLOWED or kinds.is_written_in_c(kind):
             return
+        if id(kind) in self.heap.fresh:
+            return
         self._seen[kind, name, after] = None
         heap, checks = self.heap, self.checks
         base, value = class_attribute(kind, name, after)
@@ -106,7 +108,7 @@ class Attributes:
         if not generic and isinstance(method, types.FunctionType):
             return
         if isinstance(owner, type):
-            if owner not in _UNFOLLOWED:
+            if owner not in _UNFOLLOWED and id(owner) not in heap.fresh:
                 heap.write_attribute(heap.root(owner, owner.__name__), name)
                 self._seen = {key: None for key in self._seen if key[1] != name}
             return

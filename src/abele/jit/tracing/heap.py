@@ -66,7 +66,7 @@ class Heap:
         self.known: dict[int, Known] = {}
         self.saved = Saved([])
         self.fresh: dict[int, Any] = {}
-        """The cells and functions that the step made. Any other is from outside."""
+        """The cells, functions and classes that the step made. Any other is from outside."""
         self.afterwards: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         """The calls that only show something, which are made once the program has run."""
         self._tables: dict[type, Any] = {}

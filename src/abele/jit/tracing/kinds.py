@@ -71,6 +71,8 @@ def _kind_of_type(kind: type) -> Kind:
             # A subclass of a number or a string can have attributes too.
             has_state = found is Kind.VALUE and kind.__dictoffset__ and types_ is _KINDS[2][0]
             return Kind.OPAQUE if has_state else found
+    if type(kind).__name__ == "pybind11_type" and hasattr(kind, "__members__"):
+        return Kind.VALUE  # An extension's enumeration.
     if kind in (CACHED_FUNCTION, _DISPATCHED) or (kind.__module__ or "").startswith("typing"):
         return Kind.FIXED
     return _BY_BASE.get(c_base(kind), Kind.OPAQUE)
@@ -78,6 +80,8 @@ def _kind_of_type(kind: type) -> Kind:
 
 def is_written_in_c(kind: type) -> bool:
     if kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE:
+        return True
+    if type(kind).__name__ == "pybind11_type" and kind.__module__.startswith("torch._C"):
         return True
     # An extension's class is mutable too, but its instances hold more than their slots.
     base: Any = kind.__base__

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from abele import ops
 from abele.base import torch_private
@@ -193,7 +192,7 @@ class Planner:
         by_tensor = {id(x.traced): n for n, x in enumerate(outputs) if x.traced is not None}
         kept: list[int] = []
         leaves: list[int | None] = []
-        for leaf in pytree.tree_leaves(self._result):
+        for leaf in torch_private.pytree.tree_leaves(self._result):
             source = leaf._args[0] if is_symbol(leaf) and leaf._function is Tensor.item else leaf
             if id(source) in by_tensor:
                 leaves.append(len(kept))

@@ -140,15 +140,14 @@ class Results:
         if key == "grad" and known is not None:
             before = known.read.get("grad")
             old = self.recorder.outside.get(id(before))
-            self.repeatable &= (before is None) == (value is None) and not (old and old.original)
+            alike = key not in known.read or (before is None) == (value is None)
+            self.repeatable &= alike and not (old and old.original)
         else:
             self.repeatable &= is_value(value) and (known is None or key not in known.read)
         if access is ATTRIBUTE and tensor_owner:
             self.lines.append(f"{owner}.{key} = {new}")
-            if key == "grad" and len(self.tensors) > count and known is not None:
-                old = self.recorder.outside.get(id(known.read.get("grad")))
-                if old is not None and old.original is None and old.name not in self.needed:
-                    self._replacing[new] = owner
+            if key == "grad" and len(self.tensors) > count:
+                self._replacing[new] = owner
         elif access is ITEM and known and type(known.item) in (dict, list) and value is not MISSING:
             self.lines.append(f"{owner}[{where}] = {new}")
         else:

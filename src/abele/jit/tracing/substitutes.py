@@ -18,6 +18,7 @@ from abele.capture import Traced, constant_value
 from abele.functional import layers
 from abele.functional.substitutes import eager_substitutes
 from abele.ir.graph import Rules, rule_table, tensors_of
+from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.kinds import is_library
 from abele.jit.tracing.numbers import Array, Later, is_symbol
@@ -83,7 +84,11 @@ def _numpy(heap: Heap, x: Tensor, *, force: bool = False) -> Any:
 @_substitute(type)
 def _type(heap: Heap, *args: Any) -> Any:
     if len(args) != 1:
-        heap.attempt.refuse("A class is made")
+        if (frame := heap.attempt.frame()) and is_users(frame):
+            heap.attempt.refuse("A class is made")
+        made = type(*args)  # As `torch.func` does for a custom function.
+        heap.fresh[id(made)] = made
+        return made
     if type(args[0]) is Traced:
         return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
     return args[0].__class__ if issubclass(type(args[0]), Later) else type(args[0])
