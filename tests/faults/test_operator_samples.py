@@ -30,8 +30,6 @@ def known_gap(route, case, detail):
         return "an inference model leaves running statistics alone"
     if route == "poptorch" and case.name == "hash_tensor" and "float64" in case.description:
         return "float64 is held as float32, which has other bits"
-    if route == "poptorch" and "must match dimensionality of strides" in detail:
-        return "changing the rank of a non-contiguous input in place raises an unclear error"
     return None
 
 

@@ -70,7 +70,10 @@ class Compiled:
         self.eager_calls: Counter[str] = Counter()
         """By their reasons."""
         self.latest: Variant | None = None
-        """The variant that ran the last call, if it needs no more attention."""
+        """The variant that is expected to run the next call, if it needs no more attention."""
+        self._previous: Variant | None = None
+        self._followers: dict[Variant | None, Variant] = {}
+        """The variant that last came after each, so that those which alternate are foreseen."""
         self._lock = self.workspace.lock
         self._threads_in_eager: list[int] = []
         self._warned: set[Any] = set()
@@ -89,6 +92,7 @@ class Compiled:
                     except Stopped as error:
                         stopped = variant, error.args
                     else:
+                        self._previous, self.latest = variant, self._followers.get(variant, variant)
                         return variant.plan.finish(found[2], outputs)
         return self._choose(args, kwargs, stopped)
 
@@ -157,7 +161,7 @@ class Compiled:
 
     def _note_miss(self, eager: _Eager, seconds: float) -> None:
         """While looking finds nothing that could run, look seldom."""
-        self.latest = None
+        self._previous = self.latest = None
         hopeless = eager.candidate is None or eager.candidate.refusal is not None
         self._misses = self._misses + 1 if hopeless else 0
         full = len(self.candidates) >= MOST_VARIANTS
@@ -236,7 +240,11 @@ class Compiled:
                 variant.refusal = Reason("It is slower compiled. Remove the decorator.")
         shapes.candidates.sort(key=lambda candidate: candidate is not variant)
         on_trial = native and len(times) < (TIMED_CALLS if self._is_paced() else 2)
-        self.latest = None if on_trial or variant.backwards or variant.refusal else variant
+        if on_trial or variant.backwards or variant.refusal:
+            self._previous = self.latest = None
+        else:
+            self._followers[self._previous], self._previous = variant, variant
+            self.latest = self._followers.get(variant, variant)
         return result
 
     def _is_paced(self) -> bool:
@@ -290,7 +298,8 @@ class Compiled:
                 if candidate in each:
                     each.remove(candidate)
             self.retired_calls += candidate.calls
-            self.latest = None
+            self._followers.clear()
+            self._previous = self.latest = None
 
     def _is_alone(self) -> bool:
         """Wait a little for other threads' eager calls, which must not meet a stand-in."""

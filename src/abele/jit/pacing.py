@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 CAPTURE_SHARE, BUILD_SHARE = 0.2, 0.2
-MISS_SHARE = 0.03
+MISS_SHARE = 0.01
 """The share for looking for a variant, while none is found."""
 TIMED_CALLS = 8
 

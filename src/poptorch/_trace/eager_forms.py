@@ -167,6 +167,8 @@ class Call:
 
     def _restrided(self, view: Tensor, source: Tensor) -> Tensor:
         """`view`, or a copy of it if eager could not have made it a view of `source`."""
+        if len(vars(source).get("eager_strides", ())) != source.dim():
+            vars(source).pop("eager_strides", None)  # Its rank has been changed in place.
         if "eager_strides" not in vars(source) or len(self._operands) > 1:
             return view
         if view is source and self._func not in (Tensor.contiguous, Tensor.to):

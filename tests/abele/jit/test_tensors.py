@@ -330,3 +330,13 @@ def test_a_large_gradient_is_used_again_only_if_nothing_else_has_it(backend):
         step(torch.tensor(5.0))
         assert (kept == 4).all() and (weight.grad == 5).all()
         step(torch.tensor(4.0))
+
+
+def test_plain_tensors_compile_after_sparse_ones_of_the_same_shape():
+    step = abele.compile(lambda x: x * 2)
+    with pytest.warns(abele.EagerWarning, match="not an ordinary dense tensor"):
+        for _ in range(3):
+            step(torch.eye(2).to_sparse())
+    for _ in range(3):
+        assert step(torch.eye(2)).sum() == 4
+    assert abele.explain(step).compiled_calls == 2

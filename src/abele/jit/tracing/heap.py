@@ -124,7 +124,9 @@ class Heap:
 
     def _enter(self, item: Any, name: str, label: str, replace: bool) -> Any:
         checks, kind = self.checks, kind_of(item)
-        if type(item) is not OrderedDict or not label.endswith("_hooks"):  # Torch has so many.
+        # Tensors are checked together at the end, and torch has a great many tables of hooks.
+        is_hooks = type(item) is OrderedDict and label.endswith("_hooks")
+        if kind is not Kind.TENSOR and not is_hooks:
             checks.require(f"type({name}) is {checks.constant(type(item))}", label)
         known = self.known[id(item)] = Known(item, name, label, kind)
         if kind is Kind.TENSOR:
@@ -399,8 +401,9 @@ class Heap:
                 known.compared = True
 
     def refuse_opaque(self, known: Known) -> None:
-        kind = type(known.item).__name__
-        self.attempt.refuse(f"{known.label} is a {kind}, whose state cannot be followed")
+        label, kind = known.label.removesuffix(".__func__"), type(known.item).__name__
+        what = "is called, which" if callable(known.item) else f"is a {kind}, whose state"
+        self.attempt.refuse(f"{label} {what} cannot be followed")
 
     def check_distinct(self) -> None:
         """Require that objects which were separate stay so, wherever that could matter."""

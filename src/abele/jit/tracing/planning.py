@@ -35,6 +35,10 @@ def refused(heap: Heap, reason: Reason, by_error: bool) -> Refused:
 def _matcher(heap: Heap, result: str) -> tuple[Any, Any, Any, Any]:
     checks, recorder = heap.checks, heap.recorder
     examined = [outside for outside in recorder.outside.values() if outside.examined]
+    for outside in recorder.outside.values():
+        if not outside.examined:
+            kind = checks.constant(type(outside.real))
+            checks.require(f"type({outside.name}) is {kind}", outside.label)
     modes = torch_private.has_outer_modes if examined else torch_private.has_modes
     checks.require(f"{'' if torch_private.has_modes() else 'not '}{checks.call(modes)}", MODES)
     if examined:

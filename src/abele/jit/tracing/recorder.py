@@ -113,7 +113,8 @@ class StepRecorder(Recorder):
     def meet(self, tensor: Tensor, name: str, label: str) -> Outside:
         """Note a tensor that the step has found outside."""
         with self.paused():
-            if type(tensor) not in _PLAIN or not torch_private.is_ordinary(tensor):
+            if _is_unusual(tensor):
+                self.attempt.checks.require(self.attempt.checks.call(_is_unusual, name), label)
                 kind = f"{type(tensor).__name__}, {tensor.layout}, on {tensor.device}"
                 self.attempt.refuse(
                     f"{label} is not an ordinary dense tensor on the CPU ({kind})",
@@ -329,3 +330,9 @@ class StepRecorder(Recorder):
         if any(size > 1 and not stride for size, stride in steps):
             self.attempt.refuse("An expanded tensor is changed in place", "Clone it first.")
         super()._assign(target, new)
+
+
+def _is_unusual(item: Any) -> bool:
+    return isinstance(item, Tensor) and not (
+        type(item) in _PLAIN and torch_private.is_ordinary(item)
+    )

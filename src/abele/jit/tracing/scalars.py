@@ -249,7 +249,7 @@ def set_item(numbers: Numbers, x: Tensor, index: Any, new: Any) -> None:
     set_item(numbers, part, rest, new)
     x.index_copy_(axis, positions, part)
     for copy in numbers.recorder.copied_views[-1:] if isinstance(new, Traced) else ():
-        root = new.view_record.root
+        root: Any = new.view_record.root
         if copy.root is root and all(map(operator.is_, copy.place, (x, index))):
             # As in `x[i] += y`, the copy and its base agree again.
             copy.changes, copy.own_changes = copy.changes + 1, root.changes
