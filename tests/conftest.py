@@ -46,6 +46,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def validated():
+    """Any use of `torch.compile` turns the validation of distributions off for good."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def one_thread():
     """For long runs of small steps, whose threads would mostly wait for a busy core."""

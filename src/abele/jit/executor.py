@@ -52,7 +52,7 @@ class Executor:
         formats = ("d" if slot.dtype.is_floating_point else "q" for slot in slots)
         self._put_numbers = struct.Struct("".join(formats)).pack_into
         self._put_addresses = struct.Struct(f"Q{self._frame.table.itemsize - 8}x" * count).pack_into
-        self._table, self._finished = self._frame.table.data.cast("B"), self._frame.finished.data
+        self._table, self.finished = self._frame.table.data.cast("B"), self._frame.finished.data
         self._viewed = [-1] * count
         self._code: tuple[native.Source, Path] | None = None
         self._arena: Tensor | None = None
@@ -99,7 +99,7 @@ class Executor:
         if self._workspace.user is not self._token:
             self._take_workspace()
         if self.unaided:
-            self._finished[0] = 0
+            self.finished[0] = 0
             self._iterate(1)
             return
         for index, (address, slot) in enumerate(zip(addresses, self._frame.slots, strict=False)):
@@ -119,7 +119,7 @@ class Executor:
             self._take_workspace()
         with suppress(Fault):
             self._runner.run(count)
-        return int(self._finished[0])
+        return int(self.finished[0])
 
     def left_to_pytorch(self) -> list[str]:
         """The operators that native code does not cover, each with the user's line."""

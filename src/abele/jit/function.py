@@ -160,11 +160,11 @@ class Compiled:
         return result
 
     def _note_miss(self, eager: _Eager, seconds: float) -> None:
-        """While looking finds nothing that could run, look seldom."""
+        """While looking finds nothing that could ever run, look seldom."""
         self._previous = self.latest = None
-        hopeless = eager.candidate is None or eager.candidate.refusal is not None
-        self._misses = self._misses + 1 if hopeless else 0
         full = len(self.candidates) >= MOST_VARIANTS
+        hopeless = full if eager.candidate is None else eager.candidate.refusal is not None
+        self._misses = self._misses + 1 if hopeless else 0
         if self._misses > 2 and not self.strict and (full or self._is_paced()):
             self._resting = seconds / MISS_SHARE
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from abele.base import torch_private
-from abele.errors import Fault
 from abele.jit import twister
 from abele.jit.executor import Executor, Workspace
 from abele.jit.pacing import TIMED_CALLS, Trial
@@ -114,7 +113,7 @@ class Variant(Candidate):
 
     def compute(self, found: Found) -> tuple[list[Tensor], list[Tensor]]:
         """Run the program, and give the draws and the outputs."""
-        plan, (tensors, numbers, variables) = self.plan, found
+        plan, executor, (tensors, numbers, variables) = self.plan, self.executor, found
         addresses = list(map(_address, tensors))
         if self._overlaps is not None and self._overlaps.are_new(addresses):
             raise Stopped("which tensors share memory", True)
@@ -124,18 +123,23 @@ class Variant(Candidate):
                 outputs[number] = unused
         draws: list[Tensor] = []
         states = [generator.get_state() for generator in plan.generators] if plan.generators else ()
+        executor.finished[0] = 0
         try:
             if states:
                 draws = [draw() for draw in plan.draws]
                 addresses += map(_address, draws)
             addresses += map(_address, outputs)
-            self.executor.run(addresses, numbers)
-        except Exception as error:
-            if isinstance(error, Fault) or not _is_from_a_signal(error):
-                for generator, state in zip(plan.generators, states, strict=True):
-                    generator.set_state(state)
-                raise Stopped(str(error), str(error) in plan.assumptions) from None
-            raise
+            executor.run(addresses, numbers)
+        except BaseException as error:
+            if executor.finished[0]:  # A signal came as it ran. The call must not stay half made.
+                self.calls += 1
+                plan.finish(variables, outputs)
+                raise
+            for generator, state in zip(plan.generators, states, strict=True):
+                generator.set_state(state)
+            if not isinstance(error, Exception) or _is_from_a_signal(error):
+                raise
+            raise Stopped(str(error), str(error) in plan.assumptions) from None
         for number, message in plan.spent:
             outputs[number] = _spent(_ANCHOR, outputs, number, message)
         self.calls += 1
@@ -143,7 +147,7 @@ class Variant(Candidate):
 
 
 def _is_from_a_signal(error: Exception) -> bool:
-    """Whether a handler, which is given a frame, raised `error`. The state may then be written."""
+    """Whether a handler, which is given a frame, raised `error`."""
     for frame, _ in walk_tb(error.__traceback__):
         given = getargvalues(frame)
         values = [*map(given.locals.get, given.args), *given.locals.get(given.varargs or "", ())]

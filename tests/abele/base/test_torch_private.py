@@ -97,7 +97,6 @@ def test_the_tables_of_a_module_are_live():
 
 
 def test_distributions_are_validated_again_afterwards():
-    torch.distributions.Distribution.set_default_validate_args(True)  # Dynamo turns it off.
     with private.unvalidated_distributions():
         torch.distributions.Normal(0.0, -1.0)
     with pytest.raises(ValueError, match="scale"):

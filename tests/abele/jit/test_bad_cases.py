@@ -18,6 +18,7 @@ from twins import Twins, assert_same, batch, learner, mlp, update
 
 import abele
 from abele.errors import CompilerError
+from abele.jit.executor import Executor
 
 pytestmark = pytest.mark.filterwarnings("ignore::abele.errors.EagerWarning")
 
@@ -146,7 +147,27 @@ def test_ctrl_c_ends_a_long_repeat_between_two_calls(backend):
         step.repeat(10**12)
     timer.join()
     step()
-    assert state.first.item() == state.second.item() == state.calls > 7
+    assert state.first.item() == state.second.item() > 7
+    assert state.first.item() - state.calls in (0, 1)  # It can still come among Python's writes.
+
+
+def test_ctrl_c_as_the_program_ends_leaves_the_call_complete(monkeypatch):
+    state = SimpleNamespace(calls=0, total=torch.zeros(()))
+
+    @abele.compile(strict=True)
+    def step():
+        state.calls += 1
+        state.total += 1
+
+    def interrupted(*args, run=Executor.run):
+        run(*args)
+        raise KeyboardInterrupt
+
+    step.repeat(4)
+    monkeypatch.setattr(Executor, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    assert state.calls == state.total == 5
 
 
 def test_threads_share_one_function(backend):

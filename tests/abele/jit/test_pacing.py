@@ -28,10 +28,11 @@ def test_a_long_run_reaches_native_code(clock, monkeypatch):
     monkeypatch.setattr(pacing, "BUILD_SHARE", 5.0)
     twins = Twins(learner, strict=False, tolerance=1e-2)
     arguments = batch(0)
-    while not twins.report.compiled_calls:
-        twins.do(lambda w: [w.step(*arguments) for _ in range(200)][-1])
-    assert [variant.backend for variant in twins.run(3).report.variants] == ["native"]
+    twins.do(lambda w: [w.step(*arguments) for _ in range(800)][-1])
     assert twins.report.captures == 1
+    while not twins.report.compiled_calls:
+        twins.do(lambda w: [w.step(*arguments) for _ in range(20)][-1])
+    assert [variant.backend for variant in twins.run(3).report.variants] == ["native"]
 
 
 def test_shapes_that_never_repeat_are_never_captured_and_take_bounded_room(clock):
