@@ -126,7 +126,8 @@ class Attributes:
         elif type(descriptor) is types.MemberDescriptorType or name in _SETTABLE.get(
             known.kind, ()
         ):
-            heap.use(owner, deep=False) if known.kind is Kind.TENSOR else None
+            if known.kind is Kind.TENSOR:
+                heap.use(owner, deep=False)
             if name != "requires_grad":  # It has a method too, so it is compared at the end.
                 heap.write_attribute(known, name)
         elif isinstance(descriptor, _IN_C):
@@ -200,8 +201,8 @@ class Attributes:
             known = heap.root(owner, owner.__name__)
         if known is not None or not is_library(kind.__module__):
             self.read_class(kind, name)
-        if kind_of(owner) is Kind.VALUE:
-            heap.use(owner) if name not in _KEEP_TEXT else None
+        if kind_of(owner) is Kind.VALUE and name not in _KEEP_TEXT:
+            heap.use(owner)
         if known is None or name == "__class__":
             return
         base, found = class_attribute(kind, name)
@@ -211,7 +212,8 @@ class Attributes:
         if known.kind is Kind.OPAQUE:
             self._read_opaque(known, name, found)
         elif name == "__dict__":
-            heap.attributes_of(known) if found is not None else None
+            if found is not None:
+                heap.attributes_of(known)
         elif isinstance(found, _IN_C):
             if known.kind in (Kind.OBJECT, Kind.FUNCTION, Kind.CONTAINER):
                 heap.read_attribute(known, name)

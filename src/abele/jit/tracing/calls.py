@@ -167,7 +167,8 @@ class Calls:
             return self._formatting(function, args, kwargs)
         if name == "apply" and issubclass(function.__self__, torch.autograd.Function):
             for item in args:  # They are handed to Python code.
-                heap.use(item) if isinstance(item, Tensor) else None
+                if isinstance(item, Tensor):
+                    heap.use(item)
             return None
         if torch_private.is_own(function):
             return self._torch(function, name, args, kwargs)
@@ -300,7 +301,8 @@ class Calls:
         if known is None or isinstance(
             class_attribute(type(item), "__len__")[1], types.FunctionType
         ):
-            self.heap.use(item, deep=False) if isinstance(item, str) else None
+            if isinstance(item, str):
+                self.heap.use(item, deep=False)
         elif known.kind is Kind.CONTAINER:
             length = self.heap.read_length(known)
             return lambda: length

@@ -30,7 +30,8 @@ def call_method(heap: Heap, container: Any, name: str, args: Args, kwargs: Kwarg
     if name in ("add", "index", "count", "remove", *_KEYED):
         heap.compare(*args[:1])
     if name == "add" or name in _KEYED:
-        heap.use_key(args[0]) if args else None
+        if args:
+            heap.use_key(args[0])
         if name == "__setitem__" and type(args[0]) is slice:
             heap.use(args[1], deep=False)
     elif name not in _BLIND:

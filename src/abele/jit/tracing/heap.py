@@ -396,7 +396,8 @@ class Heap:
     def compare(self, *items: Any) -> None:
         """The step tells these objects apart by their identity."""
         for item in items:
-            self.use(item) if isinstance(item, Tensor) else None
+            if isinstance(item, Tensor):
+                self.use(item)
             if (known := self.find(item)) and known.kind not in _TOLD_APART:
                 known.compared = True
 
@@ -482,13 +483,8 @@ def _parts(item: Any, kind: Kind) -> list[Any]:
 
 
 def _collide(written: Known, other: Known) -> bool:
-    if (
-        other is written
-        or other.whole
-        or other.sampled
-        or other.rewritten
-        or written.rewritten
-        or written.appended
-    ):
+    """Whether it would matter if `other` were the object that is written."""
+    all_written = written.rewritten or written.appended
+    if other is written or all_written or other.whole or other.sampled or other.rewritten:
         return True
     return any(key in other.read or key in other.written for key in written.written)

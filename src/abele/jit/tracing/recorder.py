@@ -204,7 +204,10 @@ class StepRecorder(Recorder):
         while pending:
             if (node := pending.pop()) is None:
                 continue
-            ends.append(node.variable) if hasattr(node, "variable") else nodes.add(node)
+            if hasattr(node, "variable"):
+                ends.append(node.variable)
+            else:
+                nodes.add(node)
             for edge in node.next_functions:
                 if edge in stop:
                     reached[edge] = None

@@ -36,12 +36,8 @@ class Results:
     """`lines` take the checks' variables that are in `needed`, and the outputs as o0, o1..."""
 
     def __init__(self, heap: Heap) -> None:
-        self.heap, self.recorder, self.attempt, self.script = (
-            heap,
-            heap.recorder,
-            heap.attempt,
-            heap.checks,
-        )
+        self.heap, self.script = heap, heap.checks
+        self.recorder, self.attempt = heap.recorder, heap.attempt
         self.lines: list[str] = []
         self.needed: dict[str, None] = {}
         self.outputs: list[Output] = []
@@ -137,7 +133,7 @@ class Results:
             label = label if known else f"{label}.{key}"
         where, new = self.build(key), self.build(value)
         self._note(access, label, owner, where, value)
-        if key == "grad" and known is not None:
+        if known is not None and known.kind is Kind.TENSOR and key == "grad":
             before = known.read.get("grad")
             old = self.recorder.outside.get(id(before))
             alike = key not in known.read or (before is None) == (value is None)

@@ -106,7 +106,8 @@ def _fixed(heap: Heap, item: Any) -> Any:
         return {key: _fixed(heap, part) for key, part in item.items()}
     if type(item) in (list, tuple):
         return type(item)(_fixed(heap, part) for part in item)
-    heap.use(item) if isinstance(item, str) else None
+    if isinstance(item, str):
+        heap.use(item)
     return heap.numbers.fix(item)
 
 

@@ -189,7 +189,8 @@ class Watcher:
             return
         if code.co_name.startswith("__") and code.co_argcount and not is_library(module):
             owner = stack.variable(frame, 0)
-            self.attributes.read_class(type(owner), code.co_name) if owner is not NULL else None
+            if owner is not NULL:
+                self.attributes.read_class(type(owner), code.co_name)
         known = heap.find(function)
         if known is not None:
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -304,12 +305,14 @@ class Watcher:
             item = operands[1]
             self.heap.use_key(item)
             for part in item if type(item) is tuple else (item,):
-                self.heap.use(part, deep=False) if kind_of(part) is Kind.CONTAINER else None
+                if kind_of(part) is Kind.CONTAINER:
+                    self.heap.use(part, deep=False)
 
     def _test(self, operands: Operands) -> None:
         item = operands[1]
         if (known := self.heap.find(item)) is None:
-            self.heap.use_key(item) if type(item) is str else None
+            if type(item) is str:
+                self.heap.use_key(item)
             return
         if known.kind is Kind.OBJECT and not is_library(type(item).__module__):
             for name in ("__bool__", "__len__"):
@@ -349,10 +352,14 @@ class Watcher:
             pass
         elif sign in _IN_PLACE and kind_of(left) is Kind.CONTAINER:
             method = class_attribute(type(left), _IN_PLACE[sign])[1]
-            self.calls.judge(method, (left, right), {}, True) if method else heap.use((left, right))
+            if method:
+                self.calls.judge(method, (left, right), {}, True)
+            else:
+                heap.use((left, right))
         else:
             comparing = operands.instruction.name == "COMPARE_OP"
-            heap.compare(left, right) if comparing else None
+            if comparing:
+                heap.compare(left, right)
             for item in left, right:
                 heap.use(item, deep=comparing or sign == "%" or type(item) is Array)
             if is_symbol(right) and isinstance(left, np.number):  # NumPy would not defer to it.
@@ -392,12 +399,14 @@ class Watcher:
                 operands[1] = _StandIn(lambda x: self.numbers.apply(operator.contains, members, x))
                 return
         heap.compare(item)
-        heap.use(item, deep=type(item) is tuple) if not heap.find(item) else None
+        if not heap.find(item):
+            heap.use(item, deep=type(item) is tuple)
         if known and isinstance(container, dict):
             heap.read_item(known, item)
         elif known or not isinstance(container, dict | set):
             heap.use(container, deep=not isinstance(container, set))
-            heap.compare(*container) if kind_of(container) in (Kind.CONTAINER, Kind.TUPLE) else None
+            if kind_of(container) in (Kind.CONTAINER, Kind.TUPLE):
+                heap.compare(*container)
 
     def _subscript(self, operands: Operands) -> None:
         name = operands.instruction.name
@@ -419,7 +428,10 @@ class Watcher:
         elif known is None or known.kind is not Kind.CONTAINER:
             heap.use(owner, deep=False)
             heap.use_key(key)
-            heap.use(key) if heap.find(key) and not isinstance(owner, dict) else heap.compare(key)
+            if heap.find(key) and not isinstance(owner, dict):
+                heap.use(key)
+            else:
+                heap.compare(key)
         elif method != "__getitem__":
             heap.write_item(known, key, removes=method == "__delitem__")
         elif (symbol := self._entry(known, key)) is not None:

@@ -98,6 +98,7 @@ def outcomes(request):
         return dict(zip(cases, run(list(cases.values())), strict=True))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_results_match_eager(outcomes, name):
     function, *arguments = CASES[name]
