@@ -42,9 +42,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        frames: Any = torch._C._dynamo.eval_frame
-        with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, with_callees)
+        hide_from_dynamo(cls.__torch_dispatch__)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of `function` and all that it calls, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, with_callees)
 
 
 class without_dynamo:
@@ -206,6 +211,24 @@ def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Any]) -> 
     import torch._inductor
 
     return torch._inductor.compile(module, examples)
+
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def compile_with_aot_autograd(
+    module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Give `compiler` the forward and backward passes of Dynamo's graph, as ATen operators."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    backend = aot_autograd(
+        fw_compiler=lambda part, _: make_boxed_func(compiler(part)),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return backend(module, examples)
 
 
 @contextmanager

@@ -149,4 +149,5 @@ class CompiledFunction(torch.autograd.Function):
         return None, *ctx.call.backward(ctx.number, ctx.saved_tensors, grads)
 
 
+torch_private.hide_from_dynamo(CompiledFunction.backward)  # It may run under torch.compile.
 _join = torch_private.quick_apply(CompiledFunction)

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from twins import Twins, batch, learner, mlp, update
 
+import abele
+
 
 def test_a_gan_with_two_optimizers_and_a_gradient_penalty(backend):
     def build(w):
@@ -286,3 +288,21 @@ def test_autograd_notices_that_a_step_changed_a_saved_weight(backend):
     twins.compiled.step(*batch(1))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_returned_view_keeps_the_gradient_of_its_custom_function(computed):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.view_as(x))
+        backward = staticmethod(lambda _, grad: -grad)
+
+    def both(x):
+        x = 2 * x if computed else x
+        return Reversed.apply(x), x
+
+    function = abele.compile(both)
+    with pytest.warns(abele.EagerWarning, match="a custom function or a hook"):
+        for _ in range(4):
+            x = torch.ones(2, requires_grad=True)
+            function(x)[0].sum().backward()
+            assert x.grad.tolist() == [-2 if computed else -1] * 2

@@ -263,7 +263,7 @@ class Results:
                     if (
                         first.rebound
                         or traced.dtype != first.tensor.dtype
-                        or first.real is not first.tensor
+                        or (traced.requires_grad and len(region.members) > 1)
                     ):
                         self.attempt.refuse(f"A view of {first.label} is kept", "Clone it.")
                     source = self.variable(first.name) + ".detach()" * (not traced.requires_grad)
@@ -293,9 +293,22 @@ class Results:
         return lines
 
     def _view(self, source: str, traced: Traced, offset: str) -> str:
+        if self._has_own_gradient(traced):
+            cause = "A view whose gradient a custom function or a hook changes is kept"
+            self.attempt.refuse(cause, "Clone it.")
         layout, constant = traced.view_record.layout, self.script.constant
         place = constant(tuple(layout.shape)), constant(layout.stride())
         return f"{source}.as_strided({', '.join(place)}, {offset} + {layout.storage_offset()})"
+
+    @staticmethod
+    def _has_own_gradient(view: Tensor) -> bool:
+        """Whether autograd does more between a view and its base than `as_strided` would."""
+        node, last = view.grad_fn, torch_private.base(view).grad_fn
+        while node is not None and node is not last and node.next_functions:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return True
+            node = node.next_functions[0][0]
+        return view.grad_fn is not last and torch_private.has_gradient_hooks(view)
 
 
 _PLAIN = (object, types.SimpleNamespace, dict, OrderedDict)

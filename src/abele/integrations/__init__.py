@@ -1,0 +1,1 @@
+"""Brings `abele.compile` to `torch.compile` and to training frameworks."""
