@@ -87,6 +87,8 @@ class Body:
         if self._lanes and leader.lanes_kept and self._lanes.extent <= WIDEST:
             # Its loop has one turn, so outermost it lets all that depends on it alone be hoisted.
             self._axes.sort(key=lambda axis: axis is not self._lanes)
+        elif leader.scatter and leader.lanes_kept:
+            self._axes.sort(key=lambda axis: axis is leader.last)  # Whole rows, one after another.
         self._bounds = {leader.kept[-1]: columns[:2]} if columns else {}
         self._address = address
         self._counters = {axis: Term(text, _ROW) for axis, text in outer.items()}

@@ -27,6 +27,9 @@ from abele.backends.native.values import Strided, Value
 CHEAP = 8
 """The most instructions that are repeated to save a buffer."""
 
+SMALL_PART = 8
+"""How many times smaller than a tensor a part is, if it pays to leave the rest untouched."""
+
 _DEEPEST, _DEAREST = 24, 400
 """Limits on one expression, which keep Python's stack and the compiler's time small."""
 
@@ -41,6 +44,7 @@ class Builder:
         self.node: fx.Node
         """The node being lowered."""
         self._written: set[Buffer] = set()
+        self._extracts: dict[Buffer, list[Value]] = {}
 
     @property
     def result(self) -> Any:
@@ -71,6 +75,11 @@ class Builder:
     ) -> Value:
         """`function` of the broadcast values' elements, as `dtype` or else as it comes."""
         shape = broadcast([value.shape for value in values])
+        if not any(value.dtype.is_floating_point for value in values):
+            # An index or a mask that is repeated along a dimension is worked out once.
+            repeated = [value.unexpanded for value in values]
+            if prod(broadcast([value.shape for value in repeated])) < prod(shape):
+                return self.map(function, *repeated, dtype=dtype).expand(shape)
         for value in values:
             if value.cost and value.root.size < prod(shape):
                 self.store(value.root)
@@ -160,9 +169,28 @@ class Builder:
 
     def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """A new buffer that holds `value`, for other tasks to change."""
+        if (memory := value.strided()) and memory.buffer.size == value.size:
+            for extract in self._extracts.pop(memory.buffer, ()):
+                if not extract.memory and memory.buffer in extract.buffers():
+                    self.store(extract)
         result = self.empty(value.shape, value.dtype, order)
         self.write(result, value)
         return result
+
+    def note_extract(self, part: Value, whole: Value) -> None:
+        """If `part` is small, store it before `whole` is copied, which may then be needless."""
+        if (
+            not part.memory
+            and part.size * SMALL_PART <= whole.size
+            and (memory := whole.root.memory)
+        ):
+            self._extracts.setdefault(memory.buffer, []).append(part)
+
+    def is_zero(self, value: Value) -> bool:
+        if value.cost or value.root.memory:
+            return False
+        element = value.at(_axes(value.shape)[1])
+        return element.op == "constant" and element.detail == 0
 
     def order_of(self, value: Value) -> list[int]:
         """The layout in which `value` is cheapest to read."""

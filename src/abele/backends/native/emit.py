@@ -29,13 +29,16 @@ class Function(NamedTuple):
     buffers: list[Buffer]
     in_place: dict[Buffer, list[Buffer]]
     """For a buffer that it writes, those that it reads and that may be at the same address."""
+    starts: dict[Buffer, int]
+    """The elements that the addresses point to. Kernels that differ only in these share code."""
 
 
 def emit(kernel: Kernel, private: set[Buffer], denormals: Condition) -> Function:
     """`private` are the buffers that nothing outside the kernel uses."""
     emitter = _Emitter(kernel, private, denormals)
     lines = emitter.call(kernel.head) if isinstance(kernel.head, Call) else emitter.loops()
-    return Function("\n".join(indented(lines)), list(emitter.arguments), emitter.in_place)
+    body = "\n".join(indented(lines))
+    return Function(body, list(emitter.arguments), emitter.in_place, emitter.starts)
 
 
 class _Emitter:
@@ -43,6 +46,7 @@ class _Emitter:
         self.kernel, self.private, self.denormals = kernel, private, denormals
         self.arguments: dict[Buffer, int] = {}
         self.in_place: dict[Buffer, list[Buffer]] = {}
+        self.starts: dict[Buffer, int] = {}
         nests = Counter(
             buffer
             for nest in kernel.nests
@@ -115,7 +119,8 @@ class _Emitter:
         if isinstance(self.denormals, bool):
             kept = "true" * self.denormals
         else:
-            kept = " || ".join(f"is_tiny(get({self._pointer(b)} + {i}))" for b, i in self.denormals)
+            places = (f"{self._pointer(b)} + {self._from_start(b, i)}" for b, i in self.denormals)
+            kept = " || ".join(f"is_tiny(get({place}))" for place in places)
         return [*self._declared.values(), *[f"const Denormals mode({kept});"] * bool(kept)]
 
     def _streams(self, matrix: Matrix) -> list[Pointer]:
@@ -140,7 +145,11 @@ class _Emitter:
             return "nullptr" if argument is None else number_text(argument)
         if (buffer := stand_ins.get(argument.buffer, argument.buffer)) is None:
             return "nullptr"
-        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {argument.offset}"
+        offset = self._from_start(buffer, argument.offset)
+        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {offset}"
+
+    def _from_start(self, buffer: Buffer, offset: int) -> int:
+        return offset - self.starts.setdefault(buffer, offset if 0 <= offset < buffer.size else 0)
 
     def _number(self, buffer: Buffer) -> int:
         return self.arguments.setdefault(buffer, len(self.arguments))
@@ -175,7 +184,10 @@ class _Emitter:
             if buffer in self._locals:
                 within = {atom: c for atom, c in index.terms.items() if atom not in outer}
                 return self._locals[buffer], Index(within, index.constant)
-            return None if buffer in self._in_registers else (self._pointer(buffer), index)
+            if buffer in self._in_registers:
+                return None
+            offset = self._from_start(buffer, index.constant)
+            return self._pointer(buffer), Index(index.terms, offset)
 
         names = {axis: f"r{depth}" for depth, axis in enumerate(outer)}
         body = Body(loops[nest.loops.index(nest.leader)], names, columns, address)

@@ -186,7 +186,7 @@ class Kernel:
             columns > 1
             and count(loop.axes) == result.size
             and all(rows % cut == 0 for cut in loop.cuts() - {result.size})
-            and hazards(loop, call) <= {result}
+            and hazards(loop, call) <= {result} - {loop.target}
             and (result not in loop.reads or loop.alignment(result) == result.size)
         )
         if fits and not self.nests:

@@ -128,6 +128,13 @@ class Loop:
         loop._substitute(mapping)
         return loop
 
+    def rename(self, names: Mapping[Buffer, Buffer]) -> None:
+        """Use other buffers. Every loop that reads them must, since loops share expressions."""
+        for leaf in self.leaves:
+            leaf.detail = names.get(leaf.detail, leaf.detail)
+        self.target = names.get(self.target, self.target)
+        self.reads = list(dict.fromkeys(names.get(buffer, buffer) for buffer in self.reads))
+
     def settled(self) -> Loop:
         """A rewritten reduction, which is a plain loop if nothing is left to combine."""
         self.lanes_kept |= not self.serial

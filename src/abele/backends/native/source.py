@@ -170,7 +170,7 @@ def _is_constant(task: Task) -> bool:
 
 def _function(kernel: Kernel, private: set[Buffer], kept: denormals.Condition) -> Function:
     if isinstance(kernel.head, Check | Fallback):
-        return Function("", [*kernel.head.reads, *kernel.head.writes], {})
+        return Function("", [*kernel.head.reads, *kernel.head.writes], {}, {})
     return emit(kernel, private, kept)
 
 
@@ -179,6 +179,13 @@ def _use(kernel: Kernel, function: Function) -> Use:
     reads = [buffer for buffer in function.buffers if buffer not in written]
     writes = [buffer for buffer in function.buffers if buffer in written]
     return Use(reads, writes, kernel.shared, function.in_place)
+
+
+def _argument(source: Source, buffer: Buffer, start: int) -> tuple[int, int]:
+    offset = start * buffer.dtype.itemsize
+    return (
+        (ARENA, source.offsets[buffer] + offset) if buffer.slot is None else (buffer.slot, offset)
+    )
 
 
 def _add_steps(source: Source, plan: _Plan) -> None:
@@ -195,9 +202,7 @@ def _add_steps(source: Source, plan: _Plan) -> None:
         flags = (
             Flag.BARRIER * wait + Flag.SHARED * use.shared + Flag.CHECK * isinstance(head, Check)
         )
-        arguments = [
-            (ARENA, source.offsets[b]) if b.slot is None else (b.slot, 0) for b in function.buffers
-        ]
+        arguments = [_argument(source, b, function.starts.get(b, 0)) for b in function.buffers]
         name = "+".join(dict.fromkeys(task.origin.operator for task in kernel.tasks))
         _, scope, stage, _ = kernel.tasks[0].origin
         if isinstance(head, Check | Fallback):

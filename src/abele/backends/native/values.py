@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import Buffer, Expr, load
+from abele.backends.native.expressions import Buffer, Expr, Number, load
 from abele.backends.native.indexing import ZERO, Axis, Position, counter, dense_strides, dot
 
 
@@ -39,6 +39,10 @@ class Value:
         """The value whose elements it rearranges, if that is all that it does."""
         self.converted = {dtype: self}
         """Itself in other types, so that all who need one share its buffer."""
+        self.unexpanded = self
+        """What it repeats along some dimensions, or else itself."""
+        self.add_to: Callable[[Value, Number], None] | None = None
+        """If it is mostly zeros, adds a multiple of the rest to a value made by `Builder.copy`."""
         self._element, self._inputs = element, inputs
         self._cost: int = cost + sum(value.cost for value in inputs)
         self._depth: int = 1 + max((value.depth for value in inputs), default=0)
@@ -118,10 +122,12 @@ class Value:
         if self.shape == tuple(shape):
             return self
         extra = len(shape) - self.rank
-        return self.view(
+        view = self.view(
             shape,
             lambda at: [ZERO if n == 1 else i for n, i in zip(self.shape, at[extra:], strict=True)],
         )
+        view.unexpanded = self.unexpanded
+        return view
 
     def narrow(self, dim: int, start: int, length: int, step: int = 1) -> Value:
         dim %= self.rank

@@ -36,7 +36,7 @@ long now() {
 char* address(const Program& program, Argument argument, const Place& place) {
   if (argument.slot == kArena) return program.arena + argument.offset;
   const Slot& slot = program.slots[argument.slot];
-  return slot.address + place.iteration * slot.by_iteration +
+  return slot.address + argument.offset + place.iteration * slot.by_iteration +
          place.micro_batch * slot.by_micro_batch + place.replica * slot.by_replica;
 }
 

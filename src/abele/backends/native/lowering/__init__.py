@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from abele.backends.native.builder import Builder
+from abele.backends.native.copies import without_copies
 from abele.backends.native.expressions import REGISTERS, Buffer, Unsupported
 from abele.backends.native.indexing import dense_strides
 from abele.backends.native.lowering import (
@@ -76,11 +77,13 @@ def lower(
         values[node] = result = _lower_node(builder, args, kwargs)
         if isinstance(result, Value):
             builder.limit(result)
+            if args and isinstance(args[0], Value):
+                builder.note_extract(result, args[0])
             if len(node.users) > 1:
                 _share(builder, result)
     results = {node: values[node] for node in outputs(segment.graph)}
     _write_slots(builder, results, outputs(segment.graph), [pieces[i] for i in segment.writes])
-    return _needed(builder.tasks)
+    return without_copies(_needed(builder.tasks))
 
 
 def _piece(index: int, slot: Slot, segment: Segment, constant: bool, replicated: bool) -> Buffer:

@@ -1,11 +1,11 @@
 """Reading and writing at positions that depend on data, and the guards that check them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from abele.backends.native.builder import Builder, broadcast
+from abele.backends.native.builder import SMALL_PART, Builder, Placing, broadcast
 from abele.backends.native.expressions import Number, call, cast, identity, lookup, where
 from abele.backends.native.indexing import Index, Position
 from abele.backends.native.lowering.table import lowers, require
@@ -22,8 +22,8 @@ def _guard(builder: Builder, x: Value, ok: Value, message: str) -> Value:
 @lowers("abele::check")
 def check(builder: Builder, ok: Value, message: str) -> Value:
     """Fault with `message` unless all of `ok` is true."""
-    truths = builder.convert(builder.convert(ok, torch.bool), torch.int32)
-    flag = builder.reduce("minimum", truths, range(ok.rank))
+    truths = builder.convert(builder.convert(ok.unexpanded, torch.bool), torch.int32)
+    flag = builder.reduce("minimum", truths, range(truths.rank))
     builder.add(Check(builder.dense(flag).buffer, message))
     return ok
 
@@ -86,8 +86,24 @@ def _scattered(
 ) -> Value:
     placing = _along(builder, x, dim, index)
     part = builder.convert(source, x.dtype).view(index.shape, lambda at: at)
+    return _changed(builder, x, part, placing, [dim % x.rank], combine)
+
+
+def _changed(
+    builder: Builder,
+    x: Value,
+    part: Value,
+    placing: Placing,
+    serial: Collection[int],
+    combine: str | None,
+) -> Value:
+    def add_to(total: Value, factor: Number) -> None:
+        builder.scatter(total, builder.map(lambda y: y * factor, part), placing, serial, "add")
+
     result = builder.copy(x)
-    builder.scatter(result, part, placing, [dim % x.rank], combine)
+    builder.scatter(result, part, placing, serial, combine)
+    if combine == "add" and part.size * SMALL_PART <= x.size and builder.is_zero(x):
+        result.add_to = add_to
     return result
 
 
@@ -222,7 +238,7 @@ def _index_put(
 ) -> Value:
     subscript = _Subscript(builder, x, indices)
     require(source.rank <= len(subscript.shape) and not (add and x.dtype == torch.bool))
-    result = builder.copy(builder.widen(x))
-    part = builder.convert(source, result.dtype).expand(subscript.shape)
-    builder.scatter(result, part, subscript.source, subscript.dims, "add" if add else None)
+    whole, combine = (builder.widen(x), "add") if add else (x, None)
+    part = builder.convert(source, whole.dtype).expand(subscript.shape)
+    result = _changed(builder, whole, part, subscript.source, subscript.dims, combine)
     return builder.convert(result, x.dtype)

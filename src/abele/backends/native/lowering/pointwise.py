@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -46,16 +46,17 @@ def apply(
     return builder.map(element, *named.values(), dtype=builder.result.dtype)
 
 
+def _computed(formula: Formula, builder: Builder, *args: Any, **options: Any) -> Value:
+    dtype = builder.result.dtype
+    within = REGISTERS[dtype] if dtype.is_floating_point else dtype
+    return apply(builder, formula, args, within, **options)
+
+
 def formula(*names: str) -> Callable[[Function], Function]:
     """Enter a formula that is computed in the type of its result."""
 
     def enter(function: Function) -> Function:
-        @lowers(*names)
-        def lower(builder: Builder, *args: Any, **options: Any) -> Value:
-            dtype = builder.result.dtype
-            within = REGISTERS[dtype] if dtype.is_floating_point else dtype
-            return apply(builder, function, args, within, **options)
-
+        lowers(*names)(partial(_computed, function))
         return function
 
     return enter
@@ -110,6 +111,19 @@ def _is_float(x: Operand) -> bool:
 @formula("add")
 def _add(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
     return x + _scaled(y, alpha, x)
+
+
+@lowers("add.Tensor")
+def _add_tensors(builder: Builder, x: Value, y: Value | Number, alpha: Number = 1) -> Value:
+    """A term that is mostly zeros, such as the gradient of a row, costs only the rest of it."""
+    dtype = builder.result.dtype
+    if isinstance(y, Value) and x.shape == y.shape and x.dtype == y.dtype == REGISTERS[dtype]:
+        whole, part = (y, x) if alpha == 1 and not y.add_to else (x, y)
+        if part.add_to and dtype.is_floating_point and abs(alpha) < 1e38:
+            total = builder.copy(whole, builder.order_of(whole))
+            part.add_to(total, alpha)
+            return total
+    return _computed(_add, builder, x, y, alpha=alpha)
 
 
 @formula("sub")

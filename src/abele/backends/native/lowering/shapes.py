@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from abele.backends.native.builder import Builder
+from abele.backends.native.builder import SMALL_PART, Builder
 from abele.backends.native.expressions import Expr, Number, cast, number_of, where
 from abele.backends.native.indexing import Position, dot
 from abele.backends.native.lowering.table import lowers, require
@@ -222,9 +222,21 @@ def _slice_scatter(
     part = builder.convert(part, x.dtype)
     if part.shape == x.shape:
         return part
+    place = dim, _start(x.shape[dim], start), part.shape[dim], step
     result = builder.copy(x, builder.order_of(x if x.buffers() else part))
-    builder.write(result.narrow(dim, _start(x.shape[dim], start), part.shape[dim], step), part)
+    builder.write(result.narrow(*place), part)
+    if builder.is_zero(x):
+        _mark_as_zeros_around(builder, result, part, *place)
     return result
+
+
+def _mark_as_zeros_around(builder: Builder, whole: Value, part: Value, *place: int) -> None:
+    def add_to(total: Value, factor: Number) -> None:
+        old = total.narrow(*place)
+        builder.write(old, builder.map(lambda x, y: x + y * factor, old, part))
+
+    if part.size * SMALL_PART <= whole.size:
+        whole.add_to = add_to
 
 
 @lowers("slice_backward")
@@ -236,13 +248,17 @@ def _slice_backward(builder: Builder, grad: Value, shape: Sequence[int], *where:
 def _select_scatter(builder: Builder, x: Value, part: Value, dim: int, index: int) -> Value:
     part = builder.convert(part, x.dtype).reshape(replaced(x.shape, dim % x.rank, 1))
     index %= x.shape[dim]
-    return builder.map(
+    if x.shape[dim] >= SMALL_PART and not builder.is_zero(x):
+        return _slice_scatter(builder, x, part, dim, index)
+    result = builder.map(
         lambda at, new, old: where(at.eq(index), new, old),
         positions(x.shape, dim),
         part,
         x,
         dtype=x.dtype,
     )
+    _mark_as_zeros_around(builder, result, part, dim, index, 1)
+    return result
 
 
 @lowers("select_backward")

@@ -1,0 +1,116 @@
+"""Removes the copy that a change to a part of a tensor starts with, where the old values can go."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from torch import fx
+
+from abele.backends.native.expressions import Buffer
+from abele.backends.native.loops import Loop, count
+from abele.backends.native.tasks import Check, Dense, Fallback, Task
+
+
+def without_copies(tasks: Sequence[Task]) -> list[Task]:
+    """Tasks that leave the same in the slots, and still write none before the last that can fail."""
+    tasks = _fill_outputs(_reuse_spent(tasks))
+    origins = {task.writes[0]: source for task in tasks if (source := _copied(task))}
+    for slot, changed in origins.items():
+        if slot.updated and not slot.contended and origins.get(changed) is slot:
+            tasks = _change_slot(tasks, slot, changed) or tasks
+    return tasks
+
+
+def _copied(task: Task) -> Buffer | None:
+    """The buffer that `task` copies whole, element for element, if that is what it does."""
+    if not isinstance(task, Loop) or task.serial or task.scatter or task.expr.op != "load":
+        return None
+    source: Buffer = task.expr.detail
+    alike = source.dtype == task.target.dtype and source.size == task.target.size
+    whole = alike and count(task.axes) == source.size and not any(task.index.nested())
+    return source if whole and task.accesses(source) == [task.index] else None
+
+
+def _reuse_spent(tasks: Sequence[Task]) -> list[Task]:
+    """A buffer in the arena that is not used after it is copied stands in for the copy."""
+    first: dict[Buffer, Task] = {}
+    last: dict[Buffer, Task] = {}
+    for task in tasks:
+        for buffer in (*task.reads, *task.writes):
+            first.setdefault(buffer, task)
+            last[buffer] = task
+    names: dict[Buffer, Buffer] = {}
+    kept = []
+    for task in tasks:
+        source = _copied(task)
+        spent = source and last[source] is task is first[task.writes[0]]
+        if source and spent and _is_temporary(source) and _is_temporary(task.writes[0]):
+            names[task.writes[0]] = names.get(source, source)
+        else:
+            kept.append(task)
+    return _renamed(kept, names)
+
+
+def _fill_outputs(tasks: list[Task]) -> list[Task]:
+    """An output that is made in several steps, which fusion cannot join, is made in its slot."""
+    writers = Counter(buffer for task in tasks for buffer in task.writes)
+    names: dict[Buffer, Buffer] = {}
+    kept = []
+    for task in tasks:
+        source = _copied(task)
+        pieced = source and writers[source] > 1 and _is_temporary(source) and source not in names
+        if source and pieced and task.writes[0].slot is not None and not task.writes[0].updated:
+            names[source] = task.writes[0]
+        else:
+            kept.append(task)
+    return _renamed(kept, names)
+
+
+def _is_temporary(buffer: Buffer) -> bool:
+    return buffer.slot is None and not buffer.constant
+
+
+def _change_slot(tasks: list[Task], slot: Buffer, changed: Buffer) -> list[Task] | None:
+    """`changed` starts as a copy of `slot` and ends by replacing it. Make those changes there.
+
+    What can fail, and what reads the old values, must be able to run before the first of them.
+    """
+    start, *changes = (task for task in tasks if changed in task.writes)
+    ends = [task for task in tasks if slot in task.writes]
+    if not changes or _copied(start) is not slot or [*map(_copied, ends)] != [changed]:
+        return None
+    tasks = [task for task in tasks if task is not start and task is not ends[0]]
+    first = tasks.index(changes[0])
+    early: dict[Task, None] = {}
+    read, written = set[Buffer](), set[Buffer]()
+    for task in reversed(tasks[first:]):
+        needed = not (read.isdisjoint(task.writes) and written.isdisjoint(_touched(task)))
+        if needed or slot in task.reads or isinstance(task, Check | Fallback):
+            if changed in task.writes:
+                return None
+            early[task] = None
+            read.update(task.reads)
+            written.update(task.writes)
+    late = [task for task in tasks[first:] if task not in early]
+    return _renamed([*tasks[:first], *reversed(early), *late], {changed: slot})
+
+
+def _touched(task: Task) -> list[Buffer]:
+    return [*task.reads, *task.writes]
+
+
+def _renamed(tasks: Sequence[Task], names: Mapping[Buffer, Buffer]) -> list[Task]:
+    def new(item: Any) -> Any:
+        if isinstance(item, Dense):
+            return replace(item, buffer=new(item.buffer))
+        return names.get(item, item) if isinstance(item, Buffer) else item
+
+    def rename(task: Task) -> Task:
+        if isinstance(task, Loop):
+            task.rename(names)
+            return task
+        parts = {x.name: fx.node.map_aggregate(getattr(task, x.name), new) for x in fields(task)}
+        return type(task)(**parts)  # type: ignore[arg-type]
+
+    return [task if names.keys().isdisjoint(_touched(task)) else rename(task) for task in tasks]
