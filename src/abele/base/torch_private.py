@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -62,12 +62,27 @@ class without_dynamo:
         torch._C._dynamo.eval_frame.set_eval_frame(self._callback)
 
 
+_stance_lock = Lock()
+_stances: list[Any] = []
+
+
 @contextmanager
 def compiled_functions_uncompiled() -> Iterator[None]:
-    """Make what `torch.compile` returned run its Python code, without importing Dynamo for that."""
+    """Make what `torch.compile` returned run its Python code, without importing Dynamo for that.
+
+    Dynamo would give up for good on each function that it met under a dispatch mode. Its stance is
+    the whole process's, so the latest is undone first, whichever thread leaves.
+    """
+
+    def undo_latest() -> None:
+        with _stance_lock:
+            _stances.pop().__exit__(None, None, None)
+
     with without_dynamo(), ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            with _stance_lock:
+                _stances.append(torch.compiler.set_stance("force_eager"))
+            stack.callback(undo_latest)
         yield
 
 

@@ -597,6 +597,10 @@ def test_a_module_under_torch_compile():
     for _ in range(5):
         net[0].bias.add_(1)
         torch.testing.assert_close(step(X), net(X) + 1)
+    graphs = []
+    torch.compile(mlp(), backend=lambda graph, _: graphs.append(graph) or graph)(X)
+    torch.compiler.reset()
+    assert graphs, "the capture has turned torch.compile off"
 
 
 def test_a_function_with_long_jumps_and_many_names():

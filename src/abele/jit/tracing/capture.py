@@ -77,6 +77,7 @@ def _undone(heap: Heap) -> Iterator[None]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         undo.enter_context(torch_private.autocast_kept())
+        undo.enter_context(torch_private.compiled_functions_uncompiled())
         undo.callback(heap.recorder.restore)
         undo.callback(heap.saved.restore)
         undo.callback(heap.learn_changing_numbers)

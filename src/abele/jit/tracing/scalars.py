@@ -248,8 +248,10 @@ def set_item(numbers: Numbers, x: Tensor, index: Any, new: Any) -> None:
     part = x.index_select(axis, positions)
     set_item(numbers, part, rest, new)
     x.index_copy_(axis, positions, part)
-    for copy in numbers.recorder.copied_views[-1:] if isinstance(new, Traced) else ():
-        root: Any = new.view_record.root
+    if not isinstance(new, Traced):
+        return
+    root = new.view_record.root
+    for copy in numbers.recorder.copied_views[-1:]:
         if copy.root is root and all(map(operator.is_, copy.place, (x, index))):
             # As in `x[i] += y`, the copy and its base agree again.
             copy.changes, copy.own_changes = copy.changes + 1, root.changes
