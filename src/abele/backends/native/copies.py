@@ -13,7 +13,7 @@ from abele.backends.native.tasks import Check, Dense, Fallback, Task
 
 
 def without_copies(tasks: Sequence[Task]) -> list[Task]:
-    """Tasks that leave the same in the slots, and still write none before the last that can fail."""
+    """The slots end the same, and none is written before the last task that can fail."""
     tasks = _fill_outputs(_reuse_spent(tasks))
     origins = {task.writes[0]: source for task in tasks if (source := _copied(task))}
     for slot, changed in origins.items():
@@ -111,6 +111,6 @@ def _renamed(tasks: Sequence[Task], names: Mapping[Buffer, Buffer]) -> list[Task
             task.rename(names)
             return task
         parts = {x.name: fx.node.map_aggregate(getattr(task, x.name), new) for x in fields(task)}
-        return type(task)(**parts)  # type: ignore[arg-type]
+        return type(task)(**parts)
 
     return [task if names.keys().isdisjoint(_touched(task)) else rename(task) for task in tasks]

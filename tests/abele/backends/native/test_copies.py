@@ -102,34 +102,35 @@ def test_a_later_fault_leaves_the_state_as_it_was():
 def random_changes(seed):
     """Reads and changes parts of two tensors, and of older versions of them."""
 
+    def change(choose, x, other, rows, weight, places):
+        row, at, zeros = choose.choice(rows), choose.randrange(ROWS - 2), torch.zeros_like(x)
+        two = torch.stack([row, choose.choice(rows)])
+        changes = [
+            lambda: other[at] + row,
+            lambda: x[at],
+            lambda: x[places].sum(0),
+            lambda: torch.tanh(other @ weight).mean(0),
+            lambda: other.median(0).values,
+            lambda: ops.guard(row, other[at] == other[at], ""),
+            lambda: x.select_scatter(row, 0, at),
+            lambda: x.select_scatter(other[:, 0], 1, at % WIDTH),
+            lambda: x.slice_scatter(x[at + 1 : at + 3] + row, 0, at, at + 2),
+            lambda: x.slice_scatter(other[1::2], 0, 0, ROWS, 2),
+            lambda: x.index_copy(0, places, two),
+            lambda: x.index_add(0, places * 0 + at, two),
+            lambda: x.add(zeros.select_scatter(row, 0, at), alpha=0.5),
+            lambda: zeros.index_add(0, places, two) + x,
+            lambda: x + zeros.slice_scatter(two, 0, at, at + 2),
+            lambda: torch.tanh(x @ weight),
+        ]
+        return choose.choice(changes)()
+
     def function(first, second, weight, places):
         choose = random.Random(seed)
         versions, rows = [[first], [second]], [weight[0]]
         for _ in range(choose.randint(4, 14)):
             chain, other = choose.choice(versions), choose.choice(choose.choice(versions))
-            x, row = chain[-1], choose.choice(rows)
-            at, two = choose.randrange(ROWS - 2), torch.stack([row, choose.choice(rows)])
-            zeros = torch.zeros_like(x)
-            result = choose.choice(
-                [
-                    lambda: other[at] + row,
-                    lambda: x[at],
-                    lambda: x[places].sum(0),
-                    lambda: torch.tanh(other @ weight).mean(0),
-                    lambda: other.median(0).values,
-                    lambda: ops.guard(row, other[at] == other[at], ""),
-                    lambda: x.select_scatter(row, 0, at),
-                    lambda: x.select_scatter(other[:, 0], 1, at % WIDTH),
-                    lambda: x.slice_scatter(x[at + 1 : at + 3] + row, 0, at, at + 2),
-                    lambda: x.slice_scatter(other[1::2], 0, 0, ROWS, 2),
-                    lambda: x.index_copy(0, places, two),
-                    lambda: x.index_add(0, places * 0 + at, two),
-                    lambda: x.add(zeros.select_scatter(row, 0, at), alpha=0.5),
-                    lambda: zeros.index_add(0, places, two) + x,
-                    lambda: x + zeros.slice_scatter(two, 0, at, at + 2),
-                    lambda: torch.tanh(x @ weight),
-                ]
-            )()
+            result = change(choose, chain[-1], other, rows, weight, places)
             (chain if result.dim() == 2 else rows).append(result)
         return versions[0][-1], versions[1][-1], weight, places, *rows[-2:]
 
