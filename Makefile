@@ -27,6 +27,7 @@ bench: setup
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/dynamo.py
+	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/costs.py
