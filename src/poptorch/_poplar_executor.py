@@ -31,7 +31,7 @@ from poptorch._logging import logger
 from poptorch._optimizer.link import OptimizerLink
 from poptorch._optimizer.reader import read_optimizer
 from poptorch._trace.arguments import Arguments, Signature, Template
-from poptorch._trace.grouping import Grouping, grouping_of, offer_grouping
+from poptorch._trace.grouping import Grouping, Request, groupings_of, offer_grouping
 from poptorch._trace.stand_ins import restored_on_failure
 from poptorch.enums import CommGroupType, ConnectionType, VariableRetrievalMode
 from poptorch.ops._blocks import module_repr
@@ -85,6 +85,9 @@ class PoplarExecutor:
     Attributes that it does not have itself are read from the module.
     """
 
+    per_replica_params: dict[str, Request]
+    """The arguments of `replicaGrouping` for parameters, by name. Compilation reads it."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -101,7 +104,8 @@ class PoplarExecutor:
         self._executable: Executable | None = None
         self._executable_inputs: Template | None = None
         self._changes: HostChanges | None = None
-        self._groupings: dict[str, Grouping | None] = {}
+        self.per_replica_params = {}
+        self._loaded_groupings: dict[str, Grouping | None] = {}
         self._export: Export | None = None
         """A file whose code the next compilation may use."""
         self._lock = threading.RLock()
@@ -165,10 +169,15 @@ class PoplarExecutor:
                 "Only an inference executor that is not compiled can be pickled or copied. "
                 "Use its .model, or save()."
             )
-        return {"model": self._model, "options": self._options}
+        return {
+            "model": self._model,
+            "options": self._options,
+            "groupings": self.per_replica_params,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PoplarExecutor.__init__(self, state["model"], state["options"], training=False)
+        self.per_replica_params = dict(state.get("groupings") or {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on a batch of iterations x accumulation x replicas micro-batches."""
@@ -407,8 +416,11 @@ class PoplarExecutor:
         log_options(self._options)
         if self._training and wrapping_of(self._user_model) is not self._wrapping:
             self._wrapping = Wrapping(self._user_model, self.destroy)
+        replicas = layout_of(self._options).all_replicas
+        asked = groupings_of(self._model, self.per_replica_params or {}, replicas)
+        groupings = self._loaded_groupings | asked
         executable = Executable(
-            self._model, self._user_model, template, self._options, self._link, self._groupings
+            self._model, self._user_model, template, self._options, self._link, groupings
         )
         if self._export is not None:
             self._export.give_code(executable.session)
@@ -439,7 +451,7 @@ class PoplarExecutor:
             own.host_weights.on_copy = own.count_copy
 
     def _resume(self, export: Export, saved: Snapshot) -> None:
-        self._export, self._groupings = export, saved.groupings
+        self._export, self._loaded_groupings = export, saved.groupings
         if self._link is not None and saved.optimizer_values is not None:
             self._link.resume(saved.optimizer_values, saved.moments)
         with translated_errors():
@@ -485,10 +497,9 @@ def _group_replicas(
     executor = reference()
     if executor is None or executor.isCompiled():
         raise Error("replicaGrouping must be called on an executor that is not compiled yet.")
-    parameter, replicas = getattr(executor.model, name), layout_of(executor.options).all_replicas
-    executor._groupings[name] = grouping_of(
-        name, parameter, replicas, comm_group_type, shards, variable_retrieval_mode
-    )
+    request = {name: (comm_group_type, shards, variable_retrieval_mode)}
+    groupings_of(executor.model, request, layout_of(executor.options).all_replicas)
+    executor.per_replica_params |= request
 
 
 def _let_go(executable: Executable, attachment: Attachment, wrapping: Wrapping | None) -> None:

@@ -108,6 +108,18 @@ class Optimizer(torch.optim.Optimizer):
                 self.loss_scaling = scale
             self.variable_attrs.markAsVariable("loss_scaling")
 
+    def get_state_dict(self) -> dict[str, Any]:
+        """Another name for `state_dict`."""
+        return Optimizer.state_dict(self)
+
+    def set_state_dict(self, state: dict[str, Any]) -> None:
+        """Another name for `load_state_dict`."""
+        Optimizer.load_state_dict(self, state)
+
+    def has_state(self) -> bool:
+        """Whether it has the state of a device: from a compiled model, or from a checkpoint."""
+        return all(part is not None for part in self._current_state())
+
     def __copy__(self) -> Self:
         """Another handle on the same state, which a deep copy would duplicate."""
         twin = object.__new__(type(self))
@@ -302,6 +314,7 @@ class LAMB(Optimizer, torch.optim.Optimizer):
             "max_weight_norm": 65500.0,
         }
         super().__init__(params, defaults | given)
+        self.max_weight_norm = self.defaults["max_weight_norm"]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters on the host, from their `.grad`."""

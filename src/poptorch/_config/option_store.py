@@ -77,6 +77,13 @@ class OptionStore(Freezable):
         """The settings by name."""
         return dict(self._values)
 
+    def update(self, other: dict[str, Any]) -> dict[str, Any]:
+        """`other`, with these settings added to it."""
+        if shared := sorted(other.keys() & self._values.keys()):
+            raise AssertionError(f"Can't merge dictionaries that both have the keys {shared}.")
+        other.update(self._values)
+        return other
+
     def _store(self, **values: Any) -> Self:
         self.checkIsFrozen(", ".join(values))
         self._values.update(values)

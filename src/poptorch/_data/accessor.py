@@ -44,6 +44,7 @@ class AsynchronousDataAccessor:
         strategy = member("sharing_strategy", sharing_strategy, SharingStrategy)
         self._dataset = source = dataset
         self._regrouping: Regrouping | None = None
+        self.rebatched_size = rebatched_size
         if rebatched_size is not None:
             size = whole_number("rebatched_size", rebatched_size)
             self._regrouping = Regrouping(size, getattr(dataset, "drop_last", False))

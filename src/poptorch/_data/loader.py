@@ -135,6 +135,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def _batch_by_sampler(self, batch_sampler: Any, drop_last: bool) -> dict[str, Any]:
         if rows := getattr(batch_sampler, "batch_size", None):
             self._combined_batch_size = rows * self._micro_batches()
+        self.batch_sampler_drop_last = drop_last
         self._regrouping = Regrouping(self._micro_batches(), drop_last, whole_batches=True)
         return {"batch_sampler": batch_sampler}
 
@@ -146,6 +147,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if mode is DataLoaderMode.AsyncRebatched or (
             mode is DataLoaderMode.Async and not drop_last
         ):
+            self.rebatched_drop_last = drop_last
             size = min(whole_number("rebatched_worker_size", per_worker or combined), combined)
             # Only a stream, which each worker reads part of, has more than one remainder.
             if size < combined or isinstance(dataset, IterableDataset):

@@ -1,14 +1,17 @@
 """`replicaGrouping`: a parameter whose rows are the values of different groups of replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from poptorch._config.option_store import member, whole_number
 from poptorch._errors import Error
+from poptorch._logging import logger
 from poptorch.enums import CommGroupType, VariableRetrievalMode
+
+Request = tuple[CommGroupType, int, VariableRetrievalMode]
 
 
 class Grouping(NamedTuple):
@@ -26,7 +29,25 @@ class Grouping(NamedTuple):
         return stack[[self.rows.index(row) for row in range(max(self.rows) + 1)]]
 
 
-def grouping_of(
+def groupings_of(
+    module: nn.Module, requests: Mapping[str, Request], replicas: int
+) -> dict[str, Grouping | None]:
+    """The grouping of each parameter that `requests` names."""
+    parameters = dict(module.named_parameters(remove_duplicate=False)) if requests else {}
+    if unknown := sorted(requests.keys() - parameters.keys()):
+        logger.warning(
+            "per_replica_params names %s, but the model has no such parameter, so that has no "
+            "effect. Use the names that named_parameters() gives.",
+            ", ".join(unknown),
+        )
+    return {
+        name: _grouping_of(name, parameters[name], replicas, *request)
+        for name, request in requests.items()
+        if name in parameters
+    }
+
+
+def _grouping_of(
     name: str,
     parameter: Tensor,
     replicas: int,

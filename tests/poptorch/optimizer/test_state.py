@@ -312,3 +312,14 @@ def test_a_dropped_trainer_frees_its_optimizer_without_a_garbage_collection():
         assert watched() is None
     finally:
         gc.enable()
+
+
+def test_the_other_names_for_the_state():
+    first, second = (WithLoss(torch.nn.Linear(2, 2)) for _ in range(2))
+    used, fresh = (poptorch.optim.Adam(model.parameters()) for model in (first, second))
+    executor = poptorch.trainingModel(first, optimizer=used)
+    executor(torch.ones(1, 2))
+    assert used.has_state() and not fresh.has_state()
+    fresh.set_state_dict(used.get_state_dict())
+    assert fresh.has_state()
+    torch.testing.assert_close(fresh.state_dict()["ipu_state"], used.state_dict()["ipu_state"])

@@ -88,3 +88,12 @@ def test_the_parameter_stays_an_ordinary_one():
     assert_equal(pickle.loads(saved), model.w)
     with pytest.raises(poptorch.Error, match="not compiled yet"):
         executor.w.replicaGrouping(CommGroupType.NoGrouping, 0, ONE)
+
+
+def test_a_parameter_of_a_layer_is_grouped_by_name():
+    model = nn.Sequential(nn.PReLU())
+    model[0].weight = nn.Parameter(torch.tensor([[2.0], [3.0]]))
+    executor = poptorch.inferenceModel(model, options_for(1, 1, 4))
+    executor.per_replica_params["0.weight"] = (CommGroupType.Orthogonal, 2, ONE)
+    for each in (copy.deepcopy(executor), executor):
+        assert each(-torch.ones(4)).tolist() == [-2, -3, -2, -3]
