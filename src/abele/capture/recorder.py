@@ -346,6 +346,11 @@ class Recorder(torch_private.DispatchMode):
             return tensor
         if id(tensor) not in self._lifted:
             values = constant_values(tensor)
+            if values.layout != torch.strided:
+                raise CaptureError(
+                    f"A tensor{self.origins.here()} has the layout {values.layout}, but compiled "
+                    "code has only dense tensors. Convert it with to_dense()."
+                )
             layout = torch.empty_like(values, device="meta", requires_grad=False)
             with self.tape.writing(self.tape.levels[:1]):
                 self.substitute(tensor, self._wrap(View(layout, self.tape.constant(values))))

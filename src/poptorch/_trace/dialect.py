@@ -25,6 +25,7 @@ from poptorch._trace.eager_forms import HELD, EagerForms, stand_for
 from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.losses import LOSS_FUNCTIONS, Losses
 from poptorch._trace.promotion import call_mixed
+from poptorch._trace.sparse import call_with_sparse, is_sparse
 from poptorch._trace.substitutes import DEVICE, layers_patched, substitutes
 from poptorch.options import Options
 
@@ -155,6 +156,8 @@ class Dialect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == DEVICE and not isinstance(args[0], Traced):
             return _CPU
+        if any(map(is_sparse, tensors_of((args, kwargs)))):
+            return call_with_sparse(self, func, args, kwargs or {})
         args, kwargs = map_tensors(self.twin, (args, kwargs or {}))
         call = self._forms.call(func, args, kwargs)
         if func is not Tensor.view:  # It would reinterpret the bits as another dtype.

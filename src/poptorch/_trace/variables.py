@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -86,6 +87,11 @@ def find_variables(
                     raise Error(
                         f"{name} belongs to a lazy module and has no shape yet. "
                         "Call the module once on the host before you wrap it."
+                    )
+                if tensor.layout != torch.strided:
+                    raise Error(
+                        f"{name} is sparse, but parameters and buffers must be dense. Convert it "
+                        "with to_dense(), or keep it in a plain attribute if it never changes."
                     )
                 found = by_identity.setdefault(
                     id(tensor), (name, HostVariable(is_parameter, is_statistic))
