@@ -33,7 +33,7 @@ def prose_of(page):
 def run(tmp_path, monkeypatch):
     """Run a page as a module in an empty folder, and undo what it registers."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_functions", {})
+    monkeypatch.setattr(registry._functions, "_entries", {})
     monkeypatch.setattr(_structures, "_parsers", {})
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
 

@@ -1,7 +1,6 @@
-"""The custom op of Graphcore's GPT-2 application: `abele run --ops remap.py train_gpt2.py ...`.
+"""How to port a Poplar op, shown on GPT-2's: `abele run --ops remap.py train_gpt2.py ...`.
 
-BERT and GPT-2 also load `residual_add_inplace_pattern`, which advises Graphcore's compiler on
-memory and defines no op. It needs no port, and this file stands in for it too.
+Abele has its own port of this op, so GPT-2 also runs without this file, which replaces that port.
 """
 
 from torch import Tensor

@@ -14,7 +14,7 @@ FOLDER = Path(__file__).parents[2] / "examples" / "graphcore_ops"
 
 @pytest.fixture(autouse=True)
 def supplied(monkeypatch):
-    monkeypatch.setattr(registry, "_functions", {})
+    monkeypatch.setattr(registry._functions, "_entries", {})
     runpy.run_path(str(FOLDER / "remap.py"))
 
 

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from abele.capture.context import updates_follow
 from abele.functional.custom import registry
 from abele.onnx.registry import Op
 
@@ -13,6 +14,7 @@ class _Call(Protocol):
 
     @property
     def node(self) -> Any: ...
+    def source(self, position: int) -> Tensor: ...
     def latest(self, position: int) -> Tensor: ...
     def store(self, position: int, value: Tensor) -> bool: ...
 
@@ -23,8 +25,19 @@ def find_custom_op(domain: str, name: str) -> Op | None:
     if custom is None:
         return None
 
+    signature = custom.signature()
+
+    def is_own(attribute: str) -> bool:
+        """PopART's annotations start with two underscores, and so do a few attributes."""
+        return not attribute.startswith("__") or bool(
+            signature and attribute in signature.parameters
+        )
+
     def apply(*inputs: Tensor, call: _Call) -> tuple[Tensor, ...]:
-        attributes = {k: v for k, v in call.node.attributes.items() if not k.startswith("__")}
+        attributes = {k: v for k, v in call.node.attributes.items() if is_own(k)}
+        if custom.per_update and updates_follow():
+            custom([call.source(position) for position in range(len(inputs))], attributes)
+            return tuple(inputs[position].detach() for position in custom.changes)
         arguments = list(inputs)
         for position in custom.changes:
             arguments[position] = call.latest(position).detach().clone()

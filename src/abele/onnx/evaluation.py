@@ -56,6 +56,8 @@ class Context:
     """Whether shapes may depend on data."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The size of each dimension that the model's inputs name."""
+    sources: dict[int, Tensor] = field(default_factory=dict)
+    """The tensor that was given for each input and initializer, by the id of the graph's own."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,10 @@ class Call:
     def input(self, position: int) -> Tensor:
         """An input as the graph holds it: neither widened nor made into a Python value."""
         return self.values[self.node.proto.input[position]]
+
+    def source(self, position: int) -> Tensor:
+        """An input, or if the run was given it, that very tensor rather than a copy."""
+        return self.context.sources.get(id(self.input(position)), self.input(position))
 
     def latest(self, position: int) -> Tensor:
         """An input, or what earlier nodes have stored in it."""

@@ -141,6 +141,7 @@ class Interpreter:
                 raise ModelError(f"The input '{name}' is needed, but was not given.")
             # The backward pass may want the value from before an update.
             define(name, given[name].clone() if name in self.updated else given[name])
+            context.sources[id(values[name])] = given[name]
             if name in self.updated:
                 context.variables[name] = Variable(values[name], values[name])
         for node in self._nodes(wanted):

@@ -50,7 +50,7 @@ class Step:
     inputs: int
     outputs: tuple[Stream, ...]
     changed: frozenset[str]
-    """The variables that `forward`, or a hook in its backward pass, changes."""
+    """The variables that `forward`, a hook in its backward pass or work that it defers changes."""
     grouped: frozenset[Name]
     """The slots of the variables that have groups, and of their moments."""
     optimizer: optim.Optimizer | None = None
@@ -80,7 +80,7 @@ class Assembly:
 
     def build(self) -> Step:
         layout = self.layout
-        first = Body(layout)
+        first = Body(layout, defers=self.differentiates)
         with first.recording():
             self._micro_batch(first)
         bodies = [(first, layout.accumulation, layout.replicas)]
@@ -102,12 +102,12 @@ class Assembly:
         with torch.set_grad_enabled(self.differentiates):
             self.forward = self.model.forward(variables, inputs)
         enter_stage(None)
-        self.private = self.layout.all_replicas > 1 and self._replicas_differ(variables)
+        self.private = self.layout.all_replicas > 1 and self._replicas_differ(body, variables)
         for number, (source, _, _) in enumerate(self.forward.outputs):
             if isinstance(source, Tensor):
                 self._report(body, number, source)
         self._after_forward(body, variables)
-        self.changed = frozenset(name for name, tensor in variables.items() if tensor.changed)
+        self.changed |= frozenset(name for name, tensor in variables.items() if tensor.changed)
 
     def _variables(self, body: Body) -> dict[str, Traced]:
         return {
@@ -115,7 +115,7 @@ class Assembly:
             for name, variable in self.model.variables.items()
         }
 
-    def _replicas_differ(self, variables: Mapping[str, Traced]) -> bool:
+    def _replicas_differ(self, body: Body, variables: Mapping[str, Traced]) -> bool:
         return any(variable.groups for variable in self.model.variables.values())
 
     def _after_forward(self, body: Body, variables: Mapping[str, Traced]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from abele.base import settings
 from abele.capture import Recorder, Traced
-from abele.capture.context import Context, within
+from abele.capture.context import Context, Deferred, within
 from abele.capture.generator import Generator
 from abele.ir.graph import inputs, value
 from abele.ir.layout import Layout
@@ -27,18 +27,22 @@ from abele.step.names import Kind, Name
 class Body:
     """Code run under `recording` reads slots as tensors; those that it changes are written back."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, defers: bool = False) -> None:
         self.recorder = Recorder(FOREACH, RANDOM, BAGS, GUARDS, BFLOAT16, HALF)
         self.layout = layout
         self.reads: dict[Name, Traced] = {}
         self.writes: dict[Name, fx.Node] = {}
         self.graph = self.recorder.tape.graph
+        self.deferred: list[Deferred] = []
+        """The work that was put off until the update, if the body `defers`."""
+        self._defers = defers
         self._generators: dict[Name, Generator] = {}
 
     @contextmanager
     def recording(self) -> Iterator["Body"]:
         replica = self.read(names.REPLICA, (), torch.int64)
-        context = Context(self.layout, replica, self.generator(names.DRAWS, replica))
+        generator = self.generator(names.DRAWS, replica)
+        context = Context(self.layout, replica, generator, self.deferred if self._defers else None)
         with self.recorder.recording(), within(context), torch.no_grad():
             yield self
             self._finish()

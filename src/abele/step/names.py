@@ -23,6 +23,7 @@ class Kind(StrEnum):
     SCALE_COUNTS = "scale counts"
     SCALE_EXPONENT = "scale exponent"
     SCALE_AGE = "scale age"
+    CARRIED = "carried"
 
 
 class Name(NamedTuple):
@@ -70,6 +71,11 @@ def hyper(group: int) -> Name:
 def committed(slot: Name) -> Name:
     """The copy of a slot as the last finished update left it."""
     return Name(Kind.COMMITTED, (slot,))
+
+
+def carried(index: int) -> Name:
+    """A value that the latest micro-batch leaves for the update."""
+    return Name(Kind.CARRIED, (index,))
 
 
 def input_stream(index: int) -> Name:

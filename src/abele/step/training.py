@@ -101,7 +101,7 @@ def update(
             new |= {names.moment(name, which): moment for which, moment in moments.items()}
         if usable is not None:
             new = {slot: x.where(usable, widened(body.reads[slot])) for slot, x in new.items()}
-        return {slot: _store(body, slot, x, optimizer) for slot, x in new.items()}
+        return {slot: store(body, slot, x, optimizer) for slot, x in new.items()}
 
 
 def _rescaled(body: Body, rule: optim.Rule, moments: optim.Moments, sign: int) -> optim.Moments:
@@ -121,7 +121,8 @@ def _moments_like(body: Body, rule: optim.Rule, variable: Variable) -> optim.Mom
     }
 
 
-def _store(body: Body, slot: Name, x: Tensor, optimizer: optim.Optimizer) -> Tensor:
+def store(body: Body, slot: Name, x: Tensor, optimizer: optim.Optimizer) -> Tensor:
+    """Round `x` to the dtype of a slot that has been read, and write it there."""
     dtype = body.reads[slot].dtype
     if optimizer.stochastic_rounding and dtype in HALVES:
         # Every replica must round alike, so the stream is not a replica's own.

@@ -21,6 +21,7 @@ from abele.ir.slots import Role
 from abele.step import names, optim, scaling, training
 from abele.step.assembly import Assembly, Bodies, Step, steps_through
 from abele.step.body import Body
+from abele.step.deferred import DeferredWork
 from abele.step.model import Accumulated, Gradient, Model, Scaling, Updated
 from abele.step.names import Kind, Name
 
@@ -35,6 +36,7 @@ class TrainingAssembly(Assembly):
         Kind.SCALE_COUNTS,
         Kind.SCALE_EXPONENT,
         Kind.SCALE_AGE,
+        Kind.CARRIED,
     )
 
     def __init__(self, model: Model, layout: Layout, optimizer: optim.Optimizer) -> None:
@@ -68,10 +70,11 @@ class TrainingAssembly(Assembly):
             variables[name].requires_grad_()
         return variables
 
-    def _replicas_differ(self, variables: Mapping[str, Traced]) -> bool:
+    def _replicas_differ(self, body: Body, variables: Mapping[str, Traced]) -> bool:
         sources = (output.source for output in self.forward.outputs)
         return (
-            super()._replicas_differ(variables)
+            super()._replicas_differ(body, variables)
+            or bool(body.deferred)
             or any(isinstance(item, Accumulated) or item is Scaling.COUNTS for item in sources)
             or any(variables[name].changed for name in self.optimizer.rules)
             or bool(self.layout.processes > 1 and self.optimizer.auto_scale)
@@ -105,6 +108,8 @@ class TrainingAssembly(Assembly):
                 self._report(body, number, self.grads.get(source.weight, zeros))
             elif isinstance(source, Scaling):
                 self._report(body, number, scale if source is Scaling.SCALE else self.counts)
+        self._deferred = DeferredWork(body, variables, carry=not self.single)
+        self.changed |= self._deferred.changed
         if self.single:
             self._apply(body, self.grads, 1)
 
@@ -133,6 +138,7 @@ class TrainingAssembly(Assembly):
             seed = scaling.loss_scale(body, self.optimizer).to(self.forward.loss.dtype)
             usable = scaling.adjust(body, auto, counts, [seed, *grads.values()], self.private)
         new = training.update(body, self.optimizer, self.model.variables, grads, divisor, usable)
+        new = self._deferred.run(body, self.optimizer, new, usable)
         for number, (source, _, _) in enumerate(self.forward.outputs):
             if not isinstance(source, Updated):
                 continue

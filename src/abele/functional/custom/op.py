@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from abele.capture.context import defer, updates_follow
 from abele.errors import AbeleError, CaptureError
 
 
@@ -15,6 +16,7 @@ class Example(NamedTuple):
     dtype: torch.dtype
 
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Attributes = Mapping[str, Any]
 Examples = Sequence[Tensor | Example] | None
 """The shapes and dtypes that the results must have, if the caller knows them."""
@@ -27,6 +29,8 @@ class CustomOp:
     """Whether its torch code is captured with the model, rather than called as the model runs."""
     differentiable = True
     """Whether autograd can differentiate `forward`."""
+    per_update = False
+    """Whether, in training, it runs once after each update rather than on every micro-batch."""
 
     def __init__(self, domain: str, name: str) -> None:
         self.domain, self.name = domain, name
@@ -41,7 +45,7 @@ class CustomOp:
         self, inputs: Sequence[Tensor], attributes: Attributes, like: Examples = None
     ) -> list[Tensor]:
         """The results, which for an op that returns nothing are the inputs that it changed."""
-        if self.gradient is None and self.differentiable:
+        if self.per_update or (self.gradient is None and self.differentiable):
             results = self.forward(inputs, attributes, like)
         else:
             results = list(_WithGradientOp.apply(self, attributes, like, *inputs))
@@ -54,26 +58,80 @@ class CustomOp:
     ) -> list[Tensor]:
         raise NotImplementedError
 
+    def signature(self) -> inspect.Signature | None:
+        """The inputs and attributes that it takes, if it is a Python function."""
+        return None
+
 
 class FunctionOp(CustomOp):
     """A Python function of torch operators. Inputs are positional and attributes are keywords."""
 
     def __init__(
-        self, domain: str, name: str, function: Callable[..., Any], changes: Sequence[int] = ()
+        self,
+        domain: str,
+        name: str,
+        function: Callable[..., Any],
+        changes: Sequence[int] = (),
+        per_update: bool = False,
     ) -> None:
         super().__init__(domain, name)
-        self.function, self.changes = function, tuple(changes)
+        self.function, self.changes, self.per_update = function, tuple(changes), per_update
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
 
     def forward(
         self, inputs: Sequence[Tensor], attributes: Attributes, like: Examples
     ) -> list[Tensor]:
-        signature = inspect.signature(self.function)
         try:
-            signature.bind(*inputs, **attributes)
+            self.signature().bind(*inputs, **attributes)
         except TypeError as error:
-            raise unsuitable_call(self, signature, inputs, attributes, error) from None
-        results = as_list(self, self.function(*inputs, **attributes))
-        return results or [inputs[position].detach() for position in self.changes]
+            raise unsuitable_call(self, self.signature(), inputs, attributes, error) from None
+        if not self.per_update:
+            results = as_list(self, self.function(*inputs, **attributes))
+            return results or [inputs[position].detach() for position in self.changes]
+
+        def change(arguments: Sequence[Tensor]) -> None:
+            with torch.no_grad():
+                self.function(*arguments, **attributes)
+
+        if updates_follow():
+            defer(f"The custom op {self}", change, inputs, self.changes)
+        else:
+            change(inputs)
+        return [inputs[position].detach() for position in self.changes]
+
+
+class Functions:
+    """A table of ops that are Python functions."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, str], tuple[Callable[..., Any], tuple[int, ...], bool]] = {}
+
+    def register(
+        self, domain: str, name: str, changes: Sequence[int] = (), per_update: bool = False
+    ) -> Callable[[Function], Function]:
+        """Make the decorated function of torch operators a custom op, in place of any earlier one.
+
+        It takes the inputs by position and the attributes by name, and returns a tensor or several.
+        `changes` lists the positions of the inputs that it changes in place. With `per_update`,
+        training runs it once after each update, on the new weights, and it returns nothing.
+        """
+        if per_update and not changes:
+            raise ValueError(
+                f"{domain}.{name} runs once per update, when forward is over, so it can act only "
+                "by changing an input. List that input's position in `changes`."
+            )
+
+        def enter(function: Function) -> Function:
+            self._entries[domain, name] = function, tuple(changes), per_update
+            return function
+
+        return enter
+
+    def find(self, domain: str, name: str) -> FunctionOp | None:
+        entry = self._entries.get((domain, name))
+        return None if entry is None else FunctionOp(domain, name, *entry)
 
 
 def as_list(op: CustomOp, result: Any) -> list[Tensor]:

@@ -1,0 +1,6 @@
+"""The table of ports."""
+
+from abele.functional.custom.op import Functions
+
+GRAPHCORE = "ai.graphcore"
+PORTS = Functions()
