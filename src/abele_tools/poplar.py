@@ -51,12 +51,14 @@ def library_stem(library: Path) -> str:
     return library.name.partition(".")[0]
 
 
-def would_build(library: Path) -> bool:
-    """Whether a library, which need not exist, is of Poplar ops, by its name or its sources."""
+def is_named_as_ops(library: Path) -> bool:
+    return _OPS_NAME.search(library_stem(library)) is not None
+
+
+def has_sources(library: Path) -> bool:
+    """Whether a library, which need not exist, would be built from Poplar code near it."""
     stem = library_stem(library)
-    if _OPS_NAME.search(stem):
-        return True
-    folders = Path(os.path.abspath(library)).parents[:3]
+    folders = Path(os.path.abspath(library)).parents[:4]
     stems = {stem, stem.removeprefix("lib")}
     sources = (folder / f"{name}.cpp" for folder in folders for name in stems)
     makefiles = (read(folder / "Makefile") for folder in folders)

@@ -145,6 +145,58 @@ def test_custom_ops_and_their_libraries():
     assert verdicts("ops", [ops]) == {("ops/cube.cpp", 2): Verdict.NO_EFFECT}
 
 
+def test_an_ops_attributes_are_checked():
+    assert_as_marked("""
+        import poptorch
+        from abele import custom_ops
+        @custom_ops.register("org.own", "Scale")
+        def scale(x, by, *, shift=0.0): ...
+        poptorch.custom_op([x], "Scale", "org.own", 1, [x], {"by": 2, "shift": 1})  # works
+        poptorch.custom_op([x], "Scale", "org.own", 1, [x], dict(by=2, size=1))  # port
+        poptorch.custom_op([x], "Scale", "org.own", 1, [x])  # port
+        poptorch.custom_op([x], "Scale", "org.own", 1, [x], computed())  # works
+        builder.customOp("Scale", 1, "org.own", [x], {"by": 2, "__ipu_number": 1})  # works
+        given = {"op": "sum", "mode": 1}
+        poptorch.custom_op([x], "ReplicatedAllReduceTP", "ai.graphcore", 1, [x], given)  # port
+        poptorch.custom_op([x, x], "CopyTensor", "ai.graphcore", 1, [x])  # port
+        """)
+
+
+def test_a_library_whose_ops_are_ported_needs_nothing():
+    write("remap.cpp", "#include <popart/op.hpp>\n")
+    assert_as_marked("""
+        import ctypes, poptorch
+        ctypes.CDLL("./remap.so")  # works
+        poptorch.custom_op([x], "RemapCE", "ai.graphcore", 1, [x], {"grain_size": 8})  # works
+        """)
+    assert verdicts(".")["remap.cpp", 1] is Verdict.NO_EFFECT
+
+
+def test_an_executors_attributes_are_checked():
+    assert_as_marked("""
+        import poptorch
+        class Model:
+            def predict(self):
+                self.head = 1
+        model = poptorch.inferenceModel(Model())
+        model.per_replica_params["w"] = 1  # works
+        model.copyWeightsToHost(wait=True)  # port
+        model.eval(), model.training, model.predict(), model.head
+        model.copyWeightsToHst()  # unsure
+        """)
+
+
+def test_every_way_to_tensorflow_on_an_ipu_needs_a_port():
+    assert_as_marked("""
+        import tensorflow as tf
+        from tensorflow.python import ipu  # port
+        from tensorflow.compiler.plugin.poplar.ops import gen_ipu_ops  # port
+        tf.python.ipu.config.IPUConfig()  # port
+        tf.keras.ipu.PipelineStage(0)  # port
+        tf.keras.Model()
+        """)
+
+
 def test_a_script_brings_its_own_modules_and_nothing_is_run():
     write("app/train.py", "import pva\nfrom nets import big\nopen('ran', 'w')")
     write("app/pva.py", "open('ran', 'w')")

@@ -105,7 +105,9 @@ def test_only_poplar_libraries_are_replaced(folder):
     assert done.stderr.splitlines() == [
         f"[abele] {folder / name} is missing: ops.py stands in for it." for name in replaced
     ]
-    assert run("program.py", replaced[0]).stdout == f"{replaced[0]} fails False\n"
+    # Without --ops, only Poplar sources show that a library is for Poplar.
+    done = run("program.py", replaced[0], replaced[2])
+    assert done.stdout == f"{replaced[0]} fails False\n{replaced[2]} loads True\n"
 
 
 def test_a_library_that_needs_poplar_is_replaced(folder):
@@ -127,20 +129,28 @@ def test_poplar_sources_are_not_compiled(folder):
     write("remap.cpp", '#include "remap.hpp"\n')
     write("remap.hpp", POPLAR_SOURCE)
     write("plain.cpp", "#include <vector>\n")
-    write("cppimport/importer.py", "def is_build_needed(data):\n    return True")
+    write("version.cpp", POPLAR_SOURCE + 'm.def("sdk_version_hash", &hash);')
+    write("cppimport/importer.py", "is_build_needed = build_safely = load_module = lambda *_: True")
     write(
         "examples_utils/load_lib_utils/load_lib_utils.py", "def load_lib(path):\n    return 'built'"
     )
     write(
         "program.py",
         """
-        from cppimport.importer import is_build_needed
+        import ctypes, sysconfig
+        from cppimport.importer import build_safely, is_build_needed, load_module
         from examples_utils.load_lib_utils.load_lib_utils import load_lib
         for name in ("remap.cpp", "plain.cpp"):
-            print(is_build_needed({"filepath": name}), load_lib(name) == "built")
+            data = {"filepath": name, "ext_path": f"out/{len(name)}{name[0]}.so"}
+            print(is_build_needed(data), build_safely(name, data), load_lib(name) == "built")
+        ctypes.CDLL("out/9r.so")
+        load_module({"filepath": "version.cpp", "ext_path": "version.so", "fullname": "version"})
+        import version
+        assert version.sdk_version_hash() and not hasattr(version, "other")
+        assert sysconfig.get_config_vars()["SO"] == sysconfig.get_config_var("EXT_SUFFIX")
         """,
     )
-    assert run("--ops=ops.py", "program.py").stdout == "False False\nTrue True\n"
+    assert run("program.py").stdout == "False None False\nTrue True True\n"
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -152,14 +162,15 @@ def test_make_is_skipped_only_if_all_its_work_is_for_poplar(folder):
         from subprocess import run
         run("make", cwd="cube", shell=True, check=True)
         run(["make", "notes"], cwd="cube", check=True)
+        run("cd cube && rm -r notes build && make && make notes", shell=True, check=True)
         """,
     )
-    assert run("--ops=ops.py", "program.py").stderr.count("only Poplar code") == 1
-    assert sorted(os.listdir("cube")) == ["Makefile", "notes"]
-    assert make.builds_only_poplar(["make", "-C", "cube"], {})
-    assert not make.builds_only_poplar("make && ls", {"cwd": "cube", "shell": True})
+    assert run("program.py").stderr.count("only Poplar code") == 2
+    assert sorted(os.listdir("cube")) == ["Makefile", "build", "notes"]
+    assert make.stand_in(["make", "-C", "cube"], {})
+    assert not make.stand_in("make && ls", {"cwd": "cube", "shell": True})
     os.remove("cube/notes")
-    assert not make.builds_only_poplar(["make", "all", "notes"], {"cwd": "cube"})
+    assert not make.stand_in(["make", "all", "notes"], {"cwd": "cube"})
 
 
 def test_children_are_served_and_the_users_sitecustomize_runs(folder, monkeypatch):

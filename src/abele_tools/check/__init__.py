@@ -30,8 +30,9 @@ def check(paths: Sequence[Path], ops: Sequence[Path] = ()) -> tuple[list[Finding
         with suppress(RecursionError):  # Judging the script reports it.
             custom.learn(script, names)
     findings = [finding for file in cpp_files for finding in custom.judge_cpp(file)]
+    attributes = {name for _, names in named for name in names.attributes()}
     for script, names in named:
-        findings += _judge(script, names, custom)
+        findings += _judge(script, names, custom, attributes)
     return findings, len(scripts) + len(cpp_files)
 
 
@@ -52,10 +53,12 @@ def _gather(paths: Sequence[Path]) -> tuple[list[sources.Script], list[Path]]:
     return scripts, cpp_files
 
 
-def _judge(script: sources.Script, names: Names, custom: CustomOps) -> Iterator[Finding]:
+def _judge(
+    script: sources.Script, names: Names, custom: CustomOps, attributes: set[str]
+) -> Iterator[Finding]:
     yield from script.faults
     try:
-        yield from Uses(script, names).findings()
+        yield from Uses(script, names, attributes).findings()
         yield from custom.judge(script, names)
         yield from values.findings(script, names)
     except RecursionError:

@@ -34,6 +34,10 @@ ABSENT = {
     "poprt": "It compiles for an IPU. Run the ONNX model with popart.InferenceSession",
     "tensorflow.python.ipu": _TENSORFLOW,
     "ipu_tensorflow_addons": _TENSORFLOW,
+    "tensorflow.compiler.plugin.poplar": _TENSORFLOW,
+    "tensorflow.contrib.ipu": _TENSORFLOW,
+    "tensorflow.keras.ipu": _TENSORFLOW,
+    "tensorflow.python.keras.ipu": _TENSORFLOW,
     "keras.ipu": _TENSORFLOW,
     "popdist.tensorflow": _TENSORFLOW,
 }
@@ -140,6 +144,11 @@ def unknown_keywords(callee: Thing, keywords: list[str]) -> list[str]:
     return [name for name in keywords if name not in parameters]
 
 
+def is_executor(thing: Thing) -> bool:
+    """Whether it reads the attributes that it does not have from the user's module."""
+    return thing.is_instance and thing.value is importlib.import_module("poptorch").PoplarExecutor
+
+
 def is_settings(thing: Thing) -> bool:
     """Whether it refuses to have an attribute of an unknown name set."""
     from popart._config.tuning import Settings
@@ -192,7 +201,8 @@ def _instance(label: str, kind: Any, idle: bool) -> Thing:
 
 
 def _returned(function: Any) -> Any:
-    return inspect.get_annotations(function).get("return") if callable(function) else None
+    kind = inspect.get_annotations(function).get("return") if callable(function) else None
+    return getattr(function, "__globals__", {}).get(kind) if isinstance(kind, str) else kind
 
 
 def _says_idle(thing: Any) -> bool:

@@ -59,6 +59,16 @@ class Names:
                 if isinstance(meaning, ast.expr) and meaning not in parts:
                     parts.extend(ast.walk(meaning))
 
+    def attributes(self) -> Iterator[str]:
+        """The names that the script may give to attributes of its objects."""
+        for node in self.nodes:
+            match node:
+                case ast.Attribute(attr=name, ctx=ast.Store()) | ast.Constant(str(name)):
+                    yield name
+                case ast.FunctionDef(name) | ast.Name(name, ast.Store()):
+                    if any(isinstance(each, ast.ClassDef) for each in self.ancestors(node)):
+                        yield name
+
     def _scopes(self, node: ast.AST) -> Iterator[ast.AST]:
         return (each for each in self.ancestors(node) if isinstance(each, _SCOPES))
 

@@ -1,7 +1,9 @@
 """Judges a script's imports, and each use that it makes of Graphcore's APIs."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+
+from torch import nn
 
 from abele_tools.check import api
 from abele_tools.check.api import Missing, Thing
@@ -15,7 +17,9 @@ _CATCHING = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception"
 
 
 class Uses:
-    def __init__(self, script: Script, names: Names) -> None:
+    def __init__(self, script: Script, names: Names, attributes: Set[str]) -> None:
+        """`attributes` are all that the program gives to any of its objects."""
+        self._attributes = attributes
         self._script, self._names = script, names
         self._things: dict[ast.expr, Thing | None] = {}
         self._missing: dict[ast.expr, str] = {}
@@ -88,6 +92,8 @@ class Uses:
             thing = self.thing(node)
             if node in self._missing:
                 yield Verdict.PORT, self._missing[node]
+            elif advice := self._absent_attribute(node):
+                yield Verdict.PORT, advice
             elif thing is None:
                 yield from self._judge_by_name(node)
             elif self._is_use(node, thing):
@@ -136,12 +142,30 @@ class Uses:
         match node:
             case ast.Attribute(ast.Attribute(attr="_Popart" | "_popart"), "set") if call:
                 yield self._judge_popart_key(call)
+            case ast.Attribute(value, name, ast.Load()) if self._is_unknown_to_executor(
+                value, name
+            ):
+                yield Verdict.UNSURE, f"An executor has no {name!r}, so its model must have one."
             case ast.Attribute(attr=name) if call and name not in self._defined:
                 if "poptorch" in self._imported and name in api.idle_members("poptorch"):
                     yield Verdict.NO_EFFECT, name
             case ast.Attribute(attr=name, ctx=ast.Store()) if "popart" in self._imported:
                 if name in api.idle_members("popart"):
                     yield Verdict.NO_EFFECT, name
+
+    def _absent_attribute(self, node: ast.expr) -> str | None:
+        """For a part of the SDK that is reached as an attribute, such as `tf.keras.ipu`."""
+        if not isinstance(node, ast.Attribute) or api.absent(self._names.dotted(node.value)):
+            return None
+        return api.absent(self._names.dotted(node))
+
+    def _is_unknown_to_executor(self, owner: ast.expr, name: str) -> bool:
+        thing = self.thing(owner)
+        if thing is None or not api.is_executor(thing) or name in self._attributes:
+            return False
+        return (
+            not any(hasattr(each, name) for each in (thing.value, nn.Module())) and name[0] != "_"
+        )
 
     def _judge_popart_key(self, call: ast.Call) -> _Judgement:
         key = self._names.text(argument(call, 0, "key"))

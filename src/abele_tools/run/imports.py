@@ -15,6 +15,11 @@ def supply_horovod() -> None:
     sys.meta_path.append(_Horovod())
 
 
+def supply(module: ModuleType) -> None:
+    """Make `module` importable by its name, unless a file of that name is found."""
+    sys.meta_path.append(_Ready(module))
+
+
 def after_import(names: Sequence[str], action: Callable[[ModuleType], None]) -> None:
     """Call `action` when one of the modules is imported, unless another of them is importing it."""
     sys.meta_path.insert(0, _Watcher(names, action))
@@ -39,6 +44,21 @@ class _Horovod:
             source = importlib.import_module(STAND_INS[module.__name__])
             names = [*source.__all__, "__all__", "__doc__", "__getattr__"]
             vars(module).update({name: getattr(source, name) for name in names})
+
+
+class _Ready:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader) if name == self._module.__name__ else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return self._module
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
 
 
 class _Watcher:

@@ -10,17 +10,17 @@ import genericpath
 import importlib.util
 import os
 import re
+import shlex
 import site
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from abele_tools import poplar
-from abele_tools.run import make
+from abele_tools.run import building, make
 from abele_tools.run.imports import after_import
 
 
@@ -29,6 +29,8 @@ class Replacer:
         self._files, self._names = files, {os.path.basename(name) for name in names}
         self._unloaded = list(enumerate(files))
         self._announced: set[str] = set()
+        self._unbuilt: set[str] = set()
+        """The libraries that cppimport was kept from building."""
 
     def install(self) -> None:
         for name in ("exists", "isfile"):
@@ -40,8 +42,13 @@ class Replacer:
         self._wrap_loading(ctypes.CDLL)
         self._wrap_make(subprocess.Popen)
         after_import(["poptorch", "popart"], lambda module: self._load_ops())
-        after_import(["cppimport.importer"], self._wrap_building)
-        after_import(["examples_utils.load_lib_utils.load_lib_utils"], self._wrap_load_lib)
+        wrap_cppimport = functools.partial(building.wrap_cppimport, self._leave_unbuilt)
+        after_import(["cppimport.importer"], wrap_cppimport)
+        after_import(["examples_utils.load_lib_utils.load_lib_utils"], building.wrap_load_lib)
+
+    def _leave_unbuilt(self, library: str) -> None:
+        self._unbuilt.add(os.path.abspath(library))
+        self._announce(library, "needs Poplar")
 
     def _load_ops(self) -> None:
         while self._unloaded:
@@ -67,13 +74,18 @@ class Replacer:
         if not text.endswith(".so") or "\0" in text or os.path.lexists(text):
             return False
         path = Path(os.path.abspath(text))
-        if path.name in self._names:
+        if path.name in self._names or str(path) in self._unbuilt:
             return True
         # Installed packages, such as torch's own, look for optional libraries too.
         if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
             return False
+        if poplar.has_sources(path):
+            return True
+        # A name alone may be that of a library for Abele, which the program is about to build.
         stem = _letters(poplar.library_stem(path).removeprefix("lib"))
-        return stem in self._op_names or poplar.would_build(path)
+        return bool(self._files or self._names) and (
+            stem in self._op_names or poplar.is_named_as_ops(path)
+        )
 
     @functools.cached_property
     def _op_names(self) -> set[str]:
@@ -87,7 +99,7 @@ class Replacer:
         if path not in self._announced:
             self._announced.add(path)
             files = ", ".join(file.name for file in self._files)
-            instead = f"{files} stands in for it" if files else "it is left out"
+            instead = f"{files} stands in for it" if files else "only Abele's own ops are used"
             print(f"[abele] {path} {state}: {instead}.", file=sys.stderr)
 
     def _finding(self, check: Callable[..., bool]) -> Callable[..., bool]:
@@ -134,36 +146,12 @@ class Replacer:
 
         @functools.wraps(start)
         def start_unless_for_poplar(process: Any, args: Any, *rest: Any, **options: Any) -> None:
-            if make.builds_only_poplar(args, options):
-                self._announce(options.get("cwd") or ".", "has only Poplar code for make to build")
-                args = ["true"]
+            if instead := make.stand_in(args, options):
+                self._announce(options.get("cwd") or ".", make.SKIPPED)
+                args = [shlex.join(instead)] if options.get("shell") else instead
             start(process, args, *rest, **options)
 
         process_class.__init__ = start_unless_for_poplar
-
-    def _wrap_building(self, importer: ModuleType) -> None:
-        """Have cppimport take a Poplar source as built. Loading the result then replaces it."""
-        is_needed = importer.is_build_needed
-
-        @functools.wraps(is_needed)
-        def is_build_needed(module_data: dict[str, Any]) -> bool:
-            if poplar.include_line(Path(module_data["filepath"])):
-                return False
-            return bool(is_needed(module_data))
-
-        vars(importer)["is_build_needed"] = is_build_needed
-
-    def _wrap_load_lib(self, utilities: ModuleType) -> None:
-        """Graphcore's `load_lib` compiles against Poplar before it gets as far as cppimport."""
-        build_and_load = utilities.load_lib
-
-        @functools.wraps(build_and_load)
-        def load_lib(filepath: str, *args: Any, **kwargs: Any) -> Any:
-            if poplar.include_line(Path(filepath)):
-                return ctypes.CDLL(str(Path(filepath).absolute().with_suffix(".so")))
-            return build_and_load(filepath, *args, **kwargs)
-
-        vars(utilities)["load_lib"] = load_lib
 
 
 def _is_the_systems(name: str) -> bool:

@@ -1,21 +1,28 @@
-"""Tells whether a call of `make` would build nothing but Poplar code."""
+"""Skips a call of `make` that would build only Poplar code. `bin/make` calls `main`."""
 
 import os
 import shlex
+import signal
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 from abele_tools import poplar
+from abele_tools.run import COMMANDS
 
+SKIPPED = "has only Poplar code for make to build"
 _HOUSEKEEPING = ("mkdir", "echo", "make")
 
 
-def builds_only_poplar(command: Any, options: dict[str, Any]) -> bool:
-    """For a command and keyword arguments of `subprocess.Popen`. It asks `make` for a dry run."""
+def stand_in(command: Any, options: dict[str, Any]) -> list[str] | None:
+    """What to run instead, if anything, given the arguments of `subprocess.Popen`.
+
+    It asks `make` for a dry run, and keeps only the making of folders.
+    """
     words = _words(command, options.get("shell", False))
     if not words or os.path.basename(words[0]) != "make" or "--dry-run" in words:
-        return False
+        return None
     folder = Path(os.fsdecode(options.get("cwd") or "."))
     dry_run = [*words, "--dry-run", "--silent", "--no-print-directory"]
     try:
@@ -27,10 +34,33 @@ def builds_only_poplar(command: Any, options: dict[str, Any]) -> bool:
             stdin=subprocess.DEVNULL,
         )
     except OSError:
-        return False
+        return None
     steps = [step.split() for step in os.fsdecode(plan.stdout).replace("\\\n", " ").splitlines()]
     work = [step for step in steps if step and os.path.basename(step[0]) not in _HOUSEKEEPING]
-    return not plan.returncode and bool(work) and all(_is_poplar(step, folder) for step in work)
+    if plan.returncode or not work or not all(_is_poplar(step, folder) for step in work):
+        return None
+    moves = any(word.startswith(("-C", "--directory")) for step in [words, *steps] for word in step)
+    made = [
+        word for step in steps if step[:1] == ["mkdir"] for word in _words(" ".join(step), True)[1:]
+    ]
+    return ["mkdir", "-p", *made] if made and not moves else ["true"]
+
+
+def main() -> None:
+    """Become the real `make`, or what stands in for it."""
+    paths = os.environ["PATH"].split(os.pathsep)
+    os.environ["PATH"] = os.pathsep.join(path for path in paths if not _is_ours(path))
+    command = ["make", *sys.argv[1:]]
+    if instead := stand_in(command, {}):
+        print(f"[abele] {os.getcwd()} {SKIPPED}: it is skipped.", file=sys.stderr)
+        command = instead
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _is_ours(folder: str) -> bool:
+    return os.path.realpath(folder) == os.path.realpath(COMMANDS)
 
 
 def _words(command: Any, shell: bool) -> list[str]:
