@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+# PyG, once imported, takes part in every compilation, so its tests get a process of their own.
+GRAPHS := tests/poptorch_geometric
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal --ignore=$(GRAPHS)
 
 .PHONY: setup demo test test-long test-all bench lint
 
@@ -17,9 +19,11 @@ demo: setup
 # ONNX's node cases are all long, and merely collecting them is slow.
 test: setup
 	$(PYTEST) -m "not long" --ignore=tests/abele/onnx/test_node_cases.py
+	$(BIN)/python -m pytest -q -m "not long" $(GRAPHS)
 
 test-long: setup
 	$(PYTEST) -m long
+	$(BIN)/python -m pytest -q -m long $(GRAPHS)
 
 test-all: test test-long
 

@@ -47,7 +47,11 @@ def run(tmp_path, monkeypatch):
             item.destroy()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if program_of(p)], ids=lambda page: page.name)
+# The page on graphs is run in tests/poptorch_geometric, which keeps PyG out of this process.
+PROGRAMS = [page for page in PAGES if program_of(page) and page.name != "geometric.md"]
+
+
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_without_warnings(page, run, caplog, recwarn):
     run(page)
     assert caplog.messages == []

@@ -47,5 +47,4 @@ from poptorch.options import *  # noqa: F403
 # Libraries choose their code paths by the PopTorch release, so that comes first.
 __version__ = f"3.4.0+abele-{abele.__version__}"
 
-registerGeometricCustomArgParsers()
 _torch_ops.install()

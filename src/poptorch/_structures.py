@@ -1,10 +1,12 @@
 """Finding and replacing the tensors in nested arguments, results and batches."""
 
 import copy
+import functools
 import importlib
-import importlib.util
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +24,18 @@ class ICustomArgParser(ABC):
     @abstractmethod
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
         """Build an object like `original_structure` from the next tensors of the iterator."""
+
+
+class FieldParser(ICustomArgParser):
+    """A parser that also knows the names of a type's parts, and how to join batches of it."""
+
+    @abstractmethod
+    def fields(self, struct: Any) -> dict[str, Any]:
+        """What later calls are held to: the tensors in their order, and values compiled in."""
+
+    @abstractmethod
+    def joined(self, batches: Sequence[Any]) -> Any:
+        """The batch for one call, made of its micro-batches."""
 
 
 class Holder(ABC):
@@ -49,14 +63,24 @@ def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | 
         )
 
 
+def register_default_parser(kind: type, parser: ICustomArgParser) -> None:
+    """Use `parser` for a type, unless the user has registered another."""
+    _parsers.setdefault(kind, parser)
+
+
 def registerGeometricCustomArgParsers() -> None:
-    """Register the parsers of PopTorch Geometric's graph types, if that package is installed."""
-    if importlib.util.find_spec("poptorch_geometric") is None:
-        return
+    """Load `poptorch_geometric` if the program has imported PyG. Executors do so by themselves."""
+    if sys.modules.get("torch_geometric") and (package := _geometric()):
+        package.registerCustomArgParsers()
+
+
+@functools.cache
+def _geometric() -> ModuleType | None:
     try:
-        importlib.import_module("poptorch_geometric.types").registerCustomArgParsers()
-    except ImportError as error:
-        logger.warning("poptorch_geometric's graph types cannot be used as arguments: %s", error)
+        return importlib.import_module("poptorch_geometric")
+    except (ImportError, AttributeError) as error:
+        logger.warning("Graphs cannot be arguments: that needs PyG 2.8 or later (%s).", error)
+        return None
 
 
 def parser_for(obj: object) -> ICustomArgParser | None:

@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import sys
 import types
 
 import pytest
@@ -72,16 +71,6 @@ def test_rebuilding_replaces_every_tensor_and_keeps_every_class(parser):
 def test_a_parser_must_implement_the_interface():
     with pytest.raises(TypeError, match="ICustomArgParser"):
         poptorch.registerCustomArgParser(Box, BoxParser)
-
-
-def test_poptorch_geometric_registers_its_parsers_if_it_is_installed(tmp_path, monkeypatch, capsys):
-    (tmp_path / "poptorch_geometric").mkdir()
-    source = "def registerCustomArgParsers(): print('registered')"
-    (tmp_path / "poptorch_geometric/types.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    poptorch.registerGeometricCustomArgParsers()
-    del sys.modules["poptorch_geometric"], sys.modules["poptorch_geometric.types"]
-    assert capsys.readouterr().out == "registered\n"
 
 
 def test_allclose_compares_structure_and_values():

@@ -58,3 +58,39 @@ def nearest(x: Tensor, y: Tensor, x_batch: Tensor, y_batch: Tensor) -> Tensor:
     together = x_batch.unsqueeze(1) == y_batch
     closest = distance.where(together, math.inf).argmin(1)
     return guard(closest, together.any(1), "A batch of x has no point in y to be nearest to.")
+
+
+def neighbours(
+    x: Tensor,
+    y: Tensor,
+    count: int,
+    x_batch: Tensor,
+    y_batch: Tensor,
+    within: float = math.inf,
+    cosine: bool = False,
+    others_only: bool = False,
+) -> Tensor:
+    """For each row of `y`, the indices of the `count` closest rows of `x` in its batch, or -1.
+
+    The closest comes first, and the lowest index among equals. With `others_only`, a row is not
+    the neighbour of the row that has its index.
+    """
+    x, y = (points.detach() if points.is_floating_point() else points.float() for points in (x, y))
+    x, y = at_least_float(x), at_least_float(y)
+    if cosine:
+        x, y = (torch.nn.functional.normalize(points, dim=1) for points in (x, y))
+    distance = torch.cdist(y, x, compute_mode="donot_use_mm_for_euclid_dist")
+    allowed = (y_batch.unsqueeze(1) == x_batch) & (distance < within)
+    if others_only:
+        allowed = allowed & ~torch.eye(len(y), len(x), dtype=torch.bool, device=x.device)
+    closest = distance.where(allowed, math.inf).argsort(dim=1, stable=True)[:, :count]
+    found = closest.where(allowed.gather(1, closest), -1)
+    return torch.nn.functional.pad(found, (0, count - found.shape[1]), value=-1)
+
+
+def interpolated(values: Tensor, x: Tensor, y: Tensor, found: Tensor) -> Tensor:
+    """At each row of `y`, the mean of its `neighbours`' values by inverse squared distance."""
+    offsets = at_least_float(x.detach()[found] - y.detach().unsqueeze(1))
+    weights = (found >= 0) / offsets.square().sum(-1).clamp(min=1e-16)
+    shares = (weights / weights.sum(1, keepdim=True)).to(values.dtype)
+    return (values[found] * shares.unsqueeze(-1)).sum(1)

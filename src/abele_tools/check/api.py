@@ -22,7 +22,6 @@ ABSENT = {
     "popxl_addons": _POPXL,
     "popart._internal": _POPXL,
     "popart.ir": _POPXL,
-    "poptorch_geometric": "It is not part of Abele. Pad torch_geometric's batches to a fixed size",
     "pva": _PROFILES,
     "gcprofile": _PROFILES,
     "libpvti": "Use poptorch.profiling.Channel or torch.profiler",

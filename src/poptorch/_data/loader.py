@@ -31,6 +31,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     """
 
     _accessor: AsynchronousDataAccessor | None = None
+    _pads_micro_batches = False
+    """Whether a subclass's collater brings a short micro-batch to the full size."""
 
     def __init__(
         self,
@@ -171,6 +173,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         try:
             remainder = rows_in(self) % self._combined_batch_size
         except TypeError:  # A stream or a sampler need not know its length.
+            return
+        full = self._combined_batch_size
+        if self._pads_micro_batches and full - remainder < full // self._micro_batches():
             return
         if remainder:
             logger.warning(

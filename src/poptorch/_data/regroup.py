@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from poptorch._errors import Error
-from poptorch._structures import dict_like, parser_for, sequence_like, tensors_in
+from poptorch._structures import (
+    FieldParser,
+    dict_like,
+    parser_for,
+    registerGeometricCustomArgParsers,
+    sequence_like,
+    tensors_in,
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Regrouping:
     whole_batches: bool = False
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[Any]:
+        registerGeometricCustomArgParsers()
         return self._by_batches(batches) if self.whole_batches else self._by_rows(batches)
 
     def count(self, total: int) -> int:
@@ -31,7 +39,7 @@ class Regrouping:
         remaining = (batch for batch in batches)  # Calling iter() again would rewind some loaders.
         while group := list(itertools.islice(remaining, self.size)):
             if len(group) == self.size or not self.drop_last:
-                yield _joined(group)
+                yield joined(group)
 
     def _by_rows(self, batches: Iterable[Any]) -> Iterator[Any]:
         pieces: list[Any] = []
@@ -43,10 +51,10 @@ class Regrouping:
                 pieces.append(batch if stop - start == rows else _cut(batch, rows, start, stop))
                 filled, start = filled + stop - start, stop
                 if filled == self.size:
-                    yield _joined(pieces)
+                    yield joined(pieces)
                     pieces, filled = [], 0
         if pieces and not self.drop_last:
-            yield _joined(pieces)
+            yield joined(pieces)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,9 @@ def _rows(batch: Any) -> int:
     return len(tensors[0])
 
 
-def _joined(batches: list[Any]) -> Any:
+def joined(batches: list[Any]) -> Any:
+    """One batch that holds the rows of several."""
+
     def join(columns: Sequence[Any]) -> Any:
         if isinstance(columns[0], Tensor):
             return torch.cat([torch.atleast_1d(column) for column in columns])
@@ -96,7 +106,10 @@ def _cut(batch: Any, rows: int, start: int, stop: int) -> Any:
 def _map_columns(function: Callable[[Sequence[Any]], Any], batches: Sequence[Any]) -> Any:
     """One batch from several alike. A column is a tensor, or a list such as one of file names."""
     first = batches[0]
-    if parser := parser_for(first):
+    parser = parser_for(first)
+    if isinstance(parser, FieldParser) and len(batches) > 1:
+        return parser.joined(batches)
+    if parser:
         columns = zip(*map(parser.yieldTensors, batches), strict=True)
         return parser.reconstruct(first, map(function, columns))
     if isinstance(first, dict):

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from poptorch._errors import Error
 from poptorch._logging import logger
-from poptorch._structures import parser_for, rebuild, tensors_in
+from poptorch._structures import (
+    FieldParser,
+    parser_for,
+    rebuild,
+    registerGeometricCustomArgParsers,
+    tensors_in,
+)
 from poptorch._trace.holders import tensors_held_by
 
 _Parameter = inspect.Parameter
@@ -100,6 +106,7 @@ class Template:
 
     def __init__(self, signature: Signature, arguments: Arguments, ties: Mapping[int, int] = {}):
         self._signature, self.ties = signature, dict(ties)
+        registerGeometricCustomArgParsers()
         _warn_of_hidden(arguments)
         # Containers are copied, so that the caller cannot change them afterwards.
         self.args, self.kwargs = rebuild(arguments, iter(tensors_in(arguments)))
@@ -165,7 +172,9 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, new
     elif type(old) is not type(new):
         raise _mismatch("Type", name, type(old), type(new))
-    elif parser_for(old):
+    elif isinstance(parser := parser_for(old), FieldParser):
+        yield from _compare(name, parser.fields(old), parser.fields(new))
+    elif parser:
         yield from _compare(name, tensors_in(old), tensors_in(new))
     elif isinstance(old, dict):
         _compare_keys(name, old, new)
