@@ -35,13 +35,14 @@ class AsynchronousDataAccessor:
         miss_sleep_time_in_ms: float = 0.1,
         load_indefinitely: bool = True,
         early_preload: bool = False,
-        sharing_strategy: SharingStrategy = SharingStrategy.ForkServer,
+        sharing_strategy: SharingStrategy | str = SharingStrategy.ForkServer,
         rebatched_size: int | None = None,
     ):
         if isinstance(getattr(dataset, "_accessor", dataset), AsynchronousDataAccessor):
             raise Error("This loader is already asynchronous, so it needs no further accessor.")
         slots = whole_number("buffer_size", buffer_size)
-        strategy = member("sharing_strategy", sharing_strategy, SharingStrategy)
+        named = SharingStrategy.__members__.get(str(sharing_strategy), sharing_strategy)
+        strategy = member("sharing_strategy", named, SharingStrategy)
         self._dataset = source = dataset
         self._regrouping: Regrouping | None = None
         self.rebatched_size = rebatched_size

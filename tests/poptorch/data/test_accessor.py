@@ -24,6 +24,13 @@ def values(items):
     return [item.tolist() for item in items]
 
 
+def test_a_strategy_can_be_named():
+    rows = (torch.arange(2) for _ in range(1))  # It cannot be pickled, so only a fork has it.
+    assert values(accessor(rows, sharing_strategy="Fork", load_indefinitely=False)) == [[0, 1]]
+    with pytest.raises(AssertionError, match="SharingStrategy"):
+        accessor([], sharing_strategy="Spoon")
+
+
 @pytest.mark.parametrize("strategy", [SharingStrategy.ForkServer, SharingStrategy.FileSystem])
 def test_a_fresh_interpreter_can_do_the_loading(strategy):
     data = torch.utils.data.DataLoader(torch.arange(6), batch_size=2, num_workers=1)
