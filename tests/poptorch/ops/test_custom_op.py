@@ -218,6 +218,23 @@ def test_ctc():
     torch.testing.assert_close(loss, nn.functional.ctc_loss(*inputs, reduction="sum"))
 
 
+def test_ctc_as_conformer_calls_it(backend):
+    rest = torch.tensor([[1, 2], [3, 3]]), torch.tensor([6, 5]), torch.tensor([2, 1])
+    given = {"reduction": "Sum", "outDataType": "UNDIFINED", "enableReducedClassesInLabel": True}
+
+    def forward(*rest):
+        log_p = model.logits.log_softmax(-1)
+        loss, slope = call("Ctc", [log_p, *rest], [torch.zeros(()), log_p], "ai.graphcore", **given)
+        return slope, poptorch.identity_loss(loss, "none")
+
+    model, logits = Calling(forward), torch.randn(6, 2, 4, requires_grad=True)
+    model.logits = nn.Parameter(logits.detach().clone())
+    found = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))(*rest)
+    loss = nn.functional.ctc_loss(log_p := logits.log_softmax(-1), *rest, reduction="sum")
+    slope, grad = torch.autograd.grad(loss, [log_p, logits])
+    torch.testing.assert_close([*found, model.logits], [slope, loss, logits - grad])
+
+
 @pytest.mark.parametrize(
     ("name", "attributes", "shape", "result", "gradient"),
     [

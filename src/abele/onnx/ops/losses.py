@@ -70,17 +70,29 @@ def ctc_loss(
     *,
     reduction: str = "Mean",
     blank: int = 0,
-    out_data_type: int = 0,
+    out_data_type: int | str = 0,
     zero_infinity: int = 0,
-) -> Tensor:
-    dtype = torch_dtype(out_data_type) if out_data_type else log_p.dtype
+    call: Call,
+) -> tuple[Tensor, ...]:
+    """The loss and, if the node takes it, the gradient of each sequence's loss by `log_p`."""
+    # PopART reads the type as a number, so to it any text means that none was given.
+    code = out_data_type if isinstance(out_data_type, int) else 0
+    dtype = torch_dtype(code) if code else log_p.dtype
     lengths, counts = input_lengths.long(), target_lengths.long()
-    losses = F.ctc_loss(
-        at_least_float(log_p), targets.long(), lengths, counts, blank, "none", bool(zero_infinity)
-    )
+
+    def losses_of(x: Tensor) -> Tensor:
+        return F.ctc_loss(x, targets.long(), lengths, counts, blank, "none", bool(zero_infinity))
+
+    losses = losses_of(at_least_float(log_p))
     if reduction == "Mean":
         losses = losses / counts.clamp(min=1)
-    return identity_loss(losses, reduction=reduction).to(dtype)
+    loss = identity_loss(losses, reduction=reduction).to(dtype)
+    if call.output_count < 2:
+        return (loss,)
+    with torch.enable_grad():
+        source = at_least_float(log_p).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(losses_of(source).sum(), source)
+    return loss, slope.to(dtype)
 
 
 @graphcore_op("CtcBeamSearchDecoder")
