@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from threading import Lock, get_ident
@@ -444,6 +444,15 @@ def set_version(tensor: Tensor, number: int | None) -> None:
 def base(tensor: Tensor) -> Tensor:
     """The tensor that autograd knows `tensor` as a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def keep_saved_result(tensor: Tensor) -> None:
+    """If the operator that made `tensor` saved it for the backward pass, give that a copy."""
+    node: Any = base(tensor).grad_fn
+    if hasattr(node, "_raw_saved_result"):
+        with suppress(RuntimeError):  # It is stale or freed already, or has hooks of its own.
+            if node._saved_result is not None:
+                node._raw_saved_result.register_hooks(Tensor.clone, lambda copy: copy)
 
 
 def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

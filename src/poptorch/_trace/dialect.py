@@ -24,7 +24,7 @@ from poptorch._structures import rebuild
 from poptorch._trace.eager_forms import HELD, EagerForms, stand_for
 from poptorch._trace.host_draws import HostDraws
 from poptorch._trace.losses import LOSS_FUNCTIONS, Losses
-from poptorch._trace.promotion import call_mixed
+from poptorch._trace.promotion import call_mixed, is_in_place
 from poptorch._trace.sparse import call_with_sparse, is_sparse
 from poptorch._trace.substitutes import DEVICE, layers_patched, substitutes
 from poptorch.options import Options
@@ -159,6 +159,10 @@ class Dialect(TorchFunctionMode):
         if any(map(is_sparse, tensors_of((args, kwargs)))):
             return call_with_sparse(self, func, args, kwargs or {})
         args, kwargs = map_tensors(self.twin, (args, kwargs or {}))
+        changes = kwargs.get("inplace") or is_in_place(getattr(func, "__name__", ""))
+        if changes and args and isinstance(args[0], Traced):
+            # An IPU differentiates values, so programs put an in-place dropout after a ReLU.
+            torch_private.keep_saved_result(args[0])
         call = self._forms.call(func, args, kwargs)
         if func is not Tensor.view:  # It would reinterpret the bits as another dtype.
             args = tuple(_translated(item, func is Tensor.to) for item in args)

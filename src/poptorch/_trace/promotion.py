@@ -43,8 +43,12 @@ def call_mixed(
         if kwargs.get("out") is not None or kwargs.get("inplace") or ours.startswith("poptorch"):
             raise
     name = getattr(func, "__name__", "")
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    return call_in(dtypes[0] if in_place else widest)
+    return call_in(dtypes[0] if is_in_place(name) else widest)
+
+
+def is_in_place(name: str) -> bool:
+    """Whether the torch function of this name changes its first argument."""
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _cast(item: Any, dtype: torch.dtype) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 from abele.capture import Traced, current
 from abele.ir.graph import map_tensors, tensors_of
 from poptorch._errors import Error
+from poptorch._trace.promotion import is_in_place
 
 _PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "addmm")
 _SPARSE_PRODUCTS = ("_sparse_mm", "spmm")
@@ -26,8 +27,7 @@ def call_with_sparse(mode: Any, func: Any, args: Any, kwargs: dict[str, Any]) ->
         return mode.__torch_function__(func if name in _PRODUCTS else torch.mm, (), args, kwargs)
     others = [x for x in tensors_of((args, kwargs)) if not is_sparse(x)]
     values = {id(x): recorder.constant_value(mode.twin(x)) for x in others}
-    in_place = "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
-    if in_place or any(x is None for x in values.values()):
+    if "out" in kwargs or is_in_place(name) or any(x is None for x in values.values()):
         raise Error(
             f"{name}{recorder.origins.here()} takes a sparse tensor, which a compiled model can "
             "only read, or use in a matrix product. Convert it with to_dense()."

@@ -95,3 +95,35 @@ def test_torch_compile_is_passed_through(fullgraph):
     model(x)
     assert len(graphs) == 1
     torch.compiler.reset()
+
+
+def test_a_result_that_the_backward_pass_needs_can_be_changed(backend):
+    def forward(x):
+        y = model.layer(x)
+        parts = y.sigmoid(), y.softmax(1), y.clone().relu_(), y.tanh()
+        parts = parts if poptorch.isRunningOnIpu() else [part.clone() for part in parts]
+        first, second, third, fourth = parts
+        first *= 3
+        second[0] = 5
+        nn.functional.hardtanh(third, 0.2, 0.5, inplace=True)
+        fourth[:, 1:].neg_()
+        return poptorch.identity_loss((first + second * third + second * fourth).square(), "mean")
+
+    model, x = Calling(forward), torch.randn(4, 3)
+    model.layer = nn.Linear(3, 3)
+    (grad,) = torch.autograd.grad(loss := model(x), model.layer.weight)
+    expected = loss, model.layer.weight - grad
+    found = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))(x)
+    torch.testing.assert_close((found, model.layer.weight), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_change_that_autograd_was_not_shown_is_still_its_error():
+    def forward(x):
+        y = model.layer(x).sigmoid()
+        y.detach().mul_(2)
+        return poptorch.identity_loss(y.add_(1), "sum")
+
+    model = Calling(forward)
+    model.layer = nn.Linear(3, 3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        poptorch.trainingModel(model)(torch.ones(3))
