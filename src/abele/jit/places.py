@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
@@ -115,13 +116,14 @@ def leaves(item: Any, path: str, seen: set[int]) -> list[tuple[str, Any]]:
         parts = [(f"[{key}]", part) for key, part in zip(keys, dict.values(item), strict=True)]
     elif isinstance(item, list | tuple | deque):
         parts = [(f"[{number}]", part) for number, part in enumerate(item)]
-    elif hasattr(item, "__dict__") and not isinstance(item, int | float):
+    elif hasattr(item, "__dict__") and not isinstance(item, int | float | np.number | np.ndarray):
         parts = [(f".{name}", part) for name, part in vars(item).items()]
     if parts is None:
         return [(path, item)]
     if id(item) in seen:
         return []
-    return [leaf for step, part in parts for leaf in leaves(part, path + step, seen | {id(item)})]
+    seen.add(id(item))
+    return [leaf for step, part in parts for leaf in leaves(part, path + step, seen)]
 
 
 def tensors(item: Any) -> list[Tensor]:

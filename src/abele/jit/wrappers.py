@@ -14,6 +14,12 @@ def call_watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def call_property(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an object whose `__call__` is a property."""
+    kind: Any = type(function)
+    return kind.__call__.fget(function)(*args, **kwargs)
+
+
 def call_inside(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
 

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import Token
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -67,6 +68,8 @@ class Attempt:
         """The body of a cached function that is being called, which must not run."""
         self.unwatched = 0
         """Positive while the code that runs is Abele's own, or works for it."""
+        self.context_tokens: list[Token[Any]] = []
+        """One for each time that a context variable has been set and not yet reset."""
         self.outermost: FrameType | None = None
 
     @contextmanager

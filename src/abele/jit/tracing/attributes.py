@@ -6,7 +6,9 @@ Properties, `__getattr__` and the like are Python code, which is watched as it r
 import enum
 import logging
 import types
+import weakref
 from collections.abc import Callable
+from contextvars import Token
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,11 @@ class Attributes:
         heap, kind = self.heap, type(owner)
         if kind in (Symbol, Array):
             return
-        if kind is super:
+        if kind is Token and name == "old_value":
+            self.attempt.refuse("A context variable's old value is read")
+        if kind in weakref.ProxyTypes and (target := kinds.referent(owner)) is not None:
+            self.read(target, name, trusted)
+        elif kind is super:
             if owner.__self_class__ is not None:
                 self.read_class(owner.__self_class__, name, owner.__thisclass__)
         elif isinstance(owner, types.ModuleType):

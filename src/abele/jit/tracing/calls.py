@@ -5,11 +5,13 @@ alone, and then those count as read.
 """
 
 import functools
+import inspect
 import itertools
 import operator
 import types
 import weakref
 from collections.abc import Callable
+from contextvars import Context, ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,18 +23,19 @@ from abele.base import torch_private
 from abele.functional.substitutes import call_substituted
 from abele.ir.graph import map_tensors
 from abele.jit.plan import Args
-from abele.jit.tracing import containers, kinds, purity, scalars, showing, substitutes
+from abele.jit.tracing import containers, context, kinds, purity, scalars, showing, substitutes
 from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.attributes import Attributes
 from abele.jit.tracing.heap import Known
 from abele.jit.tracing.kinds import Kind, class_attribute, kind_of
 from abele.jit.tracing.numbers import Array, is_symbol, map_symbols, symbols_in
-from abele.jit.wrappers import call_watched, chained, drained
+from abele.jit.wrappers import call_property, call_watched, chained, drained
 
 Thunk = Callable[[], Any]
 
 
 _NUMPY = set(map(id, purity.NUMPY))
+_ABOUT_TYPES = ("__new__", "__subclasshook__", "__instancecheck__")
 
 
 class Calls:
@@ -59,6 +62,13 @@ class Calls:
         if kind is types.FunctionType:
             if function.__name__ in purity.SEEDING and function.__module__ == "torch.random":
                 self.attempt.refuse(f"torch.{function.__name__} is called")
+            if function in purity.MOVES and not kwargs and _is_to_the_cpu(*args):
+                return lambda: args[0]
+            if function in purity.PARSING and not kwargs and kinds.is_value(args):
+                heap.use(args)
+                return self._aside(function, *args)
+            if function is inspect.getfullargspec and len(args) == 1:
+                return self._argument_names(*args)
             if function in purity.SEALED:
                 return self._aside(functools.partial(function, *args, **kwargs))
             return (
@@ -71,6 +81,8 @@ class Calls:
         if isinstance(class_attribute(kind, "__call__")[1], types.FunctionType):
             self.attributes.read_class(kind, "__call__")
             return None
+        if type(class_attribute(kind, "__call__")[1]) is property:
+            return lambda: call_property(function, *args, **kwargs)
         if isinstance(function, type):
             return self._construct(function, args, kwargs)
         if kind is weakref.ref:
@@ -86,6 +98,16 @@ class Calls:
                 return function(*args)
 
         return run
+
+    def _argument_names(self, function: Any) -> Thunk | None:
+        """`inspect.getfullargspec`, which need not be watched for a plain function or method."""
+        inner = function.__func__ if type(function) is types.MethodType else function
+        if type(inner) is not types.FunctionType or hasattr(inner, "__signature__"):
+            return None
+        for name in ("__defaults__", "__kwdefaults__", "__annotations__", "__signature__"):
+            self.attributes.read(inner, name)
+            self.heap.use(getattr(inner, name, None), deep=False)
+        return self._aside(inspect.getfullargspec, function)
 
     def _follow(self, reference: Known) -> Any:
         return self.heap.meet(reference.item(), f"{reference.name}()", f"{reference.label}()")
@@ -159,7 +181,7 @@ class Calls:
                 self.attempt.refuse(f"{name} is called, whose state cannot be followed")
             heap.use((args, kwargs))
             return None
-        if function in purity.BLIND or (name in ("__new__", "__subclasshook__") and len(args) == 1):
+        if function in purity.BLIND or (name in _ABOUT_TYPES and len(args) == 1):
             return None
         if (reflection := _REFLECTION.get(function)) is not None:
             return reflection(self, *args) if args else self.attempt.refuse(f"{name}() is called")
@@ -257,6 +279,10 @@ class Calls:
             return self.judge(owner, args, kwargs, True) if not isinstance(owner, type) else None
         elif method is str.format or (method in purity.PADDING and showing.is_late(owner)):
             return self._formatting(method, (owner, *args), kwargs)
+        elif defined_by is ContextVar and name in ("get", "set", "reset") and known and not kwargs:
+            return self._aside(context.call_method, heap, known, name, args)
+        elif defined_by is Context and name == "run":
+            self.attempt.refuse("A function is run in another context")
         elif isinstance(owner, torch.Generator) or (known and kind is Kind.OPAQUE):
             if defined_by is not torch_private.Engine:
                 label = known.label if known else "a generator"
@@ -351,6 +377,10 @@ def _unwrapped(function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Any, 
             return (found, (owner, *args), kwargs) if found else (function, args, kwargs)
         else:
             return function, args, kwargs
+
+
+def _is_to_the_cpu(_: Any = None, *targets: Any) -> bool:
+    return [*map(type, targets)] == [torch.device] and targets[0].type == "cpu"
 
 
 def _is_number(item: Any) -> bool:

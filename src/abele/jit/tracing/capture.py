@@ -13,7 +13,7 @@ from abele.base import settings, torch_private
 from abele.base.signals import signals_deferred
 from abele.ir.graph import value
 from abele.jit.plan import Args, Kwargs, Plan, Reason, Refused
-from abele.jit.tracing import memory, stack
+from abele.jit.tracing import context, memory, stack
 from abele.jit.tracing.attempt import Attempt, History, Refusal, is_users
 from abele.jit.tracing.attributes import Attributes
 from abele.jit.tracing.backward import differentiate
@@ -80,6 +80,7 @@ def _undone(heap: Heap) -> Iterator[None]:
         undo.enter_context(torch_private.compiled_functions_uncompiled())
         undo.callback(heap.recorder.restore)
         undo.callback(heap.saved.restore)
+        undo.callback(context.restore, heap)
         undo.callback(heap.learn_changing_numbers)
         yield
 
@@ -110,6 +111,8 @@ def _plan(
         with attempt.aside():
             if not unchanged():
                 attempt.refuse("One of torch's settings is left changed")
+            for token in attempt.context_tokens:
+                attempt.refuse(f"The context variable {token.var.name} is left set")
             _settle(heap, shared)
             planner = Planner(heap, result)
         groups, spent = differentiate(heap, planner.differentiable)

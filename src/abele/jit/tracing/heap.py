@@ -6,6 +6,7 @@ the user's objects and serves any that are alike. Each write is undone when the 
 
 import gc
 import types
+import weakref
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -146,6 +147,8 @@ class Heap:
             for part in kinds.parts(item):
                 own = "self" if (label, part) == ("function", "__self__") else f"{label}.{part}"
                 self.meet(getattr(item, part), f"{name}.{part}", own, replace=False)
+        elif type(item) in weakref.ProxyTypes:
+            self.meet(kinds.referent(item), checks.call(kinds.referent, name), label, replace=False)
         elif kind is Kind.FUNCTION:
             code, scope = map(checks.constant, (item.__code__, item.__globals__))
             checks.require(f"{name}.__code__ is {code} and {name}.__globals__ is {scope}", label)

@@ -8,6 +8,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -108,6 +109,14 @@ def parts(item: Any) -> tuple[str, ...]:
     if isinstance(item, staticmethod | classmethod):
         return ("__func__",)
     return ("__func__", "__self__") if type(item) is types.MethodType else ("__name__", "__self__")
+
+
+def referent(proxy: Any) -> Any:
+    """The object behind a weak proxy, or None if it has gone or is a class."""
+    with suppress(ReferenceError, AttributeError):
+        found = proxy.__sizeof__.__self__
+        return found if any(each is proxy for each in weakref.getweakrefs(found)) else None
+    return None
 
 
 def is_c_function(item: Any) -> bool:

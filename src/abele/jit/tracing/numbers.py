@@ -25,6 +25,7 @@ TEXT = re.compile(f"{MARK}(\\d+){MARK}")
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
 _SIGNS = {getattr(operator, name): sign for name, sign in _INFIX.items()}
+_COMPARISONS = {sign: function for function, sign in _SIGNS.items() if sign[0] in "<>=!"}
 _NEVER_FAIL: dict[Any, Callable[..., Any]] = {
     **{f: f for f, sign in _SIGNS.items() if sign not in "//%"},
     **{f: f for f in (operator.neg, operator.pos, abs)},
@@ -79,6 +80,17 @@ class Array(Later):
 
     def __len__(self) -> int:
         return len(self._value)
+
+    def _compared(self, sign: str, other: Any) -> Any:
+        """How a single float compares with a Python number."""
+        single = self._function is Tensor.numpy and not self.ndim and self.dtype.kind == "f"
+        if not single or type(concrete(other)) not in (int, float):
+            self._refuse()
+        numbers, function = self._owner, _COMPARISONS[sign]
+        with numbers.attempt.aside():
+            dtype = getattr(torch, np.result_type(self._value, concrete(other)).name)
+            result = function(self._args[0].to(dtype), numbers.tensor(other).to(dtype))
+            return np.bool_(bool(result))
 
     def _derived(self, function: Any, *args: Any) -> Any:
         value = function(self._value, *args)

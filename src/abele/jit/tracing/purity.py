@@ -5,6 +5,7 @@ import contextvars
 import functools
 import inspect
 import itertools
+import json
 import operator
 import threading
 import types
@@ -48,6 +49,10 @@ NUMPY = _named(np, _NUMPY)
 
 SEALED = {inspect.signature}
 """Python that depends only on the code of its argument, and is not worth watching."""
+PARSING = {json.loads}
+"""Python that makes new objects from a text alone."""
+MOVES: set[Any] = set()
+"""Frameworks' methods that only move their object's tensors to a device, and return the object."""
 CALLS_BACK = {map, filter, functools.reduce, itertools.starmap, itertools.accumulate}
 ARITHMETIC = {abs, round, pow, min, max}
 FORMATTING = {str, repr, format, str.format, Tensor.__format__, Tensor.__repr__}

@@ -123,6 +123,8 @@ def put_off(heap: Heap, function: Any, args: Args, kwargs: Kwargs) -> None:
     streams = heap.find(vars(sys))
     if streams and not streams.written.keys().isdisjoint(("stdout", "stderr")):
         heap.attempt.refuse("Output is redirected")
+    if heap.attempt.context_tokens:  # A filter or a stream may read the variable.
+        heap.attempt.refuse("Output is made while a context variable is set")
     if function is warnings.warn and args and isinstance(args[0], Warning):
         args = (str(args[0]), type(args[0]))
     if is_method and module == "tqdm.std" and (bar := heap.find(args[0])):

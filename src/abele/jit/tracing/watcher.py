@@ -348,6 +348,8 @@ class Watcher:
                         operands[number] = numbers.beside(item, other)
                 else:
                     heap.use(item)
+        elif type(left) is Array and operands.instruction.name == "COMPARE_OP":
+            operands[2] = _StandIn(functools.partial(left._compared, sign))
         elif type(left) is str is type(right) and sign in ("+", "+="):
             pass
         elif sign in _IN_PLACE and kind_of(left) is Kind.CONTAINER:
@@ -484,6 +486,11 @@ class Watcher:
             args, kwargs = tuple(rest[:cut]), dict(zip(keywords, rest[cut:], strict=True))
         if type(function) is _StandIn:
             return
+        if operands.frame.f_globals is vars(contextlib) and function in (
+            sys.exc_info,
+            sys.exception,
+        ):
+            return  # An `ExitStack` asks, in order to chain any exception that it meets.
         try:
             thunk = self.calls.judge(function, args, kwargs, following != "POP_TOP")
         except Refusal as refusal:
