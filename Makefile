@@ -3,6 +3,8 @@ BIN := .venv/bin
 # PyG, once imported, takes part in every compilation, so its tests get a process of their own.
 GRAPHS := tests/poptorch_geometric
 PYTEST := $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal --ignore=$(GRAPHS)
+# These are all long, and get processes of their own because frameworks change global state.
+FRAMEWORKS := tests/frameworks
 
 .PHONY: setup demo test test-long test-all bench lint
 
@@ -18,11 +20,12 @@ demo: setup
 
 # ONNX's node cases are all long, and merely collecting them is slow.
 test: setup
-	$(PYTEST) -m "not long" --ignore=tests/abele/onnx/test_node_cases.py
+	$(PYTEST) -m "not long" --ignore=tests/abele/onnx/test_node_cases.py --ignore=$(FRAMEWORKS)
 	$(BIN)/python -m pytest -q -m "not long" $(GRAPHS)
 
 test-long: setup
-	$(PYTEST) -m long
+	$(PYTEST) -m long --ignore=$(FRAMEWORKS)
+	$(PYTEST) $(FRAMEWORKS)
 	$(BIN)/python -m pytest -q -m long $(GRAPHS)
 
 test-all: test test-long
@@ -31,6 +34,7 @@ bench: setup
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/dynamo.py
+	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
 	$(BIN)/python benchmarks/parallel.py

@@ -99,8 +99,12 @@ def main() -> None:
         for name in NETWORKS:
             rows.append(row(name, *exported(name, Path(folder)), arguments.rounds))
     if arguments.minilm or importlib.util.find_spec("huggingface_hub"):
-        case = minilm(arguments.minilm, (1, 128))
-        rows.append(row(case.name, case.path, case.feed, arguments.rounds))
+        try:
+            case = minilm(arguments.minilm, (1, 128))
+        except OSError as error:
+            print(f"all-MiniLM-L6-v2 is left out, since it cannot be fetched: {error}")
+        else:
+            rows.append(row(case.name, case.path, case.feed, arguments.rounds))
     print_table("Microseconds per call, and the speed-up over ONNX Runtime", rows)
 
 

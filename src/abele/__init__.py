@@ -6,7 +6,8 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    **dict.fromkeys(("compile", "explain", "check"), "abele.jit"),
+    **dict.fromkeys(("compile", "explain"), "abele.integrations.frameworks"),
+    "check": "abele.jit",
     **dict.fromkeys(
         ("AbeleError", "CaptureError", "CompilerError", "EagerWarning"), "abele.errors"
     ),
