@@ -34,6 +34,10 @@ class FieldParser(ICustomArgParser):
         """What later calls are held to: the tensors in their order, and values compiled in."""
 
     @abstractmethod
+    def numbers(self, struct: Any) -> dict[str, Any]:
+        """The other fields that are numbers. They are compiled in, but a model may ignore them."""
+
+    @abstractmethod
     def joined(self, batches: Sequence[Any]) -> Any:
         """The batch for one call, made of its micro-batches."""
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch_geometric import nn
 
 import poptorch
+from abele.functional import geometry
 from poptorch_geometric import ops
 
 Function = Callable[..., Any]
@@ -26,13 +27,16 @@ _METHODS: dict[tuple[type, str], Function] = {
     (nn.HeteroLinear, "forward"): ops.HeteroLinear.forward,
     (nn.MFConv, "forward"): ops.MFConv.forward,
 }
-_SEARCHES: dict[str, Function] = {
+_FUNCTIONS: dict[str, Function] = {
     "knn": ops.knn,
     "knn_graph": ops.knn_graph,
     "knn_interpolate": ops.knn_interpolate,
     "nearest": poptorch.nearest,
     "radius": ops.radius,
     "radius_graph": ops.radius_graph,
+    # These two are TorchScript, inside which capture cannot substitute for their C++ operators.
+    "spline_basis": geometry.spline_basis,
+    "spline_weighting": geometry.spline_weighting,
 }
 
 _undo: list[ExitStack] = []
@@ -57,9 +61,9 @@ def _replace() -> None:
     }
     for (owner, name), method in methods.items():
         undo.enter_context(mock.patch.object(owner, name, _either(getattr(owner, name), method)))
-    for names, name in _places_of_searches():
+    for names, name in _places_of_functions():
         undo.callback(names.__setitem__, name, names[name])
-        names[name] = _either(names[name], _SEARCHES[name])
+        names[name] = _either(names[name], _FUNCTIONS[name])
 
 
 def _restore() -> None:
@@ -75,10 +79,10 @@ def _either(original: Function, replacement: Function) -> Function:
     return call
 
 
-def _places_of_searches() -> Iterator[tuple[dict[str, Any], str]]:
-    """The globals that hold a search of PyG or torch-cluster, in any module that imported one."""
-    libraries = [nn, sys.modules.get("torch_cluster")]
-    originals = {name: [getattr(each, name, None) for each in libraries] for name in _SEARCHES}
+def _places_of_functions() -> Iterator[tuple[dict[str, Any], str]]:
+    """The globals that hold a function of PyG or its extensions, in any module that imported it."""
+    libraries = [nn, sys.modules.get("torch_cluster"), sys.modules.get("torch_spline_conv")]
+    originals = {name: [getattr(each, name, None) for each in libraries] for name in _FUNCTIONS}
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.

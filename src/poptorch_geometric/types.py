@@ -30,6 +30,14 @@ class PyGArgsParser(FieldParser):
                 found[prefix + "num_nodes"] = count
         return found
 
+    def numbers(self, struct: Graph) -> dict[str, Any]:
+        return {
+            key if kind is None else f"{kind}.{key}": value
+            for kind, store in stores(struct).items()
+            for key, value in store.items()
+            if isinstance(value, int | float) and key not in ("num_nodes", "num_edges")
+        }
+
     def reconstruct(self, original_structure: Graph, tensor_iterator: Iterator[Tensor]) -> Graph:
         graph = _without_boundaries(original_structure)
         for store in stores(graph).values():

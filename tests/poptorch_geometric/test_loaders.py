@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.utils.data import RandomSampler
 from torch_geometric.data import Batch, Data
+from torch_geometric.loader import ClusterData
+from torch_geometric.sampler import BaseSampler, SamplerOutput
 
 import poptorch
 from poptorch_geometric import (
@@ -13,8 +15,10 @@ from poptorch_geometric import (
     OverSizeStrategy,
     pyg_dataloader,
 )
+from poptorch_geometric.cluster_loader import FixedSizeClusterLoader
 from poptorch_geometric.collate import FixedSizeCollater
 from poptorch_geometric.dataloader import DataLoader
+from poptorch_geometric.neighbor_loader import FixedSizeNeighborLoader
 from poptorch_geometric.stream_packing_sampler import StreamPackingSampler
 
 BUYS = ("user", "buys", "item")
@@ -109,3 +113,45 @@ def test_a_packing_loader_gives_each_graph_once(graphs):
     loader = FixedSizeDataLoader(graphs, 5, True, sizes, FixedSizeStrategy.StreamPack)
     labels = torch.cat([batch.y[batch.graphs_mask] for batch in loader])
     assert sorted(labels.tolist()) == sorted(graph.y.item() for graph in graphs)
+
+
+def ring(count):
+    nodes = torch.arange(count)
+    return Data(x=nodes.unsqueeze(1) + 1, y=nodes, edge_index=torch.stack([nodes, nodes.roll(-1)]))
+
+
+def test_clusters_are_padded_with_the_edges_between_them(monkeypatch):
+    monkeypatch.setattr(ClusterData, "_metis", lambda _, edges, count: torch.arange(count) // 2)
+    options = poptorch.Options().deviceIterations(2)
+    clusters = ClusterData(ring(8), 4, log=False)
+    (batch,) = FixedSizeClusterLoader(clusters, FixedSizeOptions(6, 5), 2, options=options)
+    assert batch.x.flatten().tolist() == [1, 2, 3, 4, 0, 0, 5, 6, 7, 8, 0, 0]
+    assert batch.edge_index.tolist() == [[0, 1, 2, 4, 4], [1, 2, 3, 4, 4]] * 2
+    assert batch.edges_mask.tolist() == [True, True, True, False, False] * 2
+
+
+class Predecessors(BaseSampler):
+    """Samples a ring of 8 nodes. PyG's own sampler needs a compiled extension."""
+
+    sample_from_edges = None
+
+    def sample_from_nodes(self, index):
+        seeds, places = index.node, torch.arange(len(index.node))
+        nodes, notes = torch.cat([seeds, (seeds - 1) % 8]), (index.input_id, None)
+        return SamplerOutput(nodes, places + len(seeds), places, (seeds - 1) % 8, metadata=notes)
+
+
+def test_a_neighbourhood_keeps_its_seeds_first_when_it_is_trimmed():
+    loader = FixedSizeNeighborLoader(
+        ring(8),
+        [1],
+        torch.tensor([1, 3, 5, 7]),
+        batch_size=2,
+        fixed_size_options=FixedSizeOptions(4, 3),
+        neighbor_sampler=Predecessors(),
+    )
+    for batch, seeds in zip(loader, [[1, 3], [5, 7]], strict=True):
+        assert batch.y[: batch.batch_size].tolist() == seeds
+        assert batch.nodes_mask.tolist() == [True, True, True, False]
+        source, target = batch.y[batch.edge_index[:, batch.edges_mask]]
+        assert (target - source).tolist() == [1]

@@ -1,5 +1,8 @@
 """What replaces PyG's searches and layers while a model compiles."""
 
+import sys
+import types
+
 import pytest
 import torch
 import torch_geometric
@@ -100,3 +103,13 @@ def test_replacements_are_undone_after_an_error():
         compiled(gnn.SumAggregation(), torch.ones(3, 2), torch.tensor([0, 0, 1]))
     assert replaced() == before
     assert not torch_geometric.is_experimental_mode_enabled("disable_dynamic_shapes")
+
+
+def test_splines_do_not_run_their_torchscript(monkeypatch):
+    library = types.ModuleType("torch_spline_conv")
+    library.spline_basis = original = lambda *_: pytest.fail("It would read the tensors' memory.")
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    arguments = torch.tensor([[0.125]]), torch.tensor([3]), torch.ones(1, dtype=torch.uint8)
+    basis, places = compiled(lambda *args: library.spline_basis(*args, 1), *arguments)
+    assert (basis.tolist(), places.tolist()) == ([[0.75, 0.25]], [[0, 1]])
+    assert library.spline_basis is original

@@ -14,7 +14,7 @@ from torch_geometric.data import Batch, Data
 
 import abele
 import poptorch
-from poptorch_geometric import FixedSizeDataLoader, TrainingStepper, pyg_dataloader
+from poptorch_geometric import FixedSizeDataLoader, PyGArgsParser, TrainingStepper, pyg_dataloader
 
 
 class Network(nn.Module):
@@ -96,6 +96,25 @@ def test_a_graph_with_other_fields_is_refused():
     executor(Data(x=torch.ones(2, 1), a=torch.ones(2)))
     with pytest.raises(poptorch.Error, match="Keys mismatch for graph"):
         executor(Data(x=torch.ones(2, 1), b=torch.ones(2)))
+
+
+def test_a_changed_number_in_a_graph_gives_one_warning(caplog):
+    executor = poptorch.inferenceModel(Doubler())
+    for scale, warnings in [(1, 0), (1, 0), (2, 1), (3, 1)]:
+        assert executor(Data(x=torch.ones(2, 1), scale=scale)).scale == 1
+        assert caplog.text.count("graph[scale] has changed") == warnings
+
+
+def test_a_users_parser_of_graphs_is_kept():
+    class Parser(PyGArgsParser):
+        def reconstruct(self, original_structure, tensor_iterator):
+            return super().reconstruct(original_structure, tensor_iterator).update({"own": "yes"})
+
+    poptorch.registerCustomArgParser(Data, Parser())
+    try:
+        assert poptorch.inferenceModel(Doubler())(Data(x=torch.ones(2, 1))).own == "yes"
+    finally:
+        poptorch.registerCustomArgParser(Data, PyGArgsParser())
 
 
 @pytest.mark.long

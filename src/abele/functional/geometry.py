@@ -11,13 +11,13 @@ from abele.rules.half import at_least_float
 
 
 def spline_basis(
-    pseudo: Tensor, kernel_size: Tensor, is_open: Tensor, degree: int
+    pseudo: Tensor, kernel_size: Tensor, is_open_spline: Tensor, degree: int
 ) -> tuple[Tensor, Tensor]:
     """For each edge's coordinates, the B-splines that are not zero there, and their indices."""
     # The first dimension varies fastest.
     corners = [each[::-1] for each in itertools.product(range(degree + 1), repeat=pseudo.shape[1])]
     knots, kernel_size = torch.tensor(corners).to(pseudo.device), kernel_size.long()
-    place = at_least_float(pseudo).unsqueeze(1) * (kernel_size - degree * is_open.long())
+    place = at_least_float(pseudo).unsqueeze(1) * (kernel_size - degree * is_open_spline.long())
     strides = kernel_size.cumprod(0) // kernel_size
     index = ((place.long() + knots) % kernel_size * strides).sum(-1)
     # The uniform B-spline as a sum of truncated powers, taken from its nearer end.
@@ -31,9 +31,9 @@ def spline_basis(
     return basis.prod(-1).to(pseudo.dtype), index
 
 
-def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, index: Tensor) -> Tensor:
+def spline_weighting(x: Tensor, weight: Tensor, basis: Tensor, weight_index: Tensor) -> Tensor:
     """Each edge's features times the blend of weight matrices that `spline_basis` gave it."""
-    chosen = weight.index_select(0, index.long().flatten()).unflatten(0, index.shape)
+    chosen = weight.index_select(0, weight_index.long().flatten()).unflatten(0, weight_index.shape)
     return torch.einsum("es,ei,esio->eo", *map(at_least_float, (basis, x, chosen))).to(x.dtype)
 
 

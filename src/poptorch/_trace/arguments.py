@@ -1,5 +1,6 @@
 """The arguments of a call: binding them to `forward`, and holding later calls to the first."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -173,6 +174,8 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
     elif type(old) is not type(new):
         raise _mismatch("Type", name, type(old), type(new))
     elif isinstance(parser := parser_for(old), FieldParser):
+        for key, _ in parser.numbers(new).items() - parser.numbers(old).items():
+            _warn_of_changed(f"{name}[{key}]")
         yield from _compare(name, parser.fields(old), parser.fields(new))
     elif parser:
         yield from _compare(name, tensors_in(old), tensors_in(new))
@@ -189,6 +192,15 @@ def _compare(name: str, old: Any, new: Any) -> Iterator[tuple[str, Tensor]]:
         raise Error(f"Value mismatch for {name}: {_hidden(new)}")
     elif old is not new and not _equal(old, new):
         raise _mismatch("Value", name, old, new)
+
+
+@functools.cache
+def _warn_of_changed(name: str) -> None:
+    logger.warning(
+        "%s has changed, but the model keeps the value that it was compiled with. If forward "
+        "reads it, make it a tensor.",
+        name,
+    )
 
 
 def _hides_tensors(leaf: Any) -> bool:
