@@ -167,6 +167,7 @@ def test_a_library_whose_ops_are_ported_needs_nothing():
     assert_as_marked("""
         import ctypes, poptorch
         ctypes.CDLL("./remap.so")  # works
+        ctypes.CDLL(f"{root}/build/remap_ops.so")  # unsure
         poptorch.custom_op([x], "RemapCE", "ai.graphcore", 1, [x], {"grain_size": 8})  # works
         """)
     assert verdicts(".")["remap.cpp", 1] is Verdict.NO_EFFECT

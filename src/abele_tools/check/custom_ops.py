@@ -118,6 +118,11 @@ class CustomOps:
             if self._needs_poplar(file):
                 if self._is_replaced(file):
                     return Verdict.WORKS, f"Loads {path.name}, which `abele run` replaces"
+                if self._all_known:
+                    return Verdict.UNSURE, (
+                        f"Loads {path.name}, whose ops Abele has. If `abele run` does not find "
+                        "its sources, name it with --library."
+                    )
                 return Verdict.PORT, f"Loads {path.name}, a library for Poplar. {_CURE}"
         return None
 

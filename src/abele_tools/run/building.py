@@ -17,7 +17,8 @@ def wrap_cppimport(replace: Callable[[str], None], importer: ModuleType) -> None
     """Take a Poplar source as built, and tell `replace` of the library that it would have made."""
 
     def instead_of(name: str, action: Callable[[_ModuleData], Any]) -> None:
-        usual = getattr(importer, name)
+        if (usual := getattr(importer, name, None)) is None:  # An older cppimport.
+            return
 
         @functools.wraps(usual)
         def act(*args: Any, **kwargs: Any) -> Any:
