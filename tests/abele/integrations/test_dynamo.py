@@ -95,7 +95,7 @@ def test_graph_breaks_and_many_shapes(graphs, backend):
         hidden = hidden.tanh() if x[0, 0] > 0 else hidden / x.shape[0]
         return net.last(hidden)
 
-    train_both(body, [5] * 4 if backend == "native" else [5, 5, 5, 5, *[6, 7, 8] * 5])
+    train_both(body, [5] * 6 if backend == "native" else [5, 5, 5, 5, *[6, 7, 8] * 5])
     compiled, eager = calls(graphs)
     assert len(graphs) >= 3
     assert compiled > 2 * eager
