@@ -1,6 +1,7 @@
 """`abele.compile` on ordinary training steps, beside eager PyTorch and torch.compile."""
 
 import argparse
+import json
 import math
 import os
 import statistics
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -105,20 +107,23 @@ def peers(options: argparse.Namespace) -> tuple[str, ...]:
 
 def report_speed(options: argparse.Namespace) -> None:
     rows = [["Step", "Eager", "torch.compile", "Abele", "Speed-up", "Deviation"]]
-    gains = []
+    gains = {}
     for name in options.names:
         results = race(name, peers(options), options.rounds)
         times = microseconds(name, results)
-        gains.append(min(times["eager"], times.get("torch.compile", math.inf)) / times["native"])
+        gains[name] = min(times["eager"], times.get("torch.compile", math.inf)) / times["native"]
         cells = [
             f"{times[key]:,.0f}" if key in times else "fails" if key in results else "-"
             for key in ("eager", "torch.compile", "native")
         ]
         apart = deviation(name, results["eager"], results["native"])
-        rows.append([name, *cells, f"{gains[-1]:.2f}x", f"{apart:.0e}"])
+        rows.append([name, *cells, f"{gains[name]:.2f}x", f"{apart:.0e}"])
     print_table("Microseconds per call, and the speed-up over the faster PyTorch", rows)
-    print(f"\nGeometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x.")
+    mean, least = statistics.geometric_mean(gains.values()), min(gains.values())
+    print(f"\nGeometric mean {mean:.2f}x, least {least:.2f}x.")
     print("The deviation from eager's weights is a share of how far the first calls moved them.")
+    if options.json:
+        options.json.write_text(json.dumps(gains))
 
 
 def report_call(options: argparse.Namespace) -> None:
@@ -247,7 +252,10 @@ def main() -> None:
         "--lengths", nargs="+", type=float, default=[1], help="eager's seconds in the cold runs"
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--json", type=Path, help="also save each speed-up, for chart.py")
     options = parser.parse_args()
+    if options.json and (options.no_compile or "speed" not in options.parts):
+        parser.error("--json needs the part `speed`, with torch.compile, which the chart names")
     if unknown := set(options.names) - set(STEPS):
         parser.error(f"no such step: {', '.join(sorted(unknown))}")
     options.names = options.names or list(STEPS)
