@@ -1,12 +1,15 @@
-"""Train a small convolutional network on handwritten digits, with Abele and with plain PyTorch.
+"""Train a small convolutional network on handwritten digits, in three ways.
+
+They are plain PyTorch, the same step under `abele.compile`, and a PopTorch program.
 
 The data is scikit-learn's copy of the UCI optical digits (E. Alpaydin and C. Kaynak), so nothing
 is downloaded.
 """
 
-import copy
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from sklearn.datasets import load_digits
@@ -14,11 +17,14 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+import abele
 import poptorch
 
 EPOCHS = 20
 MICRO_BATCH = 16
 UPDATES_PER_EPOCH = 84
+
+Epoch = Callable[[Tensor, Tensor], float]
 
 
 class Classifier(nn.Module):
@@ -55,55 +61,66 @@ def shuffled(data: TensorDataset) -> tuple[Tensor, ...]:
     return data[torch.randperm(len(data))[: MICRO_BATCH * UPDATES_PER_EPOCH]]
 
 
-def train_with_abele(model: nn.Module, data: TensorDataset) -> float:
-    """Train `model`, and return the seconds that it took once compiled."""
+def with_pytorch(model: nn.Module, compiled: bool) -> Epoch:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step(images: Tensor, labels: Tensor) -> float:
+        optimizer.zero_grad()
+        loss = model(images, labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    if compiled:
+        step = abele.compile(step, strict=True)
+
+    def epoch(images: Tensor, labels: Tensor) -> float:
+        return sum(map(step, images.split(MICRO_BATCH), labels.split(MICRO_BATCH)))
+
+    return epoch
+
+
+def with_poptorch(model: nn.Module) -> Epoch:
     options = poptorch.Options().deviceIterations(UPDATES_PER_EPOCH).randomSeed(0)
     options.outputMode(poptorch.OutputMode.Sum)
-    trainer = poptorch.trainingModel(model, options, torch.optim.AdamW(model.parameters()))
+    return poptorch.trainingModel(model, options, torch.optim.AdamW(model.parameters()))
 
-    print("Compiling...", flush=True)
+
+def train(epoch: Epoch, data: TensorDataset) -> float:
+    """Return the samples per second after the first epoch, which includes any compiling."""
     start = time.perf_counter()
-    trainer.compile(*shuffled(data))
-    print(f"Compiled in {time.perf_counter() - start:.1f} s")
+    first = epoch(*shuffled(data)) / UPDATES_PER_EPOCH
+    print(f"  Epoch 1: loss {first:.4f}, in {time.perf_counter() - start:.1f} s", flush=True)
 
     start = time.perf_counter()
-    for epoch in range(1, EPOCHS + 1):
-        loss = trainer(*shuffled(data)) / UPDATES_PER_EPOCH
-        print(f"Epoch {epoch:2}/{EPOCHS}  loss {loss:.4f}", flush=True)
-    return time.perf_counter() - start
-
-
-def train_with_pytorch(model: nn.Module, data: TensorDataset) -> float:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    start = time.perf_counter()
-    for _ in range(EPOCHS):
-        images, labels = shuffled(data)
-        for batch in zip(images.split(MICRO_BATCH), labels.split(MICRO_BATCH), strict=True):
-            optimizer.zero_grad()
-            model(*batch).backward()
-            optimizer.step()
-    return time.perf_counter() - start
+    for _ in range(EPOCHS - 1):
+        last = epoch(*shuffled(data)) / UPDATES_PER_EPOCH
+    seconds = time.perf_counter() - start
+    print(f"  Epochs 2 to {EPOCHS}: loss {last:.4f}, in {seconds:.1f} s")
+    return (EPOCHS - 1) * UPDATES_PER_EPOCH * MICRO_BATCH / seconds
 
 
 def main() -> None:
     backend = os.environ.setdefault("ABELE_BACKEND", "native")
-    torch.manual_seed(0)
-    train, test = load()
-    model = Classifier()
-    twin = copy.deepcopy(model)
+    train_set, test_set = load()
+    images, labels = test_set.tensors
+    ways = {
+        "PyTorch": partial(with_pytorch, compiled=False),
+        "abele.compile": partial(with_pytorch, compiled=True),
+        "poptorch": with_poptorch,
+    }
+    speeds = {}
+    for name, prepare in ways.items():
+        print(name if name == "PyTorch" else f"{name} (the first epoch compiles)", flush=True)
+        torch.manual_seed(0)
+        model = Classifier()
+        speeds[name] = train(prepare(model), train_set)
+        guesses = model.eval()(images).argmax(1)
+        print(f"  Test accuracy: {(guesses == labels).float().mean():.1%}")
 
-    ours = train_with_abele(model, train)
-    images, labels = test.tensors
-    guesses = poptorch.inferenceModel(model.eval())(images).argmax(1)
-    print(f"Test accuracy: {(guesses == labels).float().mean():.1%}")
-
-    print("Timing the same loop in plain PyTorch...", flush=True)
-    theirs = train_with_pytorch(twin, train)
-    samples = EPOCHS * UPDATES_PER_EPOCH * MICRO_BATCH
-    print(
-        f"Training speed: Abele ({backend}) {samples / ours:,.0f} samples/s, "
-        f"PyTorch {samples / theirs:,.0f} samples/s ({theirs / ours:.1f}x)"
-    )
+    print(f"\nTraining speed after the first epoch, with Abele's {backend} backend")
+    for name, speed in speeds.items():
+        print(f"  {name:14}{speed:9,.0f} samples/s {speed / speeds['PyTorch']:5.1f}x")
 
 
 if __name__ == "__main__":

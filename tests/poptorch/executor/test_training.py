@@ -161,8 +161,8 @@ def test_dropout_is_seeded_independent_and_the_same_on_both_backends(monkeypatch
 def test_the_demo_learns_the_digits(monkeypatch, capsys, one_thread):
     monkeypatch.setenv("ABELE_BACKEND", "native")
     runpy.run_path(str(Path(__file__).parents[3] / "examples/digits.py"), run_name="__main__")
-    accuracy = capsys.readouterr().out.partition("Test accuracy: ")[2].partition("%")[0]
-    assert float(accuracy) >= 95
+    reports = capsys.readouterr().out.split("Test accuracy: ")[1:]
+    assert [float(report.partition("%")[0]) >= 95 for report in reports] == [True] * 3
 
 
 def test_reading_the_weights_during_a_call_does_not_hide_its_later_updates():
