@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist
 # These are all long, and get processes of their own because frameworks change global state.
 FRAMEWORKS := tests/frameworks
 
-.PHONY: setup demo test test-long test-all bench lint
+.PHONY: setup demo test test-long test-all bench docs lint
 
 setup: .venv/installed
 
@@ -39,6 +39,9 @@ bench: setup
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/costs.py
+
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 lint: setup
 	$(BIN)/ruff check .

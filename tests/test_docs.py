@@ -1,5 +1,4 @@
 import re
-import runpy
 import sys
 import types
 from pathlib import Path
@@ -78,13 +77,6 @@ def test_links_lead_to_files_and_headings():
 def test_the_readme_links_to_every_page():
     for page in PAGES[1:]:
         assert f"({page.relative_to(ROOT).as_posix()})" in prose_of(PAGES[0])
-
-
-def test_the_reference_is_what_the_docstrings_give():
-    generator = runpy.run_path(str(ROOT / "docs/reference/generate.py"))
-    for package in generator["PAGES"]:
-        written = (ROOT / f"docs/reference/{package}.md").read_text(encoding="utf-8")
-        assert written == generator["page"](package), "Run python docs/reference/generate.py"
 
 
 def test_the_promises_name_tests_that_exist():
