@@ -14,6 +14,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._mode_utils import no_dispatch
 
@@ -526,3 +527,40 @@ def cumulative_batch_norms(run: Callable[[Any, Tensor], Tensor]) -> AbstractCont
         return run(layer, input)
 
     return _replaced(base, "forward", forward)
+
+
+AROUND_DDP_FORWARD = ("_pre_forward", "_post_forward")
+"""What `DistributedDataParallel.forward` calls on its module's arguments, and on the result."""
+
+
+def reduced_parameters(model: Any) -> list[Tensor]:
+    """Those whose gradients a `DistributedDataParallel` was made to average."""
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
+
+
+def special_ddp_feature(model: Any) -> str:
+    """What a `DistributedDataParallel` does beyond averaging gradients on the CPU, if anything."""
+    features = {
+        "a GPU": model.device_type != "cpu",
+        "find_unused_parameters": model.find_unused_parameters,
+        "static_graph": model.static_graph,
+        "mixed_precision": model.mixed_precision,
+        "a communication hook": getattr(model, "_comm_hooks", 1) or "buffer_hook" in vars(model),
+        "join": model._join_config.enable,
+        "delayed reduction": model._delay_all_reduce_params,
+        "compiled reduction": model._use_python_reducer,
+        "private methods of its own": any(
+            getattr(type(model), name) is not getattr(DistributedDataParallel, name)
+            for name in (*AROUND_DDP_FORWARD, "_run_ddp_forward", "_sync_buffers")
+        ),
+        "an optimizer in the backward pass": any(
+            "_in_backward_optimizers" in vars(parameter) for parameter in model._module_parameters
+        ),
+    }
+    return next(filter(features.get, features), "")
+
+
+def reset_reducer(model: Any) -> None:
+    """Stop a `DistributedDataParallel` from waiting for the gradients of a forward pass."""
+    model.reducer._reset_state()

@@ -60,6 +60,7 @@ class Executor:
         self.native: native.NativeExecutable | None = None
         self._iterate: Callable[[int], bool] = bool
         self.ready = mode == "replay"
+        self.has_collectives = program.phases[0].has_cuts
         self.unaided = False
         """Whether native code runs all of it."""
 
@@ -146,6 +147,8 @@ class Executor:
             chooser.prepare()
             self._arena, self.native = workspace.arena, chooser.native
             self._iterate = chooser.executable().run_iterations
-            self.unaided = self.native is not None and not self.native.calls_python
+            self.unaided = not (
+                self.native is None or self.native.calls_python or self.has_collectives
+            )
         self._frame.version += 1
         workspace.user = self._token

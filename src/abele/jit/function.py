@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from abele.base import settings
 from abele.capture.traced import active_reader
 from abele.errors import CaptureError, CompilerError, EagerWarning
-from abele.jit import looping
+from abele.jit import collectives, looping
 from abele.jit.executor import Workspace
 from abele.jit.gradients import Forward
 from abele.jit.pacing import MISS_SHARE, TIMED_CALLS, Pace
@@ -94,6 +94,8 @@ class Compiled:
                     else:
                         self._previous, self.latest = variant, self._followers.get(variant, variant)
                         return variant.plan.finish(found[2], outputs)
+        if collectives.in_a_job():
+            return collectives.as_one_call(self._choose, args, kwargs, stopped)
         return self._choose(args, kwargs, stopped)
 
     def __get__(self, owner: Any, _: type | None = None) -> Any:
@@ -140,7 +142,10 @@ class Compiled:
     def _run_eagerly(self, args: Args, kwargs: Kwargs, shapes: Shapes | None, eager: _Eager) -> Any:
         start, candidate = perf_counter(), eager.candidate
         try:
-            result = self.__wrapped__(*args, **kwargs)
+            if collectives.in_a_job():
+                result = collectives.eagerly(self.__wrapped__, args, kwargs)
+            else:
+                result = self.__wrapped__(*args, **kwargs)
         except BaseException:
             if candidate is not None and not candidate.matches:
                 self._retire(candidate)
@@ -236,11 +241,13 @@ class Compiled:
             result = self.run(variant, found, args, kwargs)
         if len(times) < TIMED_CALLS:
             times.append(perf_counter() - start)
-            if self._is_paced() and not variant.backwards and variant.trial.is_lost:
+            # With collectives, the times include waiting for peers.
+            is_alone = not (variant.backwards or variant.executor.has_collectives)
+            if self._is_paced() and is_alone and variant.trial.is_lost:
                 variant.refusal = Reason("It is slower compiled. Remove the decorator.")
         shapes.candidates.sort(key=lambda candidate: candidate is not variant)
         on_trial = native and len(times) < (TIMED_CALLS if self._is_paced() else 2)
-        if on_trial or variant.backwards or variant.refusal:
+        if on_trial or variant.backwards or variant.refusal or variant.executor.has_collectives:
             self._previous = self.latest = None
         else:
             self._followers[self._previous], self._previous = variant, variant

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abele.base import settings
 from abele.errors import CaptureError
-from abele.jit import places
+from abele.jit import collectives, places
 from abele.jit.function import Compiled
 from abele.jit.plan import Plan
 from abele.jit.tracing.capture import capture
@@ -176,9 +176,14 @@ def check(step: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     """Run a compiled function eagerly and compiled from the same state, and put that state back."""
     function, bound = _compiled(step)
     args, inner = (*bound, *args), function.__wrapped__
-    with function.workspace.lock:
+
+    def captured() -> Any:
         while (plan := capture(inner, args, kwargs, function.history.copy())) is None:
             pass  # A signal came, and its handler has returned.
+        return plan
+
+    with function.workspace.lock:
+        plan = collectives.as_one_call(captured)
         if not isinstance(plan, Plan):
             raise CaptureError(f"{function.name} cannot be compiled. {plan.reason.text}")
         variant = Variant(plan, "a check", function.workspace, settings.backend())

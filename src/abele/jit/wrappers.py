@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, cast
 
-from torch import nn
+from torch import is_grad_enabled, nn
 
 BOUND = "bound object"
 """The keyword under which `scan` is given a method's object."""
@@ -22,6 +22,33 @@ def call_property(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_inside(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
+
+
+def call_data_parallel(
+    model: Any, broadcast: Any, expect_gradients: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The part of `DistributedDataParallel.forward` that reads and writes the user's objects."""
+    before_data_parallel(model, broadcast)
+    result = model.module(*args, **kwargs)
+    after_data_parallel(model, expect_gradients)
+    return result
+
+
+def before_data_parallel(model: Any, broadcast: Any) -> None:
+    if model.will_sync_module_buffers():
+        named = model.module.named_buffers()
+        broadcast([x for name, x in named if name not in model.parameters_to_ignore])
+
+
+def after_data_parallel(model: Any, expect_gradients: Any) -> None:
+    model.require_forward_param_sync = is_grad_enabled() and model.require_backward_grad_sync
+    if model.require_forward_param_sync:
+        expect_gradients(trained_parameters(model))
+
+
+def trained_parameters(model: Any) -> list[Any]:
+    named, ignored = model.module.named_parameters(), model.parameters_to_ignore
+    return [x for name, x in named if x.requires_grad and name not in ignored]
 
 
 def drained(iterable: Iterable[Any]) -> list[Any]:

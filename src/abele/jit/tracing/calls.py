@@ -26,6 +26,7 @@ from abele.jit.plan import Args
 from abele.jit.tracing import containers, context, kinds, purity, scalars, showing, substitutes
 from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.attributes import Attributes
+from abele.jit.tracing.distributed import Distributed
 from abele.jit.tracing.heap import Known
 from abele.jit.tracing.kinds import Kind, class_attribute, kind_of
 from abele.jit.tracing.numbers import Array, is_symbol, map_symbols, symbols_in
@@ -42,6 +43,7 @@ class Calls:
     def __init__(self, attributes: Attributes) -> None:
         self.attributes, self.heap = attributes, attributes.heap
         self.numbers, self.attempt = self.heap.numbers, self.heap.attempt
+        self.distributed = Distributed(self.heap)
         self._tables = substitutes.engine_tables()
         self._own = {id(key): new for key, new in substitutes.SUBSTITUTES.items()}
         self._engines = {id(key) for table in self._tables for key in table}
@@ -54,6 +56,8 @@ class Calls:
             return lambda: showing.put_off(heap, function, args, kwargs)
         if id(function) in self._own or id(function) in self._engines:
             return self._substituted(function, args, kwargs)
+        if (stand_in := self.distributed.stand_ins.get(id(function))) is not None:
+            return lambda: stand_in(*args, **kwargs)
         if function is torch.utils.checkpoint.checkpoint:
             return lambda: substitutes.checkpointed(heap, call_watched, *args, **kwargs)
         if id(function) in _NUMPY or kind is np.ufunc:

@@ -18,6 +18,7 @@ from abele.jit.tracing.attempt import Attempt, History, Refusal, is_users
 from abele.jit.tracing.attributes import Attributes
 from abele.jit.tracing.backward import differentiate
 from abele.jit.tracing.calls import Calls
+from abele.jit.tracing.distributed import BACKWARD_INSIDE
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.numbers import Numbers
 from abele.jit.tracing.planning import MODES, Planner, refused
@@ -107,7 +108,8 @@ def _plan(
     watcher = Watcher(Calls(Attributes(heap)))
     with recorder.recording(), torch.set_grad_enabled(recording), watcher.watching():
         unchanged = torch_private.settings_check()
-        result = call_watched(function, *args, **kwargs)
+        with watcher.calls.distributed.following():
+            result = call_watched(function, *args, **kwargs)
         with attempt.aside():
             if not unchanged():
                 attempt.refuse("One of torch's settings is left changed")
@@ -116,6 +118,8 @@ def _plan(
             _settle(heap, shared)
             planner = Planner(heap, result)
         groups, spent = differentiate(heap, planner.differentiable)
+    if groups and watcher.calls.distributed.count:  # That backward pass may repeat the call.
+        attempt.refuse("A collective is made, and a result has a gradient", BACKWARD_INSIDE)
     _settle(heap, shared)
     return planner.plan(groups, spent)
 

@@ -154,6 +154,19 @@ class StepRecorder(Recorder):
             values: Tensor = self._evaluate(self.node(tensor))
             return values
 
+    def evaluate_guards(self) -> None:
+        """Raise an error if the step so far has used a bad index, or the like."""
+        with self.attempt.aside(), self.paused(), torch.no_grad():
+            for node in self.tape.graph.nodes:
+                if node.target is ops.guard or node.target is ops.check:
+                    self._evaluate(node)
+
+    def call_known(self, target: Any, source: Tensor, values: Tensor) -> Tensor:
+        """Record a cut of one argument and one result, which in this call holds `values`."""
+        result: Tensor = self.call(target, [source], [values])[0]
+        self._values[self.node(result).all_input_nodes[0]] = [values]
+        return result
+
     def assume(self, ok: Tensor, subject: str, branch: bool = True) -> None:
         """Make the program stop, before it writes anything, unless all of `ok` is true.
 
