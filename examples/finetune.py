@@ -3,9 +3,9 @@
     pip install transformers
     python examples/finetune.py reviews.csv --output classifier
 
-The file is CSV, or TSV if its name ends in .tsv. Its first row names the columns `text` and
-`label`. Without a file, the script makes toy sentences from a template: they show that training
-works, and say nothing about accuracy on real text.
+The file is CSV with commas, semicolons or tabs, or TSV without quoting if its name ends in .tsv.
+Its first row names the columns `text` and `label`. Without a file, the script makes toy sentences
+from a template: they show that training works, and say nothing about accuracy on real text.
 """
 
 import argparse
@@ -28,6 +28,19 @@ Example = tuple[str, str]
 Batch = dict[str, Tensor]
 
 
+def delimiter_of(path: Path) -> str:
+    """Only the first row is asked, since the punctuation of the texts would mislead."""
+    with path.open(encoding="utf-8-sig") as file:
+        header = next(filter(str.strip, file), "")
+    try:
+        return csv.Sniffer().sniff(header, ",;\t").delimiter
+    except csv.Error:
+        raise ValueError(
+            "the first row must name the columns text and label, separated by commas, "
+            f"semicolons or tabs, but it is {header.strip()!r}"
+        ) from None
+
+
 def read_examples(path: Path) -> list[Example]:
     tabs = path.suffix.lower() == ".tsv"
     with path.open(encoding="utf-8-sig", newline="") as file:
@@ -35,7 +48,7 @@ def read_examples(path: Path) -> list[Example]:
         reader = (
             csv.reader(file, "excel-tab", quoting=csv.QUOTE_NONE)
             if tabs
-            else csv.reader(file, strict=True)
+            else csv.reader(file, delimiter=delimiter_of(path), strict=True)
         )
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     rows = [(line, row) for line, row in rows if any(row)]

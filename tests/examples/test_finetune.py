@@ -36,6 +36,9 @@ def test_training_learns_and_every_row_is_scored(example):
     [
         ("a.csv", 'text,label\n"""Bon"", café",good\nno,bad\n'),
         ("a.csv", '\ufeff\r\nLabel, Text,id\r\ngood,"""Bon"", café",1\r\n,,\r\n bad ,no,2'),
+        ("a.csv", 'text;label\n"""Bon"", café";good\nno;bad\n'),
+        ("a.csv", '\ufeff\r\n"id";"Text";"Label"\r\n1,5;"""Bon"", café";good\r\n2,5;no;bad'),
+        ("a.csv", 'text\tlabel\n"""Bon"", café"\tgood\nno\tbad\n'),
         ("a.TSV", 'text\tlabel\n"Bon", café\tgood\n\nno\tbad\n'),
     ],
 )
@@ -44,9 +47,16 @@ def test_files_read_alike(example, tmp_path, name, text):
     assert example.read_examples(tmp_path / name) == [('"Bon", café', "good"), ("no", "bad")]
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_punctuation_in_the_texts_is_not_a_delimiter(example, tmp_path, delimiter):
+    text = "a, 'b'; c\td, e; f".replace(delimiter, "")
+    (tmp_path / "a.csv").write_text(f"text{delimiter}label\n" + f"{text}{delimiter}good\n" * 30)
+    assert example.read_examples(tmp_path / "a.csv") == [(text, "good")] * 30
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "first row"), ("text;label\n", "first row"), ("text,label\n\na,b,c\n", "line 3")],
+    [("", "first row"), ("text|label\n", "first row"), ("text,label\n\na,b,c\n", "line 3")],
 )
 def test_a_bad_file_is_refused(example, tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
