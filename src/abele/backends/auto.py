@@ -33,6 +33,8 @@ WORTH_COMPILING = 1.0
 """Seconds of replay after which compilation starts. Any sooner would slow short runs."""
 WORTH_WAITING = 3.0
 """Estimated seconds of replay after which a reproducible run waits for native code."""
+_CACHED_WAIT = 0.5
+"""The most seconds to wait for cached code, so that a small model starts on it in every run."""
 _FEW_CORES = 4
 """On so few, replay's spinning threads starve the compiler, so the two take turns instead."""
 _BUILD_TURN, _LONGEST_TURN = 4.0, 2.0
@@ -195,6 +197,8 @@ class Chooser:
             spent = self._estimated if counted else self._measured
             if spent < WORTH_COMPILING and (counted or not self._familiar):
                 return
+            if self.build is None and self._familiar and not counted:
+                self._started().join(_CACHED_WAIT)
             build = self._started()
             if build.is_alive() and native.cores() <= _FEW_CORES:
                 build.join(min(_BUILD_TURN * self._latest, _LONGEST_TURN))

@@ -69,13 +69,13 @@ def test_a_long_run_moves_to_native_code_and_is_not_recompiled_for_a_new_rate(im
     assert torch.equal(trainer.model.layers[0].weight, before)
 
 
-def test_a_program_that_was_built_before_is_looked_up_at_once(monkeypatch):
+def test_a_program_that_was_built_before_is_never_replayed(monkeypatch):
     native.build(native.generate(trainer_for()[1].step.program))
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(auto, "WORTH_COMPILING", 1e9)
+    monkeypatch.setattr(auto, "_CACHED_WAIT", 60)
+    monkeypatch.setattr(auto, "Replay", None)
     trainer, session, batch = trainer_for()
-    trainer(batch)
-    session.chooser.build.join()
     trainer(batch)
     assert session.backend == "native"
 
