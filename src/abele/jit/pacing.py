@@ -1,5 +1,6 @@
 """Under `auto`, keeps the time spent on compiling to a share of what eager calls have taken."""
 
+import sys
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -7,6 +8,8 @@ CAPTURE_SHARE, BUILD_SHARE = 0.2, 0.2
 MISS_SHARE = 0.01
 """The share for looking for a variant, while none is found."""
 TIMED_CALLS = 8
+_LEAST_CAPTURE, _LOADING_SYMPY = 0.25, 0.4
+"""Seconds to expect of a first capture, and of the import that torch's shape functions make."""
 
 
 @dataclass
@@ -34,9 +37,13 @@ class Pace:
 
     def may_capture(self, fruitless: int) -> bool:
         """Each variant but one that no call has matched yet halves the share."""
-        estimate = self._last_capture or min(150 * self._quickest, 1 + 3 * self._quickest)
+        estimate = self._last_capture or self._first_capture()
         allowed = CAPTURE_SHARE * self.eager_seconds / 2 ** max(fruitless - 1, 0)
         return bool(self.capture_seconds + estimate <= allowed)
+
+    def _first_capture(self) -> float:
+        own = max(min(150 * self._quickest, 1 + 3 * self._quickest), _LEAST_CAPTURE)
+        return own + _LOADING_SYMPY * ("sympy" not in sys.modules)
 
     @property
     def may_wait(self) -> float:

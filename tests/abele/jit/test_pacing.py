@@ -28,7 +28,7 @@ def test_a_long_run_reaches_native_code(clock, monkeypatch):
     monkeypatch.setattr(pacing, "BUILD_SHARE", 5.0)
     twins = Twins(learner, strict=False, tolerance=1e-2)
     arguments = batch(0)
-    twins.do(lambda w: [w.step(*arguments) for _ in range(800)][-1])
+    twins.do(lambda w: [w.step(*arguments) for _ in range(1300)][-1])
     assert twins.report.captures == 1
     while not twins.report.compiled_calls:
         twins.do(lambda w: [w.step(*arguments) for _ in range(20)][-1])
