@@ -30,6 +30,8 @@ def known_gap(route, case, detail):
         return "an inference model leaves running statistics alone"
     if route == "poptorch" and case.name == "hash_tensor" and "float64" in case.description:
         return "float64 is held as float32, which has other bits"
+    if route == "poptorch" and case.name == "resize_" and "column-major" in case.description:
+        return "resize_ sees the contiguous copy of an argument"
     return None
 
 
