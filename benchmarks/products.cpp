@@ -3,9 +3,11 @@
 
 #include "kernels.h"
 
-extern "C" void repeat_gemm(const long* sizes, const float* a, const float* b, float* c,
+using abele::i64;
+
+extern "C" void repeat_gemm(const i64* sizes, const float* a, const float* b, float* c,
                             float* scratch, int threads, int repeats) {
-  const long *s = sizes, m = s[0], n = s[1], k = s[2];
+  const i64 *s = sizes, m = s[0], n = s[1], k = s[2];
   const abele::Gemm shape{1, m, n, k, 0, s[3], s[4], 0, s[5], s[6], 0, n};
   abele::Barrier barrier;
 #pragma omp parallel num_threads(threads)

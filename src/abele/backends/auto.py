@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import logging
-import os
 import sys
 import threading
 import time
@@ -20,7 +19,7 @@ from tqdm import tqdm
 
 from abele.backends import Executable, native
 from abele.backends.replay import Replay
-from abele.base import settings
+from abele.base import settings, system
 from abele.errors import CompilerError
 from abele.ir.frame import Frame
 from abele.ir.graph import calls, tensors_of, value
@@ -67,8 +66,8 @@ class Build(threading.Thread):
         try:
             source = native.generate(self._program)
             self.generated.set()
-            if self._yielding and sys.platform == "linux":  # Where a thread has its own priority.
-                os.nice(10)
+            if self._yielding:
+                system.lower_priority()
             self._outcome = source, native.cached(source) or native.build(source, self.cancel)
             if self._also:
                 self._also(self.cancel)

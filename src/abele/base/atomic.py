@@ -1,6 +1,5 @@
 """Writes files so that a reader, or a crash, finds either the old one or all of the new."""
 
-import fcntl
 import os
 import shutil
 import uuid
@@ -10,6 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
+from abele.base import system
 from abele.base.signals import signals_deferred
 
 
@@ -35,7 +37,7 @@ def replacing_together() -> Iterator[Callable[[Path], BinaryIO]]:
         cleanup.callback(partial.unlink, missing_ok=True)
         file = cleanup.enter_context(partial.open("xb"))
         with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+            filelock.lock_descriptor(file.fileno())
         if path.is_file():
             shutil.copymode(path, partial)
         begun.append((file, partial, path))
@@ -46,6 +48,8 @@ def replacing_together() -> Iterator[Callable[[Path], BinaryIO]]:
         for file, _, _ in begun:
             file.flush()
             os.fsync(file.fileno())
+            if not system.RENAMES_OPEN_FILES:
+                file.close()
         with signals_deferred():
             for _, partial, path in begun:
                 partial.replace(path)
@@ -66,7 +70,9 @@ def _sync_names(folder: Path) -> None:
 def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Delete what killed writers of one file left. A live writer locks its own before it writes."""
     for partial in folder.glob(f"{prefix}.*.partial"):
-        with suppress(OSError), partial.open("r+b") as file:
-            if partial.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):
+            with partial.open("r+b") as file:
+                begun = partial.stat().st_size
+                abandoned = begun and filelock.lock_descriptor(file.fileno(), blocking=False)
+            if abandoned:
                 partial.unlink()

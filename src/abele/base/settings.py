@@ -10,6 +10,7 @@ from typing import Literal, cast, get_args
 
 import platformdirs
 
+from abele.base import system
 from abele.errors import AbeleError, CompilerError
 
 Backend = Literal["auto", "native", "replay"]
@@ -45,14 +46,13 @@ def compiler() -> list[str]:
     """The command in CXX, or else the first usual compiler on the path."""
     chosen = os.environ.get("CXX", "").strip()
     if not chosen:
-        for name in ("c++", "g++", "clang++"):
-            if path := shutil.which(name):
-                return [path]
+        if path := system.installed_compiler():
+            return [path]
         raise CompilerError(f"No C++ compiler was found. {_CURE}")
     command = [chosen]
     if not shutil.which(chosen):
         with suppress(ValueError):
-            command = shlex.split(chosen)
+            command = shlex.split(chosen.replace(os.sep, "/"))
     if not shutil.which(command[0]):
         raise CompilerError(f"The C++ compiler {chosen!r}, which CXX names, was not found. {_CURE}")
     return command

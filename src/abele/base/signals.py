@@ -1,29 +1,16 @@
 """Keeps Python's signal handlers out of work that must be all or nothing."""
 
-import ctypes
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
-_DEFERRED = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGALRM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
-"""Those that people, terminals and job schedulers send to stop a program or to make it save."""
+from abele.base import system
 
 _CHANGE_TORCH_STATE = {"torch", "abele", "poptorch", "popart", "popdist", "contextlib"}
-
-_sigaction = ctypes.PyDLL(None).sigaction
-_Action = ctypes.c_int64 * 32
-"""More room than a `struct sigaction` takes on any system."""
 
 _thread = threading.local()
 
@@ -65,27 +52,17 @@ def signals_deferred(until_safe: bool = False) -> Iterator[list[Any]]:
 
     try:
         if threading.current_thread() is threading.main_thread():
-            for number in _DEFERRED:
+            for number in system.STOP_SIGNALS:
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
-                    _install(number, hold)
+                    system.set_python_handler(number, hold)
         _thread.release = release if until_safe else None
         yield arrived
     finally:
         _thread.release, holding = outer, False
         for code, handler in handlers.items():
-            _install(code, handler)
+            system.set_python_handler(code, handler)
         release()
-
-
-def _install(number: int, handler: Callable[[int, Any], Any]) -> None:
-    """Change only Python's handler. `signal.signal` also drops any that C code put in front."""
-    action = _Action()
-    _sigaction(number, None, action)
-    try:
-        signal.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)
 
 
 def _is_in_users_code(frame: FrameType | None) -> bool:

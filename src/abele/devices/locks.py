@@ -1,33 +1,23 @@
 """The locks behind leases: one file for each torch device, one record in it for each share.
 
-They are POSIX record locks, which belong to a process. The kernel drops them when it dies, and a
-forked child does not inherit them, as it would `flock` locks. In exchange, they do not keep
-threads apart, and closing any descriptor of a file drops them all: so this module keeps a table of
-what the process holds, opens each file once and never closes it.
+They are the system's record locks, which belong to a process and end with it. They do not keep
+threads apart, and closing any descriptor of a file may drop them all: so this module keeps a table
+of what the process holds, opens each file once and never closes it.
 """
 
 import contextlib
-import errno
-import fcntl
 import os
 import shlex
 import stat
-import struct
 import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from abele.base import system
 from abele.errors import AbeleError
 
 _RECORD_BYTES = 512
-
-# The layout of C's `struct flock`.
-_FLOCK_FORMAT, _FLOCK_FIELDS = (
-    ("hhqqi4x", ("type", "whence", "start", "length", "pid"))
-    if sys.platform == "linux"
-    else ("qqihh", ("start", "length", "pid", "type", "whence"))
-)
 
 _descriptors: dict[tuple[int, int], int] = {}
 _taken_by: dict["Slot", threading.Thread] = {}
@@ -51,14 +41,8 @@ class Slot(NamedTuple):
     def take(self) -> bool:
         """Lock the device for this process, unless it has a holder."""
         with _mutex:
-            if self in _taken_by:
+            if self in _taken_by or not system.lock_record(*self._record):
                 return False
-            try:
-                self._control(fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    return False
-                raise
             _taken_by[self] = threading.current_thread()
             self._write(f"{os.getpid()} {shlex.join(sys.orig_argv)}")
             return True
@@ -67,7 +51,7 @@ class Slot(NamedTuple):
         """Unlock a device that `take` locked."""
         with _mutex:
             self._write("")
-            self._control(fcntl.LOCK_UN)
+            system.unlock_record(*self._record)
             del _taken_by[self]
 
     def own_thread(self) -> threading.Thread | None:
@@ -76,31 +60,27 @@ class Slot(NamedTuple):
 
     def is_free(self) -> bool:
         """Whether the device has no holder. Asking does not disturb other processes."""
-        if self in _taken_by:
-            return False
-        query = {"type": fcntl.F_WRLCK, "start": self.offset, "length": _RECORD_BYTES}
-        packed = struct.pack(_FLOCK_FORMAT, *(query.get(field, 0) for field in _FLOCK_FIELDS))
-        answer = struct.unpack(_FLOCK_FORMAT, fcntl.fcntl(self.descriptor, fcntl.F_GETLK, packed))
-        return bool(answer[_FLOCK_FIELDS.index("type")] == fcntl.F_UNLCK)
+        return self not in _taken_by and not system.is_record_locked(*self._record)
 
     def holder(self) -> Holder | None:
         """Who holds the device. The pid is 0 if the holder has not written its name yet."""
         if self.is_free():
             return None
-        record = os.pread(self.descriptor, _RECORD_BYTES, self.offset).rstrip(b"\0")
+        record = system.read_at(*self._record).rstrip(b"\0")
         pid, _, command = record.decode(errors="replace").partition(" ")
         # Another user's command line must not be able to steer this user's terminal.
         command = "".join(char if char.isprintable() else " " for char in command)
         return Holder(int(pid) if pid.isdecimal() else 0, command)
 
-    def _control(self, operation: int) -> None:
-        fcntl.lockf(self.descriptor, operation, _RECORD_BYTES, self.offset)
+    @property
+    def _record(self) -> tuple[int, int, int]:
+        return self.descriptor, _RECORD_BYTES, self.offset
 
     def _write(self, text: str) -> None:
         record = text.encode(errors="replace")[:_RECORD_BYTES].ljust(_RECORD_BYTES, b"\0")
         # The name is a courtesy to other processes: a full disk must not cost the lease.
         with contextlib.suppress(OSError):
-            os.pwrite(self.descriptor, record, self.offset)
+            system.write_at(self.descriptor, record, self.offset)
 
 
 def slots_of(file_names: list[str]) -> list[Slot]:
@@ -123,11 +103,10 @@ def slots_of(file_names: list[str]) -> list[Slot]:
 
 def _pool_folder() -> Path:
     chosen = os.environ.get("ABELE_POOL_DIR")
-    # Not TMPDIR or XDG_RUNTIME_DIR: they differ between one user's jobs, which must share a pool.
-    folder = Path(chosen).expanduser() if chosen else Path(f"/tmp/abele-pool-{os.getuid()}")
+    if not chosen:
+        return system.users_folder("abele-pool")
+    folder = Path(chosen).expanduser()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not chosen and folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
     return folder
 
 
@@ -136,13 +115,12 @@ def _descriptor(path: Path) -> int:
         try:
             # Whoever may write to the folder may lease its devices.
             mode = stat.S_IMODE(path.parent.stat().st_mode) & 0o666
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-            os.fchmod(descriptor, mode)
+            descriptor = system.create_file(path, mode)
         except FileExistsError:
             found = path.lstat()
             if (found.st_dev, found.st_ino) in _descriptors:
                 return _descriptors[found.st_dev, found.st_ino]
-            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            descriptor = system.open_file(path)
         opened = os.fstat(descriptor)
         return _descriptors.setdefault((opened.st_dev, opened.st_ino), descriptor)
 
@@ -153,4 +131,4 @@ def _start_afresh() -> None:
     _taken_by.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+system.at_fork(after_in_child=_start_afresh)

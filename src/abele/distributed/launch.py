@@ -17,6 +17,7 @@ from torch.distributed.elastic.multiprocessing import (
 )
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
+from abele.base import system
 from abele.distributed.job import STORE_VARIABLE
 from abele.errors import JobError
 
@@ -40,6 +41,11 @@ def launch(command: Sequence[str], variables: Sequence[Mapping[str, str]], conso
 
     When one process fails the others are stopped, and the first failure is named.
     """
+    if system.NAME == "windows":
+        raise JobError(
+            "poprun does not run on Windows. Use WSL, or run the program by itself: one process "
+            "can run all the replicas."
+        )
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     ranks = range(len(variables))
     with tempfile.TemporaryDirectory(prefix="abele-job-") as folder:
@@ -71,16 +77,16 @@ def launch(command: Sequence[str], variables: Sequence[Mapping[str, str]], conso
 
 
 def _variables(rank: int, size: int, folder: str) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = max(1, system.cores() // size)
     return {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         STORE_VARIABLE: os.path.join(folder, "store"),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": "lo" if system.NAME == "linux" else "lo0",
         "NCCL_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // size)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
         "PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"),
     }
 

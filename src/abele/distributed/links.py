@@ -1,6 +1,5 @@
 """The two ways in which a job's processes reach each other: Gloo, and memory that they share."""
 
-import fcntl
 import mmap
 import os
 import tempfile
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abele.base import system
 from abele.errors import JobError
 
 Made = TypeVar("Made")
@@ -81,7 +81,7 @@ class Terms:
 
 
 class SharedLink:
-    """Between processes on one x86 machine, where it is many times quicker than loopback sockets.
+    """Between processes on one x86 Linux machine, where it is far quicker than loopback sockets.
 
     Each process has a line of counters, a bucket for its terms and a lock that shows it is alive.
     Plain stores can serve as signals because x86 keeps them in order.
@@ -89,7 +89,7 @@ class SharedLink:
 
     def __init__(self, rank: int, size: int, descriptor: int) -> None:
         self.rank, self.size, self._descriptor = rank, size, descriptor
-        fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, rank)
+        system.lock_record(descriptor, 1, rank)
         memory = mmap.mmap(descriptor, self.bytes_for(size))
         self.counters = memoryview(memory)[: size * _LINE].cast("q")
         buckets = torch.frombuffer(memory, dtype=torch.uint8, offset=size * _LINE)
@@ -152,11 +152,7 @@ class SharedLink:
                 raise JobError(f"Instance {peer} has ended.")
 
     def _is_alive(self, peer: int) -> bool:
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
-        except OSError:
-            return True
-        return False
+        return system.is_record_locked(self._descriptor, 1, peer)
 
 
 def _shared(link: GlooLink, size: int, make: Callable[[int], Made]) -> Made | None:

@@ -1,7 +1,7 @@
 """The structures, constants and functions that Python and native code share.
 
 This is their only description: `header` writes the C++ that `backends/native/include/runtime.cpp`
-is compiled with. Every field is a `long` or an address, and Python gives both as integers.
+is compiled with. Every field is an `i64` or an address, and Python gives both as integers.
 """
 
 import ctypes
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from enum import IntFlag
 from typing import Any
 
-Long = ctypes.c_long
+Long = ctypes.c_int64
 
 ARENA = -1
 """In place of a slot's number."""
@@ -63,7 +63,7 @@ Settle = ctypes.CFUNCTYPE(Long, Long)
 """Given a tag, Python finishes a meeting of processes, and says whether the job has failed."""
 Sum = _structure(
     "Sum",
-    counters=_to("long"),  # For each process, a line with its count of meetings and then two tags.
+    counters=_to("i64"),  # For each process, a line with its count of meetings and then two tags.
     line=Long,
     rank=Long,
     size=Long,
@@ -71,7 +71,7 @@ Sum = _structure(
     length=Long,  # Of a row.
     share=Span,  # The part of a row that this process adds up.
     tag=Long,
-    settle=_to("long(long)"),  # A `Settle`.
+    settle=_to("i64(i64)"),  # A `Settle`.
     failed=Long,
 )
 
@@ -83,15 +83,17 @@ Program = _structure(
     phases=_to("const Phase"),
     spans=_to("const Span"),
     phase_count=Long,
-    finished=_to("long"),
+    finished=_to("i64"),
     arena=_to("char"),
     scratch=_to("float"),
     timings=_to("Timing"),  # Null unless profiling.
     sums=_to("Sum* const"),
-    # PyTorch's OpenMP runtime, so that its threads are the only ones.
+    # PyTorch's threads are the only ones: through GNU's interface to OpenMP if it has that,
     parallel=_to("void(void (*)(void*), void*, unsigned threads, unsigned flags)"),
     thread_number=_to("int()"),
     thread_count=_to("int()"),
+    # and otherwise through `torch_parallel_for`, which every build has.
+    parallel_for=_to("int(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void*), void*)"),
 )
 
 Lane = _structure("Lane", threads=Span, forward=Span, backward=Span)
@@ -145,15 +147,15 @@ def header() -> str:
         "TimedUnits": TIMED_UNITS,
     } | {name.title(): flag.value for name, flag in Flag.__members__.items()}
     lines = ["#pragma once", "namespace abele::runtime {", "template <class T> using Pointer = T*;"]
-    lines += [f"constexpr long k{name} = {number};" for name, number in constants.items()]
+    lines += [f"constexpr i64 k{name} = {number};" for name, number in constants.items()]
     for structure in _structures:
         name, fields = structure.__name__, _declared(dict(structure._fields_))
         lines.append(f"struct {name} {{ {'; '.join(fields)}; }};")
         lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(structure)});")
-    exported = 'extern "C" __attribute__((visibility("default"))) long'
-    lines += [f"{exported} {name}({', '.join(_declared(of))});" for name, of in FUNCTIONS.items()]
+    for name, parameters in FUNCTIONS.items():
+        lines.append(f"ABELE_EXPORT i64 {name}({', '.join(_declared(parameters))});")
     return "\n".join([*lines, "}\n"])
 
 
 def _declared(types: Mapping[str, Any]) -> list[str]:
-    return [f"{'long' if kind is Long else kind.__name__} {name}" for name, kind in types.items()]
+    return [f"{'i64' if kind is Long else kind.__name__} {name}" for name, kind in types.items()]

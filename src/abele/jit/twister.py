@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import c_bool, c_float, c_long, c_void_p
+from ctypes import c_bool, c_float, c_int64, c_void_p
 from functools import partial
 from itertools import compress, tee
 from pathlib import Path
@@ -25,9 +25,9 @@ LEAST = 2048
 _STATE_BYTES = 5056
 _LARGEST_BOUND = 1e38
 _PARAMETERS = {
-    "bernoulli": [c_void_p, c_void_p, c_long, c_long],
-    "uniform": [c_void_p, c_void_p, c_long, c_float, c_float],
-    "equal": [c_void_p, c_void_p, c_long],
+    "bernoulli": [c_void_p, c_void_p, c_int64, c_int64],
+    "uniform": [c_void_p, c_void_p, c_int64, c_float, c_float],
+    "equal": [c_void_p, c_void_p, c_int64],
 }
 
 Kernels = dict[str, Callable[..., bool]]

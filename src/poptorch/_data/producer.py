@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
+from abele.base import system
 from poptorch._data.ring import PackedItem, Ring
 
 GRACE_SECONDS = 3.0
@@ -55,9 +56,9 @@ def produce(source: Iterable[Any], ring: Ring, connection: Connection, plan: Pla
                 producer.run_epoch(source, epoch)
         finally:
             # Torch's handler raises when a worker dies, which could cut the report below short.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            system.forget_children()
     except Exception as error:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # In case it raised just above.
+        system.forget_children()  # In case it raised just above.
         cause = _WORKER_DIED if _lost_a_worker(error) else ""
         producer.send(Message(-1, failure=traceback.format_exc() + cause))
     # Items sent before the failure can be read only while this process lives.
@@ -139,5 +140,5 @@ def _quit(*_signal_and_frame: object) -> NoReturn:
     """Unwind silently, which also shuts down the workers of a torch loader."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    system.forget_children()
     raise SystemExit

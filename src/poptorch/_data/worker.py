@@ -44,8 +44,11 @@ class Worker:
         load_indefinitely: bool,
         early_preload: bool,
     ):
-        context: Any = multiprocessing.get_context(_START_METHODS[strategy])
-        if strategy is SharingStrategy.ForkServer:
+        method = _START_METHODS[strategy]
+        if method not in multiprocessing.get_all_start_methods():  # Windows cannot fork.
+            method = "spawn"
+        context: Any = multiprocessing.get_context(method)
+        if method == "forkserver":
             context.set_forkserver_preload(["poptorch"])
         self._data_buffers = Ring(context.RawArray(ctypes.c_bool, slots))
         self._connection, far_end = context.Pipe()

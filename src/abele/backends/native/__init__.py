@@ -13,7 +13,8 @@ from abele.backends.native.compilation import (
 )
 from abele.backends.native.executable import NativeExecutable, Timing
 from abele.backends.native.source import Source, generate
-from abele.backends.native.toolchain import cores, host_fingerprint
+from abele.backends.native.toolchain import host_fingerprint
+from abele.base.system import cores
 
 __all__ = [
     "NativeExecutable",

@@ -15,7 +15,7 @@ TYPES = {
     torch.float32: "float",
     torch.float16: "Half",
     torch.bfloat16: "BFloat",
-    torch.int64: "long",
+    torch.int64: "i64",
     torch.int32: "int",
     torch.int16: "short",
     torch.int8: "Byte",
@@ -136,7 +136,7 @@ class Body:
         begin, end = self._bounds.get(axis, ("0", str(axis.extent)))
 
         def loop(first: str, last: str, step: str, *opening: str) -> list[str]:
-            header = f"for (long {name} = {first}; {name} < {last}; {name} += {step}) {{"
+            header = f"for (i64 {name} = {first}; {name} < {last}; {name} += {step}) {{"
             return [header, *indented([*opening, *body]), "}"]
 
         if axis is not self._lanes:
@@ -199,10 +199,10 @@ class Body:
         inner = self._term(atom.expr) if isinstance(atom, Lookup) else self._index(atom.index)
         if isinstance(atom, Quotient):
             text = f"floor_divide({inner.text}, {atom.divisor})"
-            text = f"{inner.text} / {atom.divisor}ul" if atom.low >= 0 else text
+            text = f"{inner.text} / {atom.divisor}ull" if atom.low >= 0 else text
         elif isinstance(atom, Clamped | Lookup):
             text = f"between({inner.text}, {atom.low}, {atom.high})"
-        return self._named("long", Term(text, inner.level))
+        return self._named("i64", Term(text, inner.level))
 
     def _term(self, expr: Expr) -> Term:
         if expr not in self._terms:

@@ -15,7 +15,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from abele.base import settings
+from abele.base import settings, system
 from abele.errors import AbeleError
 
 SIZE_LIMIT = 512 << 20
@@ -46,7 +46,7 @@ def find(key: str) -> Path | None:
     """The intact file stored under `key`, if there is one."""
     for place in (folder(), *_stand_ins.values()):
         with suppress(OSError):
-            for path in sorted(place.glob(f"{key}-*")) if _is_private(place) else ():
+            for path in sorted(place.glob(f"{key}-*")) if system.is_private(place) else ():
                 if path.stem == f"{key}-{checksum(path.read_bytes())}":
                     with suppress(OSError):
                         os.utime(path)
@@ -91,15 +91,9 @@ def _gpu_folder() -> Path:
     return settings.cache_dir() / "inductor"
 
 
-def _is_private(place: Path) -> bool:
-    """Whether only this user, or the administrator, can have put code in `place`."""
-    status = place.stat()
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
-
-
 def _write(place: Path, name: str, data: bytes) -> Path:
     place.mkdir(mode=0o700, exist_ok=True)
-    if not _is_private(place):
+    if not system.is_private(place):
         raise PermissionError(f"Other users can write to {place}.")
     descriptor, partial = tempfile.mkstemp(prefix="partial-", dir=place)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from abele.backends.native import cache, toolchain
 from abele.backends.native.kernels import library
 from abele.backends.native.source import Source
+from abele.base import system
 from abele.errors import CompilerError
 from abele.ir import interface
 from abele.ir.program import Program
@@ -63,7 +64,7 @@ def build_file(file: Path, cancel: threading.Event | None = None) -> Path:
 @contextmanager
 def _workplace() -> Iterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(prefix="abele-") as name:
+        with tempfile.TemporaryDirectory(prefix="abele-", ignore_cleanup_errors=True) as name:
             yield Path(name)
     except OSError as error:
         raise CompilerError(
@@ -75,7 +76,7 @@ def _workplace() -> Iterator[Path]:
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
     objects, jobs = [], []
     (folder / "interface.h").write_text(interface.header())
-    for number, text in enumerate(source.files(min(toolchain.cores(), _MOST_FILES))):
+    for number, text in enumerate(source.files(min(system.cores(), _MOST_FILES))):
         file = folder / f"program{number}.cpp"
         file.write_text(text)
         objects.append(file.with_suffix(".o"))
@@ -101,7 +102,7 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
 
 def _link(objects: Sequence[Path], folder: Path, cancel: threading.Event | None) -> Path:
     result = folder / "program.so"
-    toolchain.run([[*_EXACT_FLAGS, "-shared", "-s", *objects, "-o", result]], folder, cancel)
+    toolchain.link([*_EXACT_FLAGS, *objects, "-o", result], folder, cancel)
     if not result.exists():
         raise CompilerError("The C++ compiler wrote no library. Check that CXX names a compiler.")
     return result
@@ -143,7 +144,7 @@ def _key(*texts: str) -> str:
 @remembered
 def _headers() -> str:
     paths = [
-        path for folder in (_INCLUDE, library.DIRECTORY) for path in sorted(folder.glob("*.h"))
+        path for folder in (_INCLUDE, library.DIRECTORY) for path in sorted(folder.rglob("*.h"))
     ]
     return "\0".join([interface.header(), *map(_read, paths)])
 

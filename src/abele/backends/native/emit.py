@@ -76,7 +76,7 @@ class _Emitter:
         if columns:
             lines = [f"const Range part = team.share({columns}, {WIDEST});", *lines]
         elif tiles > 1 or self.kernel.shared:
-            rows = "for (long row = part.begin; row < part.end; ++row) {"
+            rows = "for (i64 row = part.begin; row < part.end; ++row) {"
             lines = [f"const Range part = team.share({tiles});", rows, *indented(lines), "}"]
         self.in_place = self.kernel.in_place(tiles)
         return [*self._opening(), *before, *lines]
@@ -104,10 +104,10 @@ class _Emitter:
             "char* const* const a = (char* const*)context;",
             *self._opening(),
             *before,
-            f"const long first = block.batch * {matrix.rows} + block.row;",
-            "const long last = block.column + block.columns;",
+            f"const i64 first = block.batch * {matrix.rows} + block.row;",
+            "const i64 last = block.column + block.columns;",
             f"const {kind}* result = block.data - block.column;",
-            "for (long row = first; row < first + block.rows; ++row, result += block.stride) {",
+            "for (i64 row = first; row < first + block.rows; ++row, result += block.stride) {",
             *indented(lines),
             "}",
         ]
@@ -209,6 +209,6 @@ def _decoded(outer: Sequence[Axis]) -> list[str]:
     """Declarations of the counters that `row` stands for."""
     lines = []
     for depth, stride in enumerate(dense_strides([axis.extent for axis in outer])):
-        text = "(unsigned long)row" + f" / {stride}" * (stride > 1)
-        lines.append(f"const long r{depth} = {text}{f' % {outer[depth].extent}' * (depth > 0)};")
+        text = "(u64)row" + f" / {stride}" * (stride > 1)
+        lines.append(f"const i64 r{depth} = {text}{f' % {outer[depth].extent}' * (depth > 0)};")
     return lines

@@ -15,10 +15,11 @@ from torch import Tensor
 from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.lanes import Lanes
-from abele.backends.native.loading import Library, openmp, pages, return_freed_memory
+from abele.backends.native.loading import Library, pages, torch_threads
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import Source, Step
 from abele.backends.native.tasks import Check, Fallback
+from abele.base import system
 from abele.base.signals import signals_deferred
 from abele.errors import Fault
 from abele.ir import interface
@@ -87,7 +88,7 @@ class NativeExecutable(Executable):
             finished=frame.finished.ctypes.data,
             arena=self._arena.data_ptr(),
             sums=self._sums.ctypes.data,
-            **openmp(),
+            **torch_threads(),
         )
         self._address = ctypes.addressof(self._program)
         self._most_threads = 0
@@ -177,7 +178,7 @@ class NativeExecutable(Executable):
         if not isinstance(index, int) or [type(part) for part in self._parts[index]] != [_Stretch]:
             return None
         staged = any(step.stage for step in self._source.steps)
-        return index if (staged or phase.replicas > 1) and openmp() else None
+        return index if staged or phase.replicas > 1 else None
 
     def _arranged(self, iterations: int) -> Lanes | None:
         source, index, threads = self._source, self._overlappable, torch.get_num_threads()
@@ -251,7 +252,7 @@ class NativeExecutable(Executable):
         return [(structure * len(rows))(*rows) for structure, rows in tables]
 
     def _threads(self, useful: int) -> int:
-        threads = min(useful, torch.get_num_threads()) if useful > 1 and openmp() else 1
+        threads = min(useful, torch.get_num_threads()) if useful > 1 else 1
         if threads > self._most_threads:
             self._scratch = pages(threads * interface.THREAD_SCRATCH * torch.float32.itemsize)
             self._program.scratch, self._most_threads = self._scratch.data_ptr(), threads
@@ -259,7 +260,7 @@ class NativeExecutable(Executable):
 
     def _run_prologues(self) -> None:
         if self._version is None:
-            return_freed_memory()
+            system.return_freed_memory()  # No arena can reuse what capture and replay freed.
         version = self._frame.version
         for begin, span in zip(self._begins, self._source.spans, strict=True):
             if span.begin < begin:

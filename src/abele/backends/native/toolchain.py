@@ -2,56 +2,50 @@
 
 import os
 import platform
-import signal
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cache
 from hashlib import sha256
 from itertools import dropwhile
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from abele.base import settings
+from abele.backends.native import zig
+from abele.base import settings, system
 from abele.errors import CompilerError
 
 TIME_LIMIT = 600.0
 """The seconds that compiling may take."""
 
 _CURE = "Install g++ or clang++, or name one in CXX, or set ABELE_BACKEND=replay to run without."
+_EXTRA = 'Abele\'s extra brings one: pip install ".[compiler]", or pip install ziglang.'
 _POLL = 0.01
 
-# A loader's worker that was forked while a process starts would hold the pipe on which `Popen`
-# waits for the start to be over, and so stall the build for as long as it lived.
-_starting = threading.RLock()
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
+Arguments = Sequence[str | Path]
 
 
 @cache
 def host_fingerprint() -> str:
     """Equal on machines that can run each other's compiled programs."""
-    features = platform.processor()
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        listed = (line for line in lines if line.startswith(("flags", "Features")))
-        features = " ".join(sorted(next(listed, features).split()))
-    digest = sha256(f"{features} {platform.libc_ver()}".encode()).hexdigest()
+    import torch
+
+    features = [name for name, value in torch.cpu.get_capabilities().items() if value is True]
+    digest = sha256(f"{sorted(features)} {system.description()}".encode()).hexdigest()
     return f"{platform.system()}-{platform.machine()}-{digest[:16]}".lower()
 
 
-def cores() -> int:
-    """How many cores this process, and so the compiler, may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def target_flags() -> tuple[str, ...]:
-    return ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ("-mcpu=native",)
+    """They ask for all of this processor's instructions, unless CXX names a processor."""
+    if any(flag.startswith(("-march=", "-mcpu=")) for flag in chosen_flags()):
+        return ()
+    if platform.machine() in ("x86_64", "AMD64"):
+        return ("-march=native",)
+    # Apple's compiler assumes an M1 already, and its older versions refuse `native`.
+    return () if system.NAME == "macos" else ("-mcpu=native",)
 
 
 def chosen_flags() -> list[str]:
@@ -60,25 +54,59 @@ def chosen_flags() -> list[str]:
 
 
 def compiler() -> list[str]:
+    """The command in CXX, or else the system's compiler, or else the one that pip installed."""
     try:
-        return settings.compiler()
+        command = settings.compiler()
     except CompilerError as error:
-        raise CompilerError(f"{error} To run without one, set ABELE_BACKEND=replay.") from None
+        named = bool(os.environ.get("CXX", "").strip())
+        if named or not (command := zig.installed() or []):
+            cures = f"{error} {_EXTRA}" if not named else error
+            raise CompilerError(f"{cures} To run without one, set ABELE_BACKEND=replay.") from None
+    if zig.parts(command):
+        command += [*zig.COMPILING, *["-target", zig.host_target()] * ("-target" not in command)]
+    return command
+
+
+def link(arguments: Arguments, folder: Path, cancel: threading.Event | None) -> None:
+    """Make a shared library, without its names, from the objects and options in `arguments`."""
+    command = compiler()
+    if parts := zig.parts(command):
+        program, flags = parts
+        jobs, needs = zig.linking(flags[flags.index("-target") + 1], folder)
+        run(jobs, folder, cancel, command=program)
+        run([["cc", *flags, "-shared", *arguments, *needs]], folder, cancel, command=program)
+    else:
+        run([["-shared", "-Wl,-x" if system.NAME == "macos" else "-s", *arguments]], folder, cancel)
 
 
 def run(
-    jobs: Sequence[Sequence[str | Path]],
+    jobs: Sequence[Arguments],
     folder: Path,
     cancel: threading.Event | None,
     done: Callable[[int], object] = lambda _: None,
+    command: Sequence[str] = (),
 ) -> None:
     """Run the compiler with each list of arguments at once, calling `done` as each succeeds.
 
     No process outlives the call.
     """
-    command, deadline = compiler(), time.monotonic() + TIME_LIMIT
-    with _process_group(folder) as start:
-        running = dict(enumerate(start([*command, *job]) for job in jobs))
+    command, deadline = command or compiler(), time.monotonic() + TIME_LIMIT
+    variables = os.environ | {"TMPDIR": str(folder)} | zig.variables(Path(folder))
+    with ExitStack() as logs, system.process_group() as start:
+        running = {}
+        for number, job in enumerate(jobs):
+            log = logs.enter_context(tempfile.TemporaryFile(dir=folder))
+            try:
+                process = start(
+                    [*command, *job],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=variables,
+                )
+            except OSError as error:
+                raise _error(command[0], f"could not be started ({error})") from error
+            running[number] = _Job(command[0], process, log)
         while running:
             time.sleep(_POLL)
             if cancel is not None and cancel.is_set():
@@ -104,41 +132,6 @@ class _Job(NamedTuple):
             )
             raise _error(self.name, what, self.log.read(4000).decode(errors="replace"))
         return status == 0
-
-
-@contextmanager
-def _process_group(folder: Path) -> Iterator[Callable[[Sequence[str | Path]], _Job]]:
-    """Gives a function that starts commands, which are killed on leaving, with their children."""
-    with ExitStack() as stack:
-        # The leader kills the group when its input closes, as it does however Python ends.
-        watch = ["/bin/sh", "-c", "read _; kill -KILL 0"]
-        leader = stack.enter_context(_spawn(watch, stdin=subprocess.PIPE, process_group=0))
-
-        def start(command: Sequence[str | Path]) -> _Job:
-            log = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            try:
-                process = _spawn(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=os.environ | {"TMPDIR": str(folder)},
-                    process_group=leader.pid,
-                )
-            except OSError as error:
-                raise _error(str(command[0]), f"could not be started ({error})") from error
-            return _Job(str(command[0]), stack.enter_context(process), log)
-
-        try:
-            yield start
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(leader.pid, signal.SIGKILL)
-
-
-def _spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen:
-    with _starting:
-        return subprocess.Popen(command, **options)
 
 
 def _error(name: str, what: str, output: str = "") -> CompilerError:

@@ -7,57 +7,27 @@
 
 namespace abele {
 
-constexpr int H = W / 2;
-
-template <class T>
-struct HalfLanes {
-  typedef T Vector __attribute__((vector_size(H * sizeof(T))));
-  typedef T InMemory __attribute__((vector_size(H * sizeof(T)), aligned(sizeof(T)), may_alias));
-};
-
-using hd = HalfLanes<double>::Vector;
-using hl = HalfLanes<long>::Vector;
-using hu = HalfLanes<unsigned long>::Vector;
-
 ABELE_INLINE hd all(double x) { return x - hd{}; }
 
-#if defined(__AVX512F__)
-ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4); }
-#elif defined(__FMA__) && defined(ABELE_ELEMENTWISE_FMA)
-ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_elementwise_fma(a, b, c); }
-#elif defined(__AVX2__) && defined(__FMA__)
-ABELE_INLINE hd fma(hd a, hd b, hd c) { return __builtin_ia32_vfmaddpd256(a, b, c); }
-#else
-ABELE_INLINE hd fma(hd a, hd b, hd c) { return a * b + c; }
-#endif
+ABELE_DEFAULT hd fma(hd a, hd b, hd c) { return a * b + c; }
 
-#if defined(__AVX512F__) && !defined(__clang__)
-ABELE_INLINE hd sqrt(hd x) { return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4); }
-ABELE_INLINE hd larger(hd a, hd b) { return __builtin_ia32_maxpd512_mask(a, b, b, -1, 4); }
-ABELE_INLINE hd smaller(hd a, hd b) { return __builtin_ia32_minpd512_mask(a, b, b, -1, 4); }
-#elif defined(__AVX2__) && !defined(__clang__)
-ABELE_INLINE hd sqrt(hd x) { return __builtin_ia32_sqrtpd256(x); }
-ABELE_INLINE hd larger(hd a, hd b) { return __builtin_ia32_maxpd256(a, b); }
-ABELE_INLINE hd smaller(hd a, hd b) { return __builtin_ia32_minpd256(a, b); }
-#else
-ABELE_INLINE hd sqrt(hd x) {
+ABELE_DEFAULT hd sqrt(hd x) {
   for (int i = 0; i < H; ++i) x[i] = __builtin_sqrt(x[i]);
   return x;
 }
-#endif
 
-constexpr unsigned long kSignBit = 1ul << 63;
+constexpr u64 kSignBit = u64(1) << 63;
 
 ABELE_INLINE hl abs(hl x) { return x < 0 ? -x : x; }
 ABELE_INLINE hd abs(hd x) { return (hd)((hu)x & ~kSignBit); }
 ABELE_INLINE hd copysign(hd x, hd sign) { return (hd)((hu)abs(x) | ((hu)sign & kSignBit)); }
 
-ABELE_INLINE hd round(hd x) {
+ABELE_DEFAULT hd round(hd x) {
   return abs(x) < 0x1p52 ? copysign((abs(x) + 0x1p52) - 0x1p52, x) : x;
 }
-ABELE_INLINE hd floor(hd x) { return round(x) > x ? round(x) - 1.0 : round(x); }
-ABELE_INLINE hd ceil(hd x) { return -floor(-x); }
-ABELE_INLINE hd trunc(hd x) { return copysign(floor(abs(x)), x); }
+ABELE_DEFAULT hd floor(hd x) { return round(x) > x ? round(x) - 1.0 : round(x); }
+ABELE_DEFAULT hd ceil(hd x) { return -floor(-x); }
+ABELE_DEFAULT hd trunc(hd x) { return copysign(floor(abs(x)), x); }
 
 // Adding this rounds a small number to a whole one, which is then in the lowest bits.
 constexpr double kWholeDouble = 0x1.8p52;
@@ -69,16 +39,13 @@ ABELE_INLINE hd polynomial(hd x, double highest, Rest... rest) {
   return sum;
 }
 
-// x * 2^n, for a whole n of at most 2000 either way.
-#if defined(__AVX512F__)
-ABELE_INLINE hd scale(hd x, hd n) { return __builtin_ia32_scalefpd512_mask(x, n, x, -1, 4); }
-#else
 ABELE_INLINE hd power_of_two(hd n) { return (hd)((hu)(n + (kWholeDouble + 1023)) << 52); }
-ABELE_INLINE hd scale(hd x, hd n) {
+
+// x * 2^n, for a whole n of at most 2000 either way.
+ABELE_DEFAULT hd scale(hd x, hd n) {
   const hd half = (n * 0.5 + kWholeDouble) - kWholeDouble;
   return x * power_of_two(half) * power_of_two(n - half);
 }
-#endif
 
 ABELE_INLINE hd clamp(hd x, double low, double high) {
   return smaller(all(high), larger(all(low), x));
@@ -111,7 +78,7 @@ ABELE_INLINE hd expm1(hd x) {
 }
 
 ABELE_INLINE hd log(hd x) {
-  constexpr unsigned long kOne = 1023ul << 52, kRootOfHalf = 0x3fe6a09e667f3bcd;
+  constexpr u64 kOne = u64(1023) << 52, kRootOfHalf = 0x3fe6a09e667f3bcd;
   const hu bits = (hu)(x < 0x1p-1022 ? x * 0x1p54 : x);
   const hu biased = (bits + (kOne - kRootOfHalf)) >> 52;  // Leaves a factor within sqrt(2) of 1.
   const hd f = (hd)(bits - (biased << 52) + kOne) - 1.0;

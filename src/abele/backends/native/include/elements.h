@@ -14,14 +14,12 @@ enum class Half : unsigned short {};
 enum class BFloat : unsigned short {};
 using Byte = signed char;
 using UnsignedByte = unsigned char;
-using Chars = Lanes<char>::Vector;
-using Shorts = Lanes<short>::Vector;
 
-ABELE_INLINE int lanes_left(long count) { return count < W ? count : W; }
-ABELE_INLINE long between(long x, long low, long high) {
+ABELE_INLINE int lanes_left(i64 count) { return count < W ? count : W; }
+ABELE_INLINE i64 between(i64 x, i64 low, i64 high) {
   return x < low ? low : x > high ? high : x;
 }
-ABELE_INLINE long floor_divide(long x, long divisor) { return x / divisor - (x % divisor < 0); }
+ABELE_INLINE i64 floor_divide(i64 x, i64 divisor) { return x / divisor - (x % divisor < 0); }
 
 // ---- Formats: how the bits in memory, widened to 32, become a register's value and back ---------
 
@@ -97,27 +95,14 @@ ABELE_INLINE Shorts to_shorts(typename Format<T>::Vector x) {
   return __builtin_convertvector(Format<T>::encode(x), Shorts);
 }
 
-#if defined(__AVX512F__)
-template <>
-ABELE_INLINE vf from_shorts<Half>(Shorts x) {
-  return __builtin_ia32_vcvtph2ps512_mask(x, vf{}, -1, 4);
+ABELE_DEFAULT vf from_halves(Shorts x) { return Format<Half>::decode(__builtin_convertvector(x, vi)); }
+ABELE_DEFAULT Shorts to_halves(vf x) {
+  return __builtin_convertvector(Format<Half>::encode(x), Shorts);
 }
 template <>
-ABELE_INLINE Shorts to_shorts<Half>(vf x) {
-  return __builtin_ia32_vcvtps2ph512_mask(x, 0, Shorts{}, -1);
-}
-#elif defined(__AVX2__) && defined(__F16C__)
-#if defined(__clang__)
-typedef __fp16 Halves __attribute__((vector_size(16)));
+ABELE_INLINE vf from_shorts<Half>(Shorts x) { return from_halves(x); }
 template <>
-ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_convertvector((Halves)x, vf); }
-#else
-template <>
-ABELE_INLINE vf from_shorts<Half>(Shorts x) { return __builtin_ia32_vcvtph2ps256(x); }
-#endif
-template <>
-ABELE_INLINE Shorts to_shorts<Half>(vf x) { return __builtin_ia32_vcvtps2ph256(x, 0); }
-#endif
+ABELE_INLINE Shorts to_shorts<Half>(vf x) { return to_halves(x); }
 
 // What `x` would be after a trip through memory as a T.
 template <class T>
@@ -132,7 +117,7 @@ ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat
 // ---- Vectors in memory: `n` elements, `stride` apart --------------------------------------------
 
 template <class Bits>
-ABELE_OUTLINE vi load_each(const Bits* p, int n, long stride) {
+ABELE_OUTLINE vi load_each(const Bits* p, int n, i64 stride) {
   vi bits{};
   for (int i = 0; i < n; ++i) {
     Bits one;
@@ -143,7 +128,7 @@ ABELE_OUTLINE vi load_each(const Bits* p, int n, long stride) {
 }
 
 template <class Bits>
-ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, long stride) {
+ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, i64 stride) {
   for (int i = 0; i < n; ++i) {
     const Bits one = bits[i];
     __builtin_memcpy(p + i * stride, &one, sizeof one);
@@ -151,51 +136,45 @@ ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, long stride) {
 }
 
 template <class T>
-ABELE_INLINE auto get(const T* p, int n, long stride) {
+ABELE_INLINE auto get(const T* p, int n, i64 stride) {
   using Bits = typename Format<T>::Bits;
-#if defined(__AVX512F__)
-  if (sizeof(T) == 4 && stride * W == int(stride * W)) {
-    const vi offsets = lane_numbers() * int(stride);
-    return Format<T>::decode((vi)__builtin_ia32_gathersiv16sf(vf{}, p, offsets, (1u << n) - 1, 4));
+  if constexpr (kGathers && sizeof(T) == 4) {
+    if (stride * W == int(stride * W))
+      return Format<T>::decode((vi)gather(p, lane_numbers() * int(stride), n));
   }
-#endif
   return Format<T>::decode(load_each((const Bits*)p, n, stride));
 }
 
 template <class T>
-ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n, long stride) {
+ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n, i64 stride) {
   store_each((typename Format<T>::Bits*)p, Format<T>::encode(x), n, stride);
 }
 
-// Elements of one or two bytes, of which only `n` are touched.
+// Elements of one or two bytes, of which only `n` are touched. A processor may have its own.
+template <class Bits>
+ABELE_INLINE typename Lanes<Bits>::Vector load_part(const Bits* p, int n) {
+  typename Lanes<Bits>::Vector bits{};
+  __builtin_memcpy(&bits, p, n * sizeof(Bits));
+  return bits;
+}
+
+template <class Bits>
+ABELE_INLINE void store_part(Bits* p, typename Lanes<Bits>::Vector bits, int n) {
+  __builtin_memcpy(p, &bits, n * sizeof(Bits));
+}
+
 template <class Bits, class Vector = typename Lanes<Bits>::Vector>
 ABELE_INLINE Vector load_small(const Bits* p, int n) {
   if (__builtin_expect(n == W, 1)) return *(const typename Lanes<Bits>::InMemory*)p;
-#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__clang__)
-  if constexpr (sizeof(Bits) == 1) {
-    return (Vector)__builtin_ia32_loaddquqi128_mask((const char*)p, Chars{}, (1u << n) - 1);
-  } else {
-    return (Vector)__builtin_ia32_loaddquhi256_mask((const short*)p, Shorts{}, (1u << n) - 1);
-  }
-#else
-  Vector bits{};
-  __builtin_memcpy(&bits, p, n * sizeof(Bits));
-  return bits;
-#endif
+  if constexpr (sizeof(Bits) == 1) return (Vector)load_part((const char*)p, n);
+  else return (Vector)load_part((const short*)p, n);
 }
 
 template <class Bits>
 ABELE_INLINE void store_small(Bits* p, typename Lanes<Bits>::Vector bits, int n) {
   if (__builtin_expect(n == W, 1)) return void(*(typename Lanes<Bits>::InMemory*)p = bits);
-#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__clang__)
-  if constexpr (sizeof(Bits) == 1) {
-    __builtin_ia32_storedquqi128_mask((char*)p, (Chars)bits, (1u << n) - 1);
-  } else {
-    __builtin_ia32_storedquhi256_mask((short*)p, (Shorts)bits, (1u << n) - 1);
-  }
-#else
-  __builtin_memcpy(p, &bits, n * sizeof(Bits));
-#endif
+  if constexpr (sizeof(Bits) == 1) store_part((char*)p, (Chars)bits, n);
+  else store_part((short*)p, (Shorts)bits, n);
 }
 
 template <class T>
@@ -238,11 +217,11 @@ ABELE_INLINE void put(BFloat* p, float x) { *p = BFloat(Format<BFloat>::encode(s
 
 ABELE_INLINE vi reinterpret(vf x) { return (vi)x; }
 ABELE_INLINE vf reinterpret(vi x) { return (vf)x; }
-ABELE_INLINE int reinterpret(float x) { return __builtin_bit_cast(int, x); }
-ABELE_INLINE float reinterpret(int x) { return __builtin_bit_cast(float, x); }
+ABELE_INLINE int reinterpret(float x) { return ABELE_BIT_CAST(int, x); }
+ABELE_INLINE float reinterpret(int x) { return ABELE_BIT_CAST(float, x); }
 ABELE_INLINE vi abs(vi x) { return x < 0 ? -x : x; }
 ABELE_INLINE int abs(int x) { return x < 0 ? -x : x; }
-ABELE_INLINE long abs(long x) { return x < 0 ? -x : x; }
+ABELE_INLINE i64 abs(i64 x) { return x < 0 ? -x : x; }
 ABELE_INLINE float fma(float a, float b, float c) { return fma(splat(a), splat(b), splat(c))[0]; }
 ABELE_INLINE double fma(double a, double b, double c) { return fma(all(a), all(b), all(c))[0]; }
 ABELE_INLINE float copysign(float x, float y) { return __builtin_copysignf(x, y); }
@@ -324,17 +303,17 @@ ABELE_DOUBLES_BY_LANE(erf)
   }
 
 // Division that rounds towards zero. It cannot trap, since unused lanes hold any divisor.
-ABELE_INLINE long quotient(long x, long y) { return y == -1 ? -x : y ? x / y : 0; }
+ABELE_INLINE i64 quotient(i64 x, i64 y) { return y == -1 ? -x : y ? x / y : 0; }
 ABELE_INLINE int quotient(int x, int y) { return y == -1 ? -x : y ? x / y : 0; }
 ABELE_PAIRS_OF(vi, W, quotient)
 
-ABELE_INLINE long pow(long x, long n) {
+ABELE_INLINE i64 pow(i64 x, i64 n) {
   if (n < 0) return x == 1 || x == -1 ? (n & 1 ? x : 1) : 0;
-  long result = 1;
+  i64 result = 1;
   for (; n; n >>= 1, x *= x) result *= n & 1 ? x : 1;
   return result;
 }
-ABELE_INLINE int pow(int x, int n) { return pow(long(x), long(n)); }
+ABELE_INLINE int pow(int x, int n) { return pow(i64(x), i64(n)); }
 ABELE_PAIRS_OF(vi, W, pow)
 
 #define ABELE_PAIR_BY_LANE(name)                                                    \

@@ -11,7 +11,7 @@ namespace {
 static_assert(kScratchFloats >= kThreadScratch);
 
 struct Place {
-  long iteration, micro_batch, replica;
+  i64 iteration, micro_batch, replica;
 };
 
 // One call from Python: some steps at one place, or whole iterations.
@@ -19,19 +19,13 @@ struct Job {
   const Program& program;
   Span span;
   Place place;
-  long stop;  // Zero when the job is a span.
+  i64 stop;  // Zero when the job is a span.
   const Overlap* overlap = nullptr;
-  long phases = program.phase_count;  // With fewer, the caller finishes the iteration.
-  long fault = kNoFault;
-  unsigned long first_fault = -1;  // Among overlapping micro-batches.
+  i64 phases = program.phase_count;  // With fewer, the caller finishes the iteration.
+  i64 fault = kNoFault;
+  u64 first_fault = -1;  // Among overlapping micro-batches.
   Barrier barrier;
 };
-
-long now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1'000'000'000L + time.tv_nsec;
-}
 
 char* address(const Program& program, Argument argument, const Place& place) {
   if (argument.slot == kArena) return program.arena + argument.offset;
@@ -44,7 +38,7 @@ char* address(const Program& program, Argument argument, const Place& place) {
 bool run_step(const Program& program, const Team& team, const Step& step, const Place& place) {
   if (team.rank != 0 && !(step.flags & kShared)) return true;
   char* addresses[step.argument_count + 1];
-  for (long i = 0; i < step.argument_count; ++i) {
+  for (i64 i = 0; i < step.argument_count; ++i) {
     addresses[i] = address(program, program.arguments[step.first_argument + i], place);
   }
   if (step.flags & kCheck) return *(const int*)addresses[0] != 0;
@@ -53,11 +47,11 @@ bool run_step(const Program& program, const Team& team, const Step& step, const 
 }
 
 // Returns the step that failed, if one did.
-long run_span(const Program& program, const Team& team, Span span, const Place& place) {
-  for (long number = span.begin; number < span.end; ++number) {
+i64 run_span(const Program& program, const Team& team, Span span, const Place& place) {
+  for (i64 number = span.begin; number < span.end; ++number) {
     const Step& step = program.steps[number];
     if (step.flags & kBarrier) team.barrier();
-    const long start = program.timings ? now() : 0;
+    const i64 start = program.timings ? now() : 0;
     if (!run_step(program, team, step, place)) return number;
     if (program.timings) {
       team.barrier();
@@ -71,17 +65,17 @@ long run_span(const Program& program, const Team& team, Span span, const Place& 
 
 #include "sums.h"
 
-long run_phases(const Program& program, const Team& team, Span phases, long iteration) {
+i64 run_phases(const Program& program, const Team& team, Span phases, i64 iteration) {
   for (const Phase* phase = program.phases + phases.begin; phase < program.phases + phases.end; ++phase) {
-    for (long micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
-      for (long i = 0; i < phase->span_count; ++i) {
+    for (i64 micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
+      for (i64 i = 0; i < phase->span_count; ++i) {
         const Span span = program.spans[phase->first_span + i];
         if (span.begin == kSum) {
           if (!add_up(*program.sums[span.end], team)) return kJobFailed;
           continue;
         }
-        for (long replica = 0; replica < phase->replicas; ++replica) {
-          const long fault = run_span(program, team, span, {iteration, micro_batch, replica});
+        for (i64 replica = 0; replica < phase->replicas; ++replica) {
+          const i64 fault = run_span(program, team, span, {iteration, micro_batch, replica});
           if (fault != kNoFault) return fault;
         }
       }
@@ -93,25 +87,25 @@ long run_phases(const Program& program, const Team& team, Span phases, long iter
 #include "lanes.h"
 
 // Runs as many iterations from `next` as can overlap, and moves `next` past them.
-long run_overlapped(Job& job, const Team& team, long& next) {
+i64 run_overlapped(Job& job, const Team& team, i64& next) {
   const Program& program = job.program;
   const Overlap& overlap = *job.overlap;
-  const long first = next, left = __atomic_load_n(&job.stop, __ATOMIC_RELAXED) - first;
-  const long each = program.phases->micro_batches * program.phases->replicas;
+  const i64 first = next, left = __atomic_load_n(&job.stop, __ATOMIC_RELAXED) - first;
+  const i64 each = program.phases->micro_batches * program.phases->replicas;
   next += left < overlap.iterations ? left : overlap.iterations;
   Runner(program, overlap, team, first, (first - job.place.iteration) * each, job.first_fault)
       .run((next - first) * each);
   team.barrier();
-  if (job.first_fault != -1UL) return overlap.first_step + job.first_fault % overlap.step_count;
+  if (job.first_fault != u64(-1)) return overlap.first_step + job.first_fault % overlap.step_count;
   return run_phases(program, team, {1, job.phases}, first);
 }
 
-long run_iterations(Job& job, const Team& team) {
-  const long deadline = now() + kSliceNanoseconds;
+i64 run_iterations(Job& job, const Team& team) {
+  const i64 deadline = now() + kSliceNanoseconds;
   // OpenMP may give fewer threads than the lanes were made for.
   const bool overlaps = job.overlap && job.overlap->threads == team.size;
-  for (long next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
-    const long fault = overlaps ? run_overlapped(job, team, next)
+  for (i64 next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
+    const i64 fault = overlaps ? run_overlapped(job, team, next)
                                 : run_phases(job.program, team, {0, job.phases}, next++);
     if (fault != kNoFault) return fault;
     // A slow thread may read this an iteration early, when it still says to go on.
@@ -126,42 +120,71 @@ void work(Job& job, int rank, int size) {
   const Denormals mode(false);
   const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats};
   const bool iterates = job.span.begin == job.span.end;
-  const long fault =
+  const i64 fault =
       iterates ? run_iterations(job, team) : run_span(job.program, team, job.span, job.place);
   if (rank == 0) job.fault = fault;
 }
 
-long launch(Job job, long threads) {
+// A team of the threads that `parallel_for` starts in time. It promises neither their number nor
+// that they run at once, so the caller takes a roll, and whoever comes late goes home.
+struct Roll {
+  static constexpr int kClosed = 1 << 20;
+  static constexpr i64 kPatience = 10'000'000;
+  Job& job;
+  i64 threads;
+  int present = 1, size = 0;
+
+  static void answer(i64 begin, i64 end, void* data) {
+    Roll& roll = *(Roll*)data;
+    const int rank = begin ? __atomic_fetch_add(&roll.present, 1, __ATOMIC_RELAXED) : 0;
+    if (rank >= kClosed) return;
+    if (rank == 0) roll.close((roll.threads + end - 1) / end);
+    while (!__atomic_load_n(&roll.size, __ATOMIC_ACQUIRE)) give_way();
+    work(roll.job, rank, roll.size);
+  }
+
+  void close(i64 expected) {
+    const i64 deadline = now() + kPatience;
+    while (__atomic_load_n(&present, __ATOMIC_RELAXED) < expected && now() < deadline) give_way();
+    const int count = __atomic_exchange_n(&present, kClosed, __ATOMIC_RELAXED);
+    __atomic_store_n(&size, count, __ATOMIC_RELEASE);
+  }
+};
+
+i64 launch(Job job, i64 threads) {
   const auto member = [](void* data) {
     Job& job = *(Job*)data;
     work(job, job.program.thread_number(), job.program.thread_count());
   };
-  if (threads > 1) job.program.parallel(member, &job, threads, 0);
-  else work(job, 0, 1);
+  if (threads <= 1) {
+    work(job, 0, 1);
+  } else if (job.program.parallel) {
+    job.program.parallel(member, &job, threads, 0);
+  } else {
+    Roll roll{job, threads};
+    job.program.parallel_for(0, threads, 1, Roll::answer, &roll);
+  }
   return job.fault;
 }
 
 }  // namespace
 
-extern "C" {
+ABELE_EXPORT const char* abele_digest() { return kDigest; }
+ABELE_EXPORT const char* abele_instruction_set() { return kInstructionSet; }
 
-__attribute__((visibility("default"))) const char* abele_digest() { return kDigest; }
-
-long abele_run_steps(const Program* program, long threads, long begin, long end, long iteration,
-                     long micro_batch, long replica) {
+ABELE_EXPORT i64 abele_run_steps(const Program* program, i64 threads, i64 begin, i64 end,
+                                 i64 iteration, i64 micro_batch, i64 replica) {
   return launch({*program, {begin, end}, {iteration, micro_batch, replica}, 0}, threads);
 }
 
-long abele_run_iterations(const Program* program, long threads, long stop) {
+ABELE_EXPORT i64 abele_run_iterations(const Program* program, i64 threads, i64 stop) {
   return launch({*program, {0, 0}, {*program->finished, 0, 0}, stop}, threads);
 }
 
-long abele_run_lanes(const Program* program, const Overlap* overlap, long first, long stop,
-                     long phases) {
-  for (long i = 0; i < overlap->lane_count; ++i) sync_of(*overlap, i).progress = 0;
+ABELE_EXPORT i64 abele_run_lanes(const Program* program, const Overlap* overlap, i64 first,
+                                 i64 stop, i64 phases) {
+  for (i64 i = 0; i < overlap->lane_count; ++i) sync_of(*overlap, i).progress = 0;
   return launch({*program, {0, 0}, {first, 0, 0}, stop, overlap, phases}, overlap->threads);
-}
-
 }
 
 }  // namespace abele::runtime

@@ -10,26 +10,23 @@ using Function = void (*)(const Team& team, char* const* addresses);
 extern const Function kFunctions[];
 extern const char kDigest[];
 
-// While one lives, its thread keeps denormal numbers, which are often very slow, or takes them as 0.
+ABELE_DEFAULT unsigned float_mode() { return 0; }
+ABELE_DEFAULT void set_float_mode(unsigned) {}
+
+// While one lives, its thread keeps denormal numbers, or takes them as 0 if the processor is slow
+// with them.
 class Denormals {
-#if defined(__x86_64__)
  public:
-  explicit Denormals(bool kept) : wanted_(kept ? before_ & ~kFlush : before_ | kFlush) {
-    if (wanted_ != before_) set(wanted_);
+  explicit Denormals(bool kept)
+      : wanted_(kept ? before_ & ~kFlushDenormals : before_ | kFlushDenormals) {
+    if (wanted_ != before_) set_float_mode(wanted_);
   }
   ~Denormals() {
-    if (wanted_ != before_) set(before_);
+    if (wanted_ != before_) set_float_mode(before_);
   }
 
  private:
-  // No load or store may cross it, and so no arithmetic between them does.
-  static void set(unsigned mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
-  static constexpr unsigned kFlush = 0x8040;
-  const unsigned before_ = __builtin_ia32_stmxcsr(), wanted_;
-#else
- public:
-  explicit Denormals(bool) {}
-#endif
+  const unsigned before_ = float_mode(), wanted_;
 };
 
 inline bool is_tiny(double x) { return __builtin_fabs(x) < 0x1p-126; }

@@ -1,41 +1,13 @@
 // Vectors of the processor's own width, and the mathematics on them.
 //
 // They are the compiler's vector types, so + - * / & | ^ << >> < == ?: and v[lane] all work, and a
-// comparison gives a `vi` of -1 and 0. No system header is included, which keeps compiles short.
+// comparison gives a `vi` of -1 and 0. target/ has what each processor does its own way.
 // Functions are within a few units in the last place, and treat NaN and infinity as libm does.
 #pragma once
 
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
-#error "The compiler that CXX names forces fast-math, which would give wrong results."
-#endif
-static_assert(sizeof(0.1) == 8, "The compiler that CXX names rounds constants to float32.");
-
-// Newer Clangs have this in place of the processor's own.
-#if defined(__clang__) && __clang_major__ >= 17
-#define ABELE_ELEMENTWISE_FMA
-#endif
-
-#define ABELE_INLINE inline __attribute__((always_inline))
+#include "target/processor.h"
 
 namespace abele {
-
-#if defined(__AVX512F__)
-constexpr int W = 16;
-#elif defined(__AVX2__)
-constexpr int W = 8;
-#else
-constexpr int W = 4;
-#endif
-
-template <class T>
-struct Lanes {
-  typedef T Vector __attribute__((vector_size(W * sizeof(T))));
-  typedef T InMemory __attribute__((vector_size(W * sizeof(T)), aligned(sizeof(T)), may_alias));
-};
-
-using vf = Lanes<float>::Vector;
-using vi = Lanes<int>::Vector;
-using vu = Lanes<unsigned>::Vector;
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNaN = __builtin_nanf("");
@@ -45,95 +17,50 @@ ABELE_INLINE vi splat(int x) { return x + vi{}; }
 ABELE_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 ABELE_INLINE vi to_int(vf x) { return __builtin_convertvector(x, vi); }
 
-// 0, 1, 2...
-ABELE_INLINE vi lane_numbers() {
-#if defined(__AVX512F__)
-  return vi{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-#elif defined(__AVX2__)
-  return vi{0, 1, 2, 3, 4, 5, 6, 7};
-#else
-  return vi{0, 1, 2, 3};
-#endif
-}
-
 // ---- Memory. With a count `n` of 0 to W, only n elements are touched, and other lanes load as 0.
 
-ABELE_INLINE vf load(const float* p) { return *(const Lanes<float>::InMemory*)p; }
-ABELE_INLINE void store(float* p, vf x) { *(Lanes<float>::InMemory*)p = x; }
+// These two serve where W is 4.
+ABELE_DEFAULT vf load_part(const float* p, int n) {
+  if (n == W) return load(p);
+  return vf{n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
+}
+
+ABELE_DEFAULT void store_part(float* p, vf x, int n) {
+  if (n == W) return store(p, x);
+  if (n > 0) p[0] = x[0];
+  if (n > 1) p[1] = x[1];
+  if (n > 2) p[2] = x[2];
+}
 
 ABELE_INLINE vf load(const float* p, int n) {
   if (__builtin_constant_p(n) && n == W) return load(p);
-#if defined(__AVX512F__)
-  return __builtin_ia32_loadups512_mask(p, vf{}, (1u << n) - 1);
-#else
-  if (n == W) return load(p);
-#if defined(__AVX2__)
-  return __builtin_ia32_maskloadps256((const vf*)p, lane_numbers() < n);
-#else
-  return vf{n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
-#endif
-#endif
+  return load_part(p, n);
 }
 
 ABELE_INLINE void store(float* p, vf x, int n) {
   if (__builtin_constant_p(n) && n == W) return store(p, x);
-#if defined(__AVX512F__)
-  __builtin_ia32_storeups512_mask(p, x, (1u << n) - 1);
-#else
-  if (n == W) return store(p, x);
-#if defined(__AVX2__)
-  __builtin_ia32_maskstoreps256((vf*)p, lane_numbers() < n, x);
-#else
-  if (n > 0) p[0] = x[0];
-  if (n > 1) p[1] = x[1];
-  if (n > 2) p[2] = x[2];
-#endif
-#endif
+  store_part(p, x, n);
 }
 
 // ---- Arithmetic ---------------------------------------------------------------------------------
 
 // a * b + c, rounded once where the processor can.
-ABELE_INLINE vf fma(vf a, vf b, vf c) {
-#if defined(__AVX512F__)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif defined(__FMA__) && defined(ABELE_ELEMENTWISE_FMA)
-  return __builtin_elementwise_fma(a, b, c);
-#elif defined(__AVX2__) && defined(__FMA__)
-  return __builtin_ia32_vfmaddps256(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
+ABELE_DEFAULT vf fma(vf a, vf b, vf c) { return a * b + c; }
 
-ABELE_INLINE vf sqrt(vf x) {
-#if defined(__AVX512F__) && !defined(__clang__)
-  return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
-#elif defined(__AVX2__) && !defined(__clang__)
-  return __builtin_ia32_sqrtps256(x);
-#else
+ABELE_DEFAULT vf sqrt(vf x) {
   for (int i = 0; i < W; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
-#endif
 }
 
 ABELE_INLINE vf abs(vf x) { return (vf)((vi)x & 0x7fffffff); }
 ABELE_INLINE vf copysign(vf x, vf sign) { return (vf)((vu)abs(x) | ((vu)sign & 0x80000000u)); }
 
-// The larger or smaller, for scalars too. If either is NaN, the result is b.
+// The larger or smaller, for scalars too. If either is NaN, the result is b. A processor may have
+// its own of these and the next two.
 template <class T>
 ABELE_INLINE T larger(T a, T b) { return a > b ? a : b; }
 template <class T>
 ABELE_INLINE T smaller(T a, T b) { return a < b ? a : b; }
-
-// Each is one instruction, which GCC does not find by itself.
-#if defined(__AVX512F__) && !defined(__clang__)
-ABELE_INLINE vf larger(vf a, vf b) { return __builtin_ia32_maxps512_mask(a, b, b, -1, 4); }
-ABELE_INLINE vf smaller(vf a, vf b) { return __builtin_ia32_minps512_mask(a, b, b, -1, 4); }
-#elif defined(__AVX2__) && !defined(__clang__)
-ABELE_INLINE vf larger(vf a, vf b) { return __builtin_ia32_maxps256(a, b); }
-ABELE_INLINE vf smaller(vf a, vf b) { return __builtin_ia32_minps256(a, b); }
-#endif
 
 // The same, but a NaN in either gives NaN.
 template <class T>
@@ -142,30 +69,20 @@ template <class T>
 ABELE_INLINE T minimum(T a, T b) { return b != b ? b : smaller(b, a); }
 
 // To the nearest integer, with ties to even.
-ABELE_INLINE vf round(vf x) {
+ABELE_DEFAULT vf round(vf x) {
   constexpr float kWhole = 0x1p23f;
   return abs(x) < kWhole ? copysign((abs(x) + kWhole) - kWhole, x) : x;
 }
-ABELE_INLINE vf floor(vf x) { return round(x) > x ? round(x) - 1.0f : round(x); }
-ABELE_INLINE vf ceil(vf x) { return -floor(-x); }
-ABELE_INLINE vf trunc(vf x) { return copysign(floor(abs(x)), x); }
+ABELE_DEFAULT vf floor(vf x) { return round(x) > x ? round(x) - 1.0f : round(x); }
+ABELE_DEFAULT vf ceil(vf x) { return -floor(-x); }
+ABELE_DEFAULT vf trunc(vf x) { return copysign(floor(abs(x)), x); }
 
 // ---- Across lanes -------------------------------------------------------------------------------
 
 // Lane i gets lane i ^ distance.
 template <int distance, class V>
 ABELE_INLINE V exchange(V x) {
-#define ABELE_FOUR(i) (i) ^ distance, (i + 1) ^ distance, (i + 2) ^ distance, (i + 3) ^ distance
-#if !defined(__clang__)
-  return __builtin_shuffle(x, lane_numbers() ^ distance);
-#elif defined(__AVX512F__)
-  return __builtin_shufflevector(x, x, ABELE_FOUR(0), ABELE_FOUR(4), ABELE_FOUR(8), ABELE_FOUR(12));
-#elif defined(__AVX2__)
-  return __builtin_shufflevector(x, x, ABELE_FOUR(0), ABELE_FOUR(4));
-#else
-  return __builtin_shufflevector(x, x, ABELE_FOUR(0));
-#endif
-#undef ABELE_FOUR
+  return ABELE_SHUFFLE(x, x, ABELE_EACH_LANE(distance ^));
 }
 
 #define ABELE_ACROSS(name, combined)                                   \
@@ -192,13 +109,9 @@ ABELE_INLINE vf polynomial(vf x, float highest, Rest... rest) {
 }
 
 // x * 2^n, for a whole n of at most 250 either way.
-ABELE_INLINE vf scale(vf x, vf n) {
-#if defined(__AVX512F__)
-  return __builtin_ia32_scalefps512_mask(x, n, x, -1, 4);
-#else
+ABELE_DEFAULT vf scale(vf x, vf n) {
   const vi whole = to_int(n), half = whole >> 1;
   return x * (vf)((half + 127) << 23) * (vf)((whole - half + 127) << 23);
-#endif
 }
 
 // A NaN stays a NaN.

@@ -14,10 +14,10 @@ struct Wide {
 };
 
 using vd = Wide<double>;
-using vl = Wide<long>;
+using vl = Wide<i64>;
 
 ABELE_INLINE vd splat(double x) { return {all(x), all(x)}; }
-ABELE_INLINE vl splat(long x) { return {x + hl{}, x + hl{}}; }
+ABELE_INLINE vl splat(i64 x) { return {x + hl{}, x + hl{}}; }
 
 // ---- Conversions --------------------------------------------------------------------------------
 
@@ -36,30 +36,19 @@ struct InRegisters<int> {
 
 template <class To, class From>
 ABELE_INLINE auto convert(const typename InRegisters<From>::Vector& x) {
-  const auto source = __builtin_bit_cast(typename Lanes<From>::Vector, x);
+  const auto source = ABELE_BIT_CAST(typename Lanes<From>::Vector, x);
   const auto result = __builtin_convertvector(source, typename Lanes<To>::Vector);
-  return __builtin_bit_cast(typename InRegisters<To>::Vector, result);
+  return ABELE_BIT_CAST(typename InRegisters<To>::Vector, result);
 }
 
-#if defined(__AVX512F__)
-#define ABELE_EACH_LANE(f) \
-  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
-#elif defined(__AVX2__)
-#define ABELE_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
-#else
-#define ABELE_EACH_LANE(f) f(0), f(1), f(2), f(3)
-#endif
-#if defined(__clang__)
-#define ABELE_SHUFFLE(a, b, f) __builtin_shufflevector(a, b, ABELE_EACH_LANE(f))
-#else
-#define ABELE_SHUFFLE(a, b, f) __builtin_shuffle(a, b, vi{ABELE_EACH_LANE(f)})
-#endif
-
-ABELE_INLINE vi narrow_mask(hl low, hl high) { return ABELE_SHUFFLE((vi)low, (vi)high, 2 *); }
+ABELE_INLINE vi narrow_mask(hl low, hl high) {
+  return ABELE_SHUFFLE((vi)low, (vi)high, ABELE_EACH_LANE(2 *));
+}
 ABELE_INLINE vl wide_mask(vi mask) {
 #define ABELE_LOW(i) (i) / 2
 #define ABELE_HIGH(i) (i) / 2 + H
-  return {(hl)ABELE_SHUFFLE(mask, mask, ABELE_LOW), (hl)ABELE_SHUFFLE(mask, mask, ABELE_HIGH)};
+  return {(hl)ABELE_SHUFFLE(mask, mask, ABELE_EACH_LANE(ABELE_LOW)),
+          (hl)ABELE_SHUFFLE(mask, mask, ABELE_EACH_LANE(ABELE_HIGH))};
 }
 
 // ---- Arithmetic ---------------------------------------------------------------------------------
@@ -138,17 +127,17 @@ ABELE_INLINE void store_wide(T* p, Wide<T> x, int n) {
 #define ABELE_WIDE_MEMORY(T)                                                \
   ABELE_INLINE Wide<T> get(const T* p, int n) { return load_wide(p, n); }   \
   ABELE_INLINE void put(T* p, Wide<T> x, int n) { store_wide(p, x, n); }    \
-  ABELE_INLINE Wide<T> get(const T* p, int n, long stride) {                \
+  ABELE_INLINE Wide<T> get(const T* p, int n, i64 stride) {                 \
     T each[W] = {};                                                         \
     for (int i = 0; i < n; ++i) each[i] = p[i * stride];                    \
     return load_wide(each, W);                                              \
   }                                                                         \
-  ABELE_INLINE void put(T* p, Wide<T> x, int n, long stride) {              \
+  ABELE_INLINE void put(T* p, Wide<T> x, int n, i64 stride) {               \
     T each[W];                                                              \
     store_wide(each, x, W);                                                 \
     for (int i = 0; i < n; ++i) p[i * stride] = each[i];                    \
   }
 ABELE_WIDE_MEMORY(double)
-ABELE_WIDE_MEMORY(long)
+ABELE_WIDE_MEMORY(i64)
 
 }  // namespace abele

@@ -3,22 +3,21 @@
 #include "tile_loops.h"
 
 namespace abele {
+
+constexpr unsigned kHigh = 0xffff0000;
+
+ABELE_DEFAULT void add_pair_products(vf& sum, vf a, vf b) {
+  sum += vf(vu(a) & kHigh) * vf(vu(b) & kHigh);
+  sum += vf(vu(a) << 16) * vf(vu(b) << 16);
+}
+
 namespace {
 
 using namespace simd;
 
-constexpr unsigned kHigh = 0xffff0000;
-
 struct PairTerm {
   static constexpr bool kLanewise = false;
-  static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) {
-#if defined(__AVX512BF16__)
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-    sum += Vec(vu(a) & kHigh) * Vec(vu(b) & kHigh);
-    sum += Vec(vu(a) << 16) * Vec(vu(b) << 16);
-#endif
-  }
+  static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) { add_pair_products(sum, a, b); }
 };
 
 void multiply_pairs(const Panel& panel) {
@@ -32,11 +31,11 @@ ABELE_INLINE vu rounded(Vec x) {
 }
 
 // Only the first `partners` of `low` have one in `high`.
-void pair_line(const float* low, const float* high, long count, long partners, float* to) {
-  along(partners, [=](long i, int n) {
+void pair_line(const float* low, const float* high, i64 count, i64 partners, float* to) {
+  along(partners, [=](i64 i, int n) {
     store(to + i, Vec((rounded(load(high + i, n)) & kHigh) | rounded(load(low + i, n)) >> 16), n);
   });
-  along(count - partners, [=](long i, int n) {
+  along(count - partners, [=](i64 i, int n) {
     store(to + partners + i, Vec(rounded(load(low + partners + i, n)) >> 16), n);
   });
 }
@@ -45,13 +44,13 @@ void pair_line(const float* low, const float* high, long count, long partners, f
 
 void round_in_pairs(const Team& team, const Pairing& p, const float* from, float* to) {
   const bool by_rows = p.column == 1;
-  const long half = ceil_div(p.k, 2), lines = by_rows ? p.rows : half,
+  const i64 half = ceil_div(p.k, 2), lines = by_rows ? p.rows : half,
              length = by_rows ? half : p.rows;
   const Range mine = team.share(p.batch * lines);
-  for (long index = mine.begin; index < mine.end; ++index) {
-    const long line = index % lines;
+  for (i64 index = mine.begin; index < mine.end; ++index) {
+    const i64 line = index % lines;
     const float* low = from + index / lines * p.matrix + line * (by_rows ? p.row : p.column);
-    const long partners = by_rows ? p.k - half : line + half < p.k ? length : 0;
+    const i64 partners = by_rows ? p.k - half : line + half < p.k ? length : 0;
     pair_line(low, low + half * p.column, length, partners, to + index * length);
   }
 }

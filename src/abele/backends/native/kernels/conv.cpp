@@ -7,20 +7,20 @@ namespace {
 
 using namespace geometry;
 
-constexpr long kPackedWeights = 1 << 16;  // Floats of the weight in use at once, in the L2 cache.
-constexpr long kBoxPixels = 1024;
+constexpr i64 kPackedWeights = 1 << 16;  // Floats of the weight in use at once, in the L2 cache.
+constexpr i64 kBoxPixels = 1024;
 static_assert(kPackedWeights >= kMaxTaps * kPanel && kPackedWeights <= kThreadScratch);
 
 struct Image {
-  long height, width, channels;
+  i64 height, width, channels;
 };
 
 // A panel of one group's result channels, and the source channels that one pass adds to it.
 struct Slice {
-  long group;
+  i64 group;
   Range results, sources;
-  long stride() const { return round_up(results.size(), kLanes); }
-  long size(long taps) const { return taps * sources.size() * stride(); }
+  i64 stride() const { return round_up(results.size(), kLanes); }
+  i64 size(i64 taps) const { return taps * sources.size() * stride(); }
 };
 
 class Gather {
@@ -35,9 +35,9 @@ class Gather {
         results_(channels_.outputs),
         weight_source_(channels_.taps),
         weight_result_(channels_.inputs * channels_.taps) {
-    if (backward) std::swap(source_, result_);
+    if (backward) swap(source_, result_);
     if (backward && !channels_.lanewise) {
-      std::swap(sources_, results_), std::swap(weight_source_, weight_result_);
+      swap(sources_, results_), swap(weight_source_, weight_result_);
     }
     panels_ = ceil_div(results_, kPanel);
     chunk_ = even_piece(sources_, kPackedWeights / (channels_.taps * kPanel));
@@ -46,16 +46,16 @@ class Gather {
 
   void run(const Team& team, const float* source, const float* weight, const float* bias,
            float* result, const Epilogue& epilogue) const {
-    const long cuts = pixel_cuts(team.size), across = team.size / cuts;
+    const i64 cuts = pixel_cuts(team.size), across = team.size / cuts;
     const Range pixels = split_pixels(lines(), result_.width, cuts, team.rank / across);
     if (!pixels.size()) return;
     const Range mine = slices(across, team.rank % across);
     const bool packed = conv_.packed && !backward_;
-    for (long index = mine.begin; index < mine.end; ++index) {
+    for (i64 index = mine.begin; index < mine.end; ++index) {
       const Slice slice = nth_slice(index);
       if (!packed) pack_slice(slice, weight, team.scratch);
       const float* taps = packed ? weight + packed_offset(slice) : team.scratch;
-      const long column = slice.group * results_ + slice.results.begin;
+      const i64 column = slice.group * results_ + slice.results.begin;
       const float* from =
           source + (channels_.lanewise ? column : slice.group * sources_ + slice.sources.begin);
       Panel panel{0,
@@ -85,46 +85,46 @@ class Gather {
 
   void pack_all(const Team& team, const float* weight, float* packed) const {
     const Range mine = slices(team.size, team.rank);
-    for (long index = mine.begin; index < mine.end; ++index) {
+    for (i64 index = mine.begin; index < mine.end; ++index) {
       const Slice slice = nth_slice(index);
       pack_slice(slice, weight, packed + packed_offset(slice));
     }
   }
 
  private:
-  long lines() const { return conv_.batch * result_.height; }
+  i64 lines() const { return conv_.batch * result_.height; }
 
   // How many ways to cut the pixels, when the rest of the team's size cuts the channels.
-  long pixel_cuts(long parts) const {
-    return cheapest_divisor(parts, [&](long cuts) {
-      const long pixels = ceil_div(lines() * result_.width, cuts);
-      const long panels = ceil_div(channels_.groups * panels_, parts / cuts);
-      const long columns = min(panels * min(kPanel, results_), result_.channels);
+  i64 pixel_cuts(i64 parts) const {
+    return cheapest_divisor(parts, [&](i64 cuts) {
+      const i64 pixels = ceil_div(lines() * result_.width, cuts);
+      const i64 panels = ceil_div(channels_.groups * panels_, parts / cuts);
+      const i64 columns = min(panels * min(kPanel, results_), result_.channels);
       return (pixels + 32) * columns * sources_ * channels_.taps +
              (cuts < parts ? 32 * pixels * (sources_ + columns) : 0);
     });
   }
 
   // The numbers of the slices in one part of the panels.
-  Range slices(long parts, long index) const {
+  Range slices(i64 parts, i64 index) const {
     const Range panels = split(channels_.groups * panels_, parts, index);
     return {panels.begin * chunks_, panels.end * chunks_};
   }
 
-  Slice nth_slice(long index) const {
-    const long source = index % chunks_ * chunk_, result = index / chunks_ % panels_ * kPanel;
+  Slice nth_slice(i64 index) const {
+    const i64 source = index % chunks_ * chunk_, result = index / chunks_ % panels_ * kPanel;
     return {index / chunks_ / panels_,
             {result, min(result + kPanel, results_)},
             {source, min(source + chunk_, sources_)}};
   }
 
-  long weight_offset(const Slice& slice) const {
+  i64 weight_offset(const Slice& slice) const {
     return slice.group * sources_ * results_ * channels_.taps +
            slice.results.begin * weight_result_ + slice.sources.begin * weight_source_;
   }
 
   Region weights_of(const Slice& slice, const float* weight, bool packed) const {
-    const long taps = channels_.taps, sources = slice.sources.size(),
+    const i64 taps = channels_.taps, sources = slice.sources.size(),
                results = slice.results.size();
     if (packed) return {weight + packed_offset(slice), 1, slice.size(taps), 0};
     weight += weight_offset(slice);
@@ -132,13 +132,13 @@ class Gather {
     return {weight, results, sources * taps, weight_result_};
   }
 
-  long packed_offset(const Slice& slice) const {
-    const long columns_before = slice.group * round_up(results_, kLanes) + slice.results.begin;
+  i64 packed_offset(const Slice& slice) const {
+    const i64 columns_before = slice.group * round_up(results_, kLanes) + slice.results.begin;
     return (columns_before * sources_ + slice.sources.begin * slice.stride()) * channels_.taps;
   }
 
   void pack_slice(const Slice& slice, const float* weight, float* to) const {
-    const long taps = channels_.taps, count = slice.sources.size(), stride = slice.stride();
+    const i64 taps = channels_.taps, count = slice.sources.size(), stride = slice.stride();
     weight += weight_offset(slice);
     if (taps == 1) {
       return pack(weight, weight_source_, weight_result_, count, slice.results.size(), to, stride);
@@ -148,26 +148,26 @@ class Gather {
 
   template <class Visit>
   void by_span(const Axis& axis, Range positions, Visit visit) const {
-    for (long i = 0; i < (backward_ ? min(axis.stride, positions.size()) : 1); ++i) {
+    for (i64 i = 0; i < (backward_ ? min(axis.stride, positions.size()) : 1); ++i) {
       by_position(backward_ ? backward_span(axis, positions.begin + i, positions.end)
                             : forward_span(axis, positions),
                   backward_ ? axis.output : axis.input, visit);
     }
   }
 
-  void run_box(const Panel& panel, long depth, const Box& box) const {
+  void run_box(const Panel& panel, i64 depth, const Box& box) const {
     by_span(conv_.height, box.rows, [&](const Span& y) {
       by_span(conv_.width, box.columns,
               [&](const Span& x) { run_rectangle(panel, depth, box.images, y, x); });
     });
   }
 
-  void run_rectangle(Panel panel, long depth, Range images, const Span& y, const Span& x) const {
-    long from[kBoxPixels + kFillSlack], to[kBoxPixels + kFillSlack];
-    for (long image = images.begin; image < images.end; ++image) {
-      for (long i = 0; i < y.count; ++i, panel.rows += x.count) {
-        const long source_line = image * source_.height + y.source + i * y.source_step;
-        const long result_line = image * result_.height + y.first + i * y.step;
+  void run_rectangle(Panel panel, i64 depth, Range images, const Span& y, const Span& x) const {
+    i64 from[kBoxPixels + kFillSlack], to[kBoxPixels + kFillSlack];
+    for (i64 image = images.begin; image < images.end; ++image) {
+      for (i64 i = 0; i < y.count; ++i, panel.rows += x.count) {
+        const i64 source_line = image * source_.height + y.source + i * y.source_step;
+        const i64 result_line = image * result_.height + y.first + i * y.step;
         fill(from + panel.rows, x.count,
              (source_line * source_.width + x.source) * source_.channels,
              x.source_step * source_.channels);
@@ -176,13 +176,13 @@ class Gather {
       }
     }
     // The taps of a row are one run if both operands step evenly through them.
-    const long a_tap = x.source_tap * source_.channels, b_tap = depth * panel.b_step;
+    const i64 a_tap = x.source_tap * source_.channels, b_tap = depth * panel.b_step;
     const bool joined = depth == 1 || (a_tap == depth && x.tap_step == 1);
     Run runs[kMaxTaps];
     panel.run_count = 0;
-    for (long u = 0; u < y.taps; ++u) {
-      for (long v = 0; v < (joined ? 1 : x.taps); ++v) {
-        const long tap = (y.tap + u * y.tap_step) * conv_.width.kernel + x.tap + v * x.tap_step;
+    for (i64 u = 0; u < y.taps; ++u) {
+      for (i64 v = 0; v < (joined ? 1 : x.taps); ++v) {
+        const i64 tap = (y.tap + u * y.tap_step) * conv_.width.kernel + x.tap + v * x.tap_step;
         runs[panel.run_count++] = {u * y.source_tap * source_.width * source_.channels + v * a_tap,
                                    tap * b_tap};
       }
@@ -197,12 +197,12 @@ class Gather {
   const Channels channels_;
   const bool backward_;
   Image source_, result_;
-  long sources_, results_;              // Channels of each group.
-  long weight_source_, weight_result_;  // The weight's strides along them.
-  long panels_, chunk_, chunks_;
+  i64 sources_, results_;              // Channels of each group.
+  i64 weight_source_, weight_result_;  // The weight's strides along them.
+  i64 panels_, chunk_, chunks_;
 };
 
-Gemm product(const Conv& c, long columns, long depth, long weight_row, long weight_column) {
+Gemm product(const Conv& c, i64 columns, i64 depth, i64 weight_row, i64 weight_column) {
   return {1,          c.batch * c.height.input * c.width.input,
           columns,    depth,
           0,          depth,

@@ -13,9 +13,9 @@ using namespace simd;
 // `tap + u * tap_step`, for u < taps, at position `source + i * source_step + u * source_tap` of
 // the source.
 struct Span {
-  long first, step, count;
-  long tap, tap_step, taps;
-  long source, source_step, source_tap;
+  i64 first, step, count;
+  i64 tap, tap_step, taps;
+  i64 source, source_step, source_tap;
 
   Span part(Range positions, Range some_taps) const {
     return {first + positions.begin * step,
@@ -31,18 +31,18 @@ struct Span {
 };
 
 // The i < count for which 0 <= start + i * step < size.
-inline Range inside(long start, long step, long count, long size) {
-  const long begin = start >= 0 ? 0 : ceil_div(-start, step);
-  const long end = start + (count - 1) * step < size ? count : ceil_div(max(size - start, 0), step);
+inline Range inside(i64 start, i64 step, i64 count, i64 size) {
+  const i64 begin = start >= 0 ? 0 : ceil_div(-start, step);
+  const i64 end = start + (count - 1) * step < size ? count : ceil_div(max(size - start, 0), step);
   return begin < end ? Range{begin, end} : Range{0, 0};
 }
 
 // Cuts `all` by position, leaving out the taps that fall outside a source of `size`.
 template <class Visit>
-void by_position(const Span& all, long size, Visit visit) {
-  const long reach = (all.taps - 1) * all.source_tap;
-  for (long i = 0, end; i < all.count; i = end) {
-    const long start = all.source + i * all.source_step;
+void by_position(const Span& all, i64 size, Visit visit) {
+  const i64 reach = (all.taps - 1) * all.source_tap;
+  for (i64 i = 0, end; i < all.count; i = end) {
+    const i64 start = all.source + i * all.source_step;
     const Range taps = inside(start, all.source_tap, all.taps, size);
     end = i + 1;
     if (!all.taps) {
@@ -56,8 +56,8 @@ void by_position(const Span& all, long size, Visit visit) {
 
 // Cuts `all` by tap, leaving out the positions that fall outside a source of `size`.
 template <class Visit>
-void by_tap(const Span& all, long size, Visit visit) {
-  for (long u = 0; u < all.taps; ++u) {
+void by_tap(const Span& all, i64 size, Visit visit) {
+  for (i64 u = 0; u < all.taps; ++u) {
     const Range positions =
         inside(all.source + u * all.source_tap, all.source_step, all.count, size);
     if (positions.size()) visit(all.part(positions, {u, u + 1}));
@@ -78,8 +78,8 @@ inline Span forward_span(const Axis& axis, Range positions) {
 }
 
 // Every stride-th position of the input from `first` to `end`, with the output as their source.
-inline Span backward_span(const Axis& axis, long first, long end) {
-  long tap = axis.kernel - 1, tap_step = 1;
+inline Span backward_span(const Axis& axis, i64 first, i64 end) {
+  i64 tap = axis.kernel - 1, tap_step = 1;
   while (tap >= 0 && (first + axis.padding - tap * axis.dilation) % axis.stride) --tap;
   while (tap_step * axis.dilation % axis.stride) ++tap_step;
   return {first,
@@ -96,16 +96,16 @@ inline Span backward_span(const Axis& axis, long first, long end) {
 // Pixels that are consecutive in memory: whole images, whole rows of one, or a part of one row.
 struct Box {
   Range images, rows, columns;
-  long first;
-  long size() const { return images.size() * rows.size() * columns.size(); }
+  i64 first;
+  i64 size() const { return images.size() * rows.size() * columns.size(); }
 };
 
 // Cuts `pixels`, numbered through a batch of images, into boxes of at most `most`.
 template <class Visit>
-void by_box(Range pixels, long height, long width, long most, Visit visit) {
-  const long area = height * width;
-  for (long at = pixels.begin; at < pixels.end;) {
-    const long left = pixels.end - at, image = at / area, row = at % area / width,
+void by_box(Range pixels, i64 height, i64 width, i64 most, Visit visit) {
+  const i64 area = height * width;
+  for (i64 at = pixels.begin; at < pixels.end;) {
+    const i64 left = pixels.end - at, image = at / area, row = at % area / width,
                column = at % width;
     Box box{{image, image + 1}, {row, row + 1}, {0, width}, at};
     if (column || min(left, most) < width) {
@@ -122,18 +122,18 @@ void by_box(Range pixels, long height, long width, long most, Visit visit) {
 }
 
 // Part `index` of the pixels of `lines` rows, in whole rows if that is even enough.
-inline Range split_pixels(long lines, long width, long parts, long index) {
+inline Range split_pixels(i64 lines, i64 width, i64 parts, i64 index) {
   return split(lines * width, parts, index, lines % parts == 0 || lines >= 16 * parts ? width : 1);
 }
 
 // to[i] = first + i * step for i < count. Up to kFillSlack more may be written.
-constexpr long kFillSlack = kLanes / 2;
-inline void fill(long* to, long count, long first, long step) {
-  typedef long Longs __attribute__((vector_size(sizeof(Vec)), aligned(8)));
+constexpr i64 kFillSlack = kLanes / 2;
+inline void fill(i64* to, i64 count, i64 first, i64 step) {
+  typedef i64 Longs __attribute__((vector_size(sizeof(Vec)), aligned(8)));
   Longs values{};
   ABELE_UNROLL for (int i = 0; i < kFillSlack; ++i) values[i] = i;
   values = values * step + first;
-  for (long i = 0; i < count; i += kFillSlack, values += kFillSlack * step) {
+  for (i64 i = 0; i < count; i += kFillSlack, values += kFillSlack * step) {
     *reinterpret_cast<Longs*>(to + i) = values;
   }
 }
@@ -142,7 +142,7 @@ inline void fill(long* to, long count, long first, long step) {
 // lanes do not mix.
 struct Channels {
   bool lanewise;
-  long groups, inputs, outputs, taps;  // Inputs and outputs of each group.
+  i64 groups, inputs, outputs, taps;  // Inputs and outputs of each group.
 
   explicit Channels(const Conv& c)
       : lanewise(c.groups == c.in_channels && c.groups == c.out_channels),

@@ -8,16 +8,16 @@ namespace {
 
 using namespace geometry;
 
-constexpr long kShared = 1 << 19, kMaxParts = 16;  // As library.py has them.
-constexpr long kBoxPixels = 512;
-constexpr long kSums = kMaxTaps * kPanel;
+constexpr i64 kShared = 1 << 19, kMaxParts = 16;  // As library.py has them.
+constexpr i64 kBoxPixels = 512;
+constexpr i64 kSums = kMaxTaps * kPanel;
 static_assert(2 * kSums + kBoxPixels * kPanel <= kThreadScratch);
 
 // A panel of one group's output channels, and some of its input channels.
 struct Slice {
-  long group;
+  i64 group;
   Range outputs, inputs;
-  long stride() const { return round_up(outputs.size(), kLanes); }
+  i64 stride() const { return round_up(outputs.size(), kLanes); }
 };
 
 class WeightGrad {
@@ -34,16 +34,16 @@ class WeightGrad {
         chunks_(ceil_div(channels_.inputs, chunk_)) {}
 
   void run(const float* x, const float* dy, float* shared) const {
-    const long slices = channels_.groups * panels_ * chunks_, size = conv_.out_channels * row_;
-    const long lines = conv_.batch * conv_.height.output, width = conv_.width.output;
-    long parts = 1;
+    const i64 slices = channels_.groups * panels_ * chunks_, size = conv_.out_channels * row_;
+    const i64 lines = conv_.batch * conv_.height.output, width = conv_.width.output;
+    i64 parts = 1;
     // Each part costs a pass over the weight, so it takes ever more pixels to earn further ones.
     while (parts * slices < kMaxParts && 2 * parts * size <= kShared &&
            256 * parts * parts * slices <= lines * width) {
       parts *= 2;
     }
     const Range items = team_.share(parts * slices);
-    for (long item = items.begin; item < items.end; ++item) {
+    for (i64 item = items.begin; item < items.end; ++item) {
       const Slice slice = nth_slice(item % slices);
       const Range pixels = split_pixels(lines, width, parts, item / slices);
       const Block to = block(parts > 1 ? shared + item / slices * size : dw_,
@@ -67,14 +67,14 @@ class WeightGrad {
   float* held() const { return team_.scratch + kSums; }
   float* packed_dy() const { return team_.scratch + 2 * kSums; }
 
-  Slice nth_slice(long index) const {
-    const long input = index % chunks_ * chunk_, output = index / chunks_ % panels_ * kPanel;
+  Slice nth_slice(i64 index) const {
+    const i64 input = index % chunks_ * chunk_, output = index / chunks_ % panels_ * kPanel;
     return {index / chunks_ / panels_,
             {output, min(output + kPanel, channels_.outputs)},
             {input, min(input + chunk_, channels_.inputs)}};
   }
 
-  Block block(float* weight, long row, long rows, long column, long columns) const {
+  Block block(float* weight, i64 row, i64 rows, i64 column, i64 columns) const {
     if (!weight) return {0, row, rows, column, columns, held(), columns};
     return {0, row, rows, column, columns, weight + row * row_ + column, row_};
   }
@@ -84,13 +84,13 @@ class WeightGrad {
   }
 
   // Leaves the total in the first part, if the gradient has no memory of its own.
-  void add_parts(float* shared, long parts, long size) const {
+  void add_parts(float* shared, i64 parts, i64 size) const {
     const Range rows = team_.share(conv_.out_channels);
     float* total = dw_ ? dw_ : shared;
-    const long first = rows.begin * row_;
-    along(rows.size() * row_, [&](long i, int n) {
+    const i64 first = rows.begin * row_;
+    along(rows.size() * row_, [&](i64 i, int n) {
       Vec sum{};
-      for (long part = 0; part < parts; ++part) sum += load(shared + part * size + first + i, n);
+      for (i64 part = 0; part < parts; ++part) sum += load(shared + part * size + first + i, n);
       store(total + first + i, sum, n);
     });
     if (rows.size()) finish(block(total, rows.begin, rows.size(), 0, row_));
@@ -98,7 +98,7 @@ class WeightGrad {
 
   void sum_slice(const Slice& slice, Range pixels, const float* x, const float* dy,
                  Lookahead* ahead) const {
-    const long column = slice.group * channels_.outputs + slice.outputs.begin;
+    const i64 column = slice.group * channels_.outputs + slice.outputs.begin;
     x += channels_.lanewise ? column : slice.group * channels_.inputs + slice.inputs.begin;
     __builtin_memset(sums(), 0,
                      slice.inputs.size() * channels_.taps * slice.stride() * sizeof(float));
@@ -135,23 +135,23 @@ class WeightGrad {
 
   void sum_rectangle(Panel panel, const Slice& slice, const Box& box, const Span& y,
                      const Span& x) const {
-    const long pixel = conv_.in_channels, line = conv_.width.input * pixel;
-    const long inputs = slice.inputs.size(), stride = slice.stride();
-    long from[kMaxTaps + kFillSlack], to[kMaxTaps + kFillSlack];
-    for (long u = 0; u < y.taps; ++u) {
-      for (long v = 0; v < x.taps; ++v, panel.rows += inputs) {
-        const long tap = (y.tap + u) * conv_.width.kernel + x.tap + v;
+    const i64 pixel = conv_.in_channels, line = conv_.width.input * pixel;
+    const i64 inputs = slice.inputs.size(), stride = slice.stride();
+    i64 from[kMaxTaps + kFillSlack], to[kMaxTaps + kFillSlack];
+    for (i64 u = 0; u < y.taps; ++u) {
+      for (i64 v = 0; v < x.taps; ++v, panel.rows += inputs) {
+        const i64 tap = (y.tap + u) * conv_.width.kernel + x.tap + v;
         fill(from + panel.rows, inputs, u * y.source_tap * line + v * x.source_tap * pixel, 1);
         fill(to + panel.rows, inputs, tap * stride, channels_.taps * stride);
       }
     }
     Run runs[kBoxPixels];
     panel.run_count = 0;
-    for (long n = 0; n < box.images.size(); ++n) {
-      for (long i = 0; i < y.count; ++i) {
-        const long source = (box.images.begin + n) * conv_.height.input + y.source +
+    for (i64 n = 0; n < box.images.size(); ++n) {
+      for (i64 i = 0; i < y.count; ++i) {
+        const i64 source = (box.images.begin + n) * conv_.height.input + y.source +
                             i * y.source_step;
-        const long result = n * box.rows.size() + y.first - box.rows.begin + i;
+        const i64 result = n * box.rows.size() + y.first - box.rows.begin + i;
         runs[panel.run_count++] = {
             source * line + x.source * pixel,
             (result * box.columns.size() + x.first - box.columns.begin) * panel.b_step};
@@ -167,19 +167,19 @@ class WeightGrad {
   const Channels channels_;
   float* const dw_;
   const Epilogue& epilogue_;
-  const long row_;  // The length of a row of the weight.
-  const long panels_, chunk_, chunks_;
+  const i64 row_;  // The length of a row of the weight.
+  const i64 panels_, chunk_, chunks_;
 };
 
 }  // namespace
 
 void conv_weight_grad(const Team& team, const Conv& c, const float* x, const float* dy, float* dw,
                       float* shared, const Epilogue& epilogue) {
-  const long inputs = c.in_channels, outputs = c.out_channels;
+  const i64 inputs = c.in_channels, outputs = c.out_channels;
   if (!is_product(c) || inputs * outputs < 1 << 14) {
     return WeightGrad(team, c, dw, epilogue).run(x, dy, shared);
   }
-  const long pixels = c.batch * c.height.input * c.width.input;
+  const i64 pixels = c.batch * c.height.input * c.width.input;
   gemm(team, {1, outputs, inputs, pixels, 0, 1, outputs, 0, inputs, 1, 0, inputs}, dy, x, nullptr,
        dw, epilogue);
 }

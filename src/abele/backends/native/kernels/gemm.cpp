@@ -9,20 +9,20 @@ namespace {
 
 using namespace simd;
 
-constexpr long kMaxDepth = 512;     // A longer sum is made in several passes.
-constexpr long kPackedB = 1 << 16;  // Floats of b in use at once, which stay in the L2 cache.
-constexpr long kPackedA = 7 << 15;
-constexpr long kHeld = 1 << 16;  // Floats of a result that has no memory of its own.
-constexpr long kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
-constexpr long kMaxWidth = 2048;
-constexpr long kCopiedRows = 96;  // Of a, at once.
-constexpr long kFetchedResult = 1 << 17;
+constexpr i64 kMaxDepth = 512;     // A longer sum is made in several passes.
+constexpr i64 kPackedB = 1 << 16;  // Floats of b in use at once, which stay in the L2 cache.
+constexpr i64 kPackedA = 7 << 15;
+constexpr i64 kHeld = 1 << 16;  // Floats of a result that has no memory of its own.
+constexpr i64 kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
+constexpr i64 kMaxWidth = 2048;
+constexpr i64 kCopiedRows = 96;  // Of a, at once.
+constexpr i64 kFetchedResult = 1 << 17;
 static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
 
 // One matrix of the batch.
 struct Product {
   const Gemm& g;
-  long batch;
+  i64 batch;
   const float *a, *b, *bias;
   float* c;
   const Epilogue& epilogue;
@@ -33,7 +33,7 @@ struct Product {
   float* packed_a() const { return scratch + kPackedB; }
   float* held() const { return scratch + kPackedB + kPackedA; }
 
-  Block block(long row, long rows, long column, long columns) const {
+  Block block(i64 row, i64 rows, i64 column, i64 columns) const {
     if (c) return {batch, row, rows, column, columns, c + row * g.c_row + column, g.c_row};
     return {batch, row, rows, column, columns, held(), round_up(columns, kLanes)};
   }
@@ -56,7 +56,7 @@ typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 // Each row's kDotColumns sums.
 ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const (&b)[kDotColumns],
-                           long depth, Quad (&results)[kDotRows]) {
+                           i64 depth, Quad (&results)[kDotRows]) {
   Vec sum[kDotRows * kDotColumns];
   ABELE_UNROLL for (Vec& each : sum) each = Vec{};
   const auto add = [&](auto read) __attribute__((always_inline)) {
@@ -70,7 +70,7 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
       }
     }
   };
-  long k = 0;
+  i64 k = 0;
   for (; k + kLanes <= depth; k += kLanes) add([&](const float* p) { return load(p + k); });
   if (k < depth) add([&](const float* p) { return load(p + k, depth - k); });
   ABELE_UNROLL for (int i = 0; i < kDotRows; i += kQuads) {
@@ -82,19 +82,19 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
 }
 
 __attribute__((noinline)) void dot_block(const Product& p, const Block to) {
-  const long a_row = p.g.a_row, b_column = p.g.b_column, depth = p.g.k;
+  const i64 a_row = p.g.a_row, b_column = p.g.b_column, depth = p.g.k;
   const bool accumulate = p.g.accumulate;
-  for (long j = 0; j < to.columns; j += kDotColumns) {
-    const long columns = min(kDotColumns, to.columns - j);
+  for (i64 j = 0; j < to.columns; j += kDotColumns) {
+    const i64 columns = min(kDotColumns, to.columns - j);
     const float* b[kDotColumns];
     Quad bias{};
     ABELE_UNROLL for (int x = 0; x < kDotColumns; ++x) {
-      const long column = to.column + j + min(x, columns - 1);
+      const i64 column = to.column + j + min(x, columns - 1);
       b[x] = p.b + column * b_column;
       if (p.bias) bias[x] = p.bias[column];
     }
-    for (long i = 0; i < to.rows; i += kDotRows) {
-      const long rows = to.rows - i;
+    for (i64 i = 0; i < to.rows; i += kDotRows) {
+      const i64 rows = to.rows - i;
       const float* a[kDotRows] = {p.a + (to.row + i) * a_row};
       ABELE_UNROLL for (int y = 1; y < kDotRows; ++y) a[y] = a[y - 1] + (y < rows ? a_row : 0);
       Quad sums[kDotRows];
@@ -116,14 +116,14 @@ __attribute__((noinline)) void dot_block(const Product& p, const Block to) {
 
 // A block's rows of a stay in the L1 cache, and its columns of b in the L2 cache.
 void by_dots(const Product& p, Range rows, Range columns) {
-  const long k = p.g.k;
-  const long height = k <= 200    ? 32
+  const i64 k = p.g.k;
+  const i64 height = k <= 200    ? 32
                       : k <= 400  ? 16
                       : k <= 1024 ? 8
                                   : 32,
              width = k <= 400 ? 256 : 64;
-  for (long j = columns.begin; j < columns.end; j += width) {
-    for (long i = rows.begin; i < rows.end; i += height) {
+  for (i64 j = columns.begin; j < columns.end; j += width) {
+    for (i64 i = rows.begin; i < rows.end; i += height) {
       const Block block = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
       dot_block(p, block);
       p.finish(block);
@@ -136,19 +136,19 @@ void by_dots(const Product& p, Range rows, Range columns) {
 // Panels lie one after another, each with its rows adjacent.
 void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, float* to) {
   b += depth.begin * g.b_row;
-  const long whole = g.b_column == 1 ? columns.size() / kPanel * kPanel : 0;
-  const long b_row = g.b_row, size = depth.size();
+  const i64 whole = g.b_column == 1 ? columns.size() / kPanel * kPanel : 0;
+  const i64 b_row = g.b_row, size = depth.size();
   // When b runs along its rows, it is read in the longest stretches that it has.
-  for (long k = 0; whole && k < size; ++k) {
+  for (i64 k = 0; whole && k < size; ++k) {
     const float* row = b + k * b_row + columns.begin;
-    for (long j = 0; j < whole; j += kPanel) {
+    for (i64 j = 0; j < whole; j += kPanel) {
       prefetch(row + 8 * b_row + j, kPanel);
-      ABELE_UNROLL for (long x = 0; x < kPanel; x += kLanes)
+      ABELE_UNROLL for (i64 x = 0; x < kPanel; x += kLanes)
           store(to + j * size + k * kPanel + x, load(row + j + x));
     }
   }
-  for (long j = whole; j < columns.size(); j += kPanel) {
-    const long width = min(kPanel, columns.size() - j);
+  for (i64 j = whole; j < columns.size(); j += kPanel) {
+    const i64 width = min(kPanel, columns.size() - j);
     pack(b + (columns.begin + j) * g.b_column, b_row, g.b_column, size, width, to + j * size,
          round_up(width, kLanes));
   }
@@ -156,22 +156,22 @@ void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, floa
 
 // Rows of a that run across memory are gathered into bands of kLanes, which start in different
 // sets of the cache.
-long band_size(long depth) { return (depth + 1) * kLanes; }
+i64 band_size(i64 depth) { return (depth + 1) * kLanes; }
 
-void pack_bands(const Gemm& g, const float* a, long rows, long depth, float* to) {
-  const long column = g.a_column;
-  for (long k = 0; k < depth; ++k, a += column, to += kLanes) {
+void pack_bands(const Gemm& g, const float* a, i64 rows, i64 depth, float* to) {
+  const i64 column = g.a_column;
+  for (i64 k = 0; k < depth; ++k, a += column, to += kLanes) {
     prefetch(a + 12 * column, rows);
-    along(rows, [&](long i, int n) { store(to + i * (depth + 1), load(a + i, n)); });
+    along(rows, [&](i64 i, int n) { store(to + i * (depth + 1), load(a + i, n)); });
   }
 }
 
 // Rows that are far apart evict each other from the caches, and are hard to prefetch.
-bool is_scattered(long rows, long stride) { return stride > 2 * kPanel && rows * stride > 1 << 13; }
+bool is_scattered(i64 rows, i64 stride) { return stride > 2 * kPanel && rows * stride > 1 << 13; }
 
 bool copies_a(const Gemm& g) { return g.a_row == 1 && g.k > 32 && is_scattered(g.k, g.a_column); }
 
-bool copies_b(const Gemm& g, long rows) {
+bool copies_b(const Gemm& g, i64 rows) {
   if (g.packed) return false;
   if (g.b_column != 1 && g.n > 1) return true;
   return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
@@ -205,7 +205,7 @@ void plan_fetches(const Product& p, const Pass& pass, Range strip, const Pass& n
                   Lookahead& ahead) {
   const Gemm& g = p.g;
   if (pass.depth.end == g.k && g.k >= 64 && g.m * g.n >= kFetchedResult) {
-    const long top = p.batch * g.m + pass.area.row;
+    const i64 top = p.batch * g.m + pass.area.row;
     ahead.add(p.epilogue, {top + strip.begin, top + strip.end}, pass.columns(), g.n);
   }
   // Few rows use b as fast as it could be fetched, so the processor's own guesses are enough.
@@ -218,8 +218,8 @@ void run_strip(const Product& p, Panel& panel, const Block& to, Range depth, boo
   const Gemm& g = p.g;
   panel.rows = to.rows, panel.depth = depth.size(), panel.c_rows = {to.stride};
   panel.accumulate = g.accumulate || depth.begin > 0;
-  for (long j = 0; j < to.columns; j += kPanel) {
-    const long column = to.column + j;
+  for (i64 j = 0; j < to.columns; j += kPanel) {
+    const i64 column = to.column + j;
     panel.columns = min(kPanel, to.columns - j);
     panel.b_step = g.packed || own_b ? round_up(panel.columns, kLanes) : g.b_row;
     panel.b = own_b      ? p.packed_b() + j * depth.size()
@@ -235,21 +235,21 @@ void run_strip(const Product& p, Panel& panel, const Block& to, Range depth, boo
 void run_pass(const Product& p, const Pass& pass, const Pass& next) {
   const Gemm& g = p.g;
   const Block& area = pass.area;
-  const long depth = pass.depth.size(), band = band_size(depth);
+  const i64 depth = pass.depth.size(), band = band_size(depth);
   const bool own_a = copies_a(g), own_b = copies_b(g, area.rows);
   if (own_b) pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
   const float* a = p.a + area.row * g.a_row + pass.depth.begin * g.a_column;
-  const long height = area.columns * kRowGrain <= kHot ? kRowGrain : kRowGrain / 2;
-  long copied = pass.is_new_a ? 0 : area.rows, offsets[kRowGrain + 4];
+  const i64 height = area.columns * kRowGrain <= kHot ? kRowGrain : kRowGrain / 2;
+  i64 copied = pass.is_new_a ? 0 : area.rows, offsets[kRowGrain + 4];
   Panel panel{};
-  for (long i = 0, rows; i < area.rows; i += rows) {
+  for (i64 i = 0, rows; i < area.rows; i += rows) {
     rows = area.rows - i <= height + 4 ? area.rows - i : height;
     if (own_a) {
       for (; copied < i + rows; copied += kCopiedRows) {
         pack_bands(g, a + copied, min(kCopiedRows, area.rows - copied), depth,
                    p.packed_a() + copied / kLanes * band);
       }
-      for (long y = 0; y < rows; ++y) offsets[y] = (i + y) / kLanes * band + (i + y) % kLanes;
+      for (i64 y = 0; y < rows; ++y) offsets[y] = (i + y) / kLanes * band + (i + y) % kLanes;
       panel.a = p.packed_a(), panel.a_rows.offsets = offsets, panel.a_step = kLanes;
     } else {
       panel.a = a + i * g.a_row, panel.a_rows.stride = g.a_row, panel.a_step = g.a_column;
@@ -264,21 +264,21 @@ void run_pass(const Product& p, const Pass& pass, const Pass& next) {
 }
 
 void by_panels(const Product& p, Range rows, Range columns) {
-  const long k = p.g.k, depth = even_piece(k, !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth, kLanes);
+  const i64 k = p.g.k, depth = even_piece(k, !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth, kLanes);
   // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;
-  const long span = even_piece(columns.size(), waits ? 256 : columns.size(), kPanel);
-  const long width = even_piece(span, min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
-  long height = rows.size();
+  const i64 span = even_piece(columns.size(), waits ? 256 : columns.size(), kPanel);
+  const i64 width = even_piece(span, min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
+  i64 height = rows.size();
   if (copies_a(p.g)) height = even_piece(height, kPackedA / band_size(depth) * kLanes, 48);
   if (waits) height = even_piece(height, kHeld / round_up(span, kLanes), 16);
   Pass pass{};  // Runs once the next is known.
-  for (long j = columns.begin; j < columns.end; j += span) {
-    for (long i = rows.begin; i < rows.end; i += height) {
+  for (i64 j = columns.begin; j < columns.end; j += span) {
+    for (i64 i = rows.begin; i < rows.end; i += height) {
       const Block all = p.block(i, min(height, rows.end - i), j, min(span, columns.end - j));
-      for (long done = 0; done < max(k, 1); done += depth) {
-        for (long x = 0; x < all.columns; x += width) {
-          const long size = min(width, all.columns - x);
+      for (i64 done = 0; done < max(k, 1); done += depth) {
+        for (i64 x = 0; x < all.columns; x += width) {
+          const i64 size = min(width, all.columns - x);
           const bool reuses = !p.c && !waits;
           const Pass next{reuses
                               ? p.block(i, all.rows, j + x, size)
@@ -297,35 +297,35 @@ void by_panels(const Product& p, Range rows, Range columns) {
 
 // ---- Sharing the work ---------------------------------------------------------------------------
 
-long column_grain(const Gemm& g) { return g.packed ? kPanel : kLanes; }
+i64 column_grain(const Gemm& g) { return g.packed ? kPanel : kLanes; }
 
 // How many ways to cut the rows, when one matrix is cut into `parts` rectangles. A thread pays for
 // its products, and for fetching its rows of a and columns of b. Cutting rows also leaves a result
 // where the loops around the product want it.
-long row_cuts(const Gemm& g, long parts) {
-  return cheapest_divisor(parts, [&](long cuts) {
-    const long rows = split(g.m, cuts, 0, 2).size();
-    const long columns = round_up(split(g.n, parts / cuts, 0, column_grain(g)).size(), kLanes);
+i64 row_cuts(const Gemm& g, i64 parts) {
+  return cheapest_divisor(parts, [&](i64 cuts) {
+    const i64 rows = split(g.m, cuts, 0, 2).size();
+    const i64 columns = round_up(split(g.n, parts / cuts, 0, column_grain(g)).size(), kLanes);
     return g.k * (rows * columns + 32 * (rows + columns)) +
            (cuts < parts ? 32 * rows * columns : 0);
   });
 }
 
-long packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
+i64 packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 
 }  // namespace
 
 void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, const float* a,
                const float* b, const float* bias, float* c, const Epilogue& epilogue) {
-  long parts = 1;
+  i64 parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;
   }
-  const long cuts = parts == 1 ? 1 : row_cuts(g, parts);
-  const long b_batch = g.packed && g.b_batch ? packed_matrix(g) : g.b_batch;
+  const i64 cuts = parts == 1 ? 1 : row_cuts(g, parts);
+  const i64 b_batch = g.packed && g.b_batch ? packed_matrix(g) : g.b_batch;
   const Range items = team.share(g.batch * parts);
-  for (long item = items.begin; item < items.end; ++item) {
-    long batch = item;
+  for (i64 item = items.begin; item < items.end; ++item) {
+    i64 batch = item;
     Range rows{0, g.m}, columns{0, g.n};
     if (parts > 1) {
       batch = item / parts;
@@ -354,7 +354,7 @@ void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const
 
 void gemm_pack(const Team& team, const Gemm& g, const float* b, float* packed) {
   const Range columns = team.share(g.n, kPanel);
-  for (long batch = 0; batch < (g.b_batch ? g.batch : 1); ++batch) {
+  for (i64 batch = 0; batch < (g.b_batch ? g.batch : 1); ++batch) {
     pack_panels(g, b + batch * g.b_batch, {0, g.k}, columns,
                 packed + batch * packed_matrix(g) + columns.begin * g.k);
   }

@@ -7,7 +7,7 @@
 namespace abele {
 
 // `gemm` uses only this much of a thread's scratch memory, from its start.
-constexpr long kGemmScratch = 11 << 15;
+constexpr i64 kGemmScratch = 11 << 15;
 
 // `gemm`, with another inner loop in place of `multiply`.
 void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& shape, const float* a,

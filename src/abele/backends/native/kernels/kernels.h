@@ -15,9 +15,9 @@ namespace abele {
 // A finished part of a result: element (row + i, column + j) is at data[i * stride + j].
 template <class T>
 struct BlockOf {
-  long batch, row, rows, column, columns;
+  i64 batch, row, rows, column, columns;
   T* data;
-  long stride;
+  i64 stride;
 };
 using Block = BlockOf<float>;
 
@@ -37,10 +37,10 @@ using Epilogue = EpilogueOf<float>;
 
 // c[batch, m, n] = a[batch, m, k] b[batch, k, n]. The strides of a and b may be anything, zero too.
 struct Gemm {
-  long batch, m, n, k;
-  long a_batch, a_row, a_column;
-  long b_batch, b_row, b_column;
-  long c_batch, c_row;      // The elements of a row of c are adjacent.
+  i64 batch, m, n, k;
+  i64 a_batch, a_row, a_column;
+  i64 b_batch, b_row, b_column;
+  i64 c_batch, c_row;      // The elements of a row of c are adjacent.
   bool packed = false;      // b is what gemm_pack wrote.
   bool accumulate = false;  // Add to what c holds. There is no bias then.
 };
@@ -59,8 +59,8 @@ void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packe
 
 // A batch of matrices with rows of k elements. Either `row` or `column` is 1.
 struct Pairing {
-  long batch, rows, k;
-  long matrix, row, column;
+  i64 batch, rows, k;
+  i64 matrix, row, column;
 };
 
 // Rounds to bfloat16, and puts elements i and i + h of a row in the space of one float, where h is
@@ -75,7 +75,7 @@ void gemm_of_pairs(const Team& team, const Gemm& shape, const float* a, const fl
 // ---- Convolution --------------------------------------------------------------------------------
 
 struct Axis {
-  long input, output, kernel, stride, padding, dilation;
+  i64 input, output, kernel, stride, padding, dilation;
 };
 
 // x is dense [batch, height.input, width.input, in_channels], and y is dense
@@ -84,12 +84,12 @@ struct Axis {
 // positions. One dimension is a height of {1, 1, 1, 1, 0, 1}. An epilogue sees the result as one
 // matrix, with a row for each pixel of the batch and a column for each channel.
 struct Conv {
-  long batch, in_channels, out_channels, groups;
+  i64 batch, in_channels, out_channels, groups;
   Axis height, width;
   bool packed = false;  // For conv_forward: the weight is what conv_pack wrote.
 };
 
-constexpr long kMaxTaps = 1024;
+constexpr i64 kMaxTaps = 1024;
 
 // `bias` is out_channels floats, or null.
 void conv_forward(const Team& team, const Conv& shape, const float* x, const float* weight,
@@ -113,7 +113,7 @@ void conv_weight_grad(const Team& team, const Conv& shape, const float* x, const
 // million of the largest result nearby, and a NaN or infinity spoils its whole square.
 struct Winograd {
   Conv conv;
-  long tile;
+  i64 tile;
   bool backward;  // As conv_input_grad rather than conv_forward.
 };
 
@@ -134,8 +134,8 @@ void winograd_weight_grad(const Team& team, const Winograd& shape, const float* 
 template <class Element>
 struct Heads {
   Element* data;
-  long batch, head, row;
-  Element* at(long b, long h, long r) const { return data + b * batch + h * head + r * row; }
+  i64 batch, head, row;
+  Element* at(i64 b, i64 h, i64 r) const { return data + b * batch + h * head + r * row; }
 };
 using HeadsIn = Heads<const float>;
 using HeadsOut = Heads<float>;
@@ -143,7 +143,7 @@ using HeadsOut = Heads<float>;
 // softmax(scale q k' + mask) v. Keys and values have `key_heads` heads, which divides `heads`.
 // Under `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
 struct Attention {
-  long batch, heads, key_heads, queries, keys, depth;
+  i64 batch, heads, key_heads, queries, keys, depth;
   float scale;
   bool causal;
 };
@@ -157,10 +157,10 @@ void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out,
                         HeadsIn k, HeadsIn v, HeadsIn mask, HeadsIn out, const float* logsumexp,
                         HeadsOut dq, HeadsOut dk, HeadsOut dv);
 
-// ---- Rows in order. T is float, double, int or long, and tensors are dense ----------------------
+// ---- Rows in order. T is float, double, int or i64, and tensors are dense -----------------------
 
 struct Scan {
-  long outer, length, inner;
+  i64 outer, length, inner;
   bool multiply;
 };
 
@@ -169,24 +169,24 @@ template <class T>
 void scan(const Team& team, const Scan& shape, const T* x, T* y);
 
 struct Sort {
-  long rows, length, kept;
+  i64 rows, length, kept;
   bool descending;
 };
 
 // The places in each row of its first `kept` elements in order. NaN is the largest, and equal
 // elements keep their order. `shared` is scratch memory, or null for rows of up to 4096.
 template <class T>
-void sort_rows(const Team& team, const Sort& shape, const T* x, long* places, long* shared);
+void sort_rows(const Team& team, const Sort& shape, const T* x, i64* places, i64* shared);
 
 struct Search {
-  long rows, length, count;
+  i64 rows, length, count;
   bool right;
 };
 
 // Where each of x[rows, count] would go in its row of sorted[rows, length]: before its equals, or
 // to the `right` of them.
 template <class T>
-void search_rows(const Team& team, const Search& shape, const T* sorted, const T* x, long* places);
+void search_rows(const Team& team, const Search& shape, const T* sorted, const T* x, i64* places);
 
 // ---- Recurrent layers ---------------------------------------------------------------------------
 
@@ -194,7 +194,7 @@ enum Cell { kLstm, kGru, kTanh, kRelu };
 
 struct Recurrence {
   int cell;
-  long steps, batch, hidden;
+  i64 steps, batch, hidden;
 };
 
 // The operators of abele/ops/recurrent.py, on dense tensors. `shared` is scratch memory, the same for

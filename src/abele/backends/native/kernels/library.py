@@ -6,7 +6,11 @@ from pathlib import Path
 
 DIRECTORY = Path(__file__).parent
 
-FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC")
+FLAGS = (
+    *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC"),
+    # GCC for Arm would load all of a tile's factors first, and run out of registers.
+    *("-fno-schedule-insns", "-Wno-ignored-optimization-argument"),
+)
 """How to compile the sources, beside the choice of processor."""
 
 

@@ -9,13 +9,13 @@ namespace abele {
 // `count` stretches of `length` floats, `stride` apart. They need not exist.
 struct Region {
   const float* start;
-  long count, length, stride;
+  i64 count, length, stride;
 
   // The part that is as far through this region as `part` is through [0, whole).
-  Region portion(Range part, long whole) const {
+  Region portion(Range part, i64 whole) const {
     const bool by_count = count >= 16;
-    const long size = by_count ? count : length;
-    const long begin = part.begin * size / whole, end = part.end * size / whole;
+    const i64 size = by_count ? count : length;
+    const i64 begin = part.begin * size / whole, end = part.end * size / whole;
     if (by_count) return {start + begin * stride, end - begin, length, stride};
     return {start + begin, count, end - begin, stride};
   }
@@ -24,7 +24,7 @@ struct Region {
 class Lookahead {
  public:
   // The terms of a tile's sum between two steps.
-  static constexpr long kInterval = 512 / simd::kRegisters;
+  static constexpr i64 kInterval = 512 / simd::kRegisters;
 
   Lookahead() {}  // Leaves the queue uninitialised, which saves small products the time.
 
@@ -35,7 +35,7 @@ class Lookahead {
   }
 
   // Adds what an epilogue will touch for some rows and columns of a dense result that has `width`.
-  void add(const Epilogue& epilogue, Range rows, Range columns, long width) {
+  void add(const Epilogue& epilogue, Range rows, Range columns, i64 width) {
     for (const float* stream : epilogue.streams) {
       if (stream)
         add({stream + rows.begin * width + columns.begin, rows.size(), columns.size(), width});
@@ -43,9 +43,9 @@ class Lookahead {
   }
 
   // Spreads what was added over the time of `products` multiply-adds.
-  Lookahead* over(long products) {
+  Lookahead* over(i64 products) {
     if (!size_) return nullptr;
-    const long steps = simd::max(products / (kInterval * kTileSize), 1);
+    const i64 steps = simd::max(products / (kInterval * kTileSize), 1);
     lines_ = simd::min(simd::ceil_div(lines_, steps), kInterval);
     return this;
   }
@@ -53,9 +53,9 @@ class Lookahead {
   bool is_done() const { return next_ == size_; }
 
   ABELE_INLINE void step() {
-    for (long left = lines_ * kLine; left > 0 && !is_done();) {
+    for (i64 left = lines_ * kLine; left > 0 && !is_done();) {
       Region& region = queue_[next_];
-      const long count = simd::min(left, region.length - done_);
+      const i64 count = simd::min(left, region.length - done_);
       simd::prefetch(region.start + done_, count);
       left -= simd::round_up(count, kLine);
       if ((done_ += count) < region.length) return;
@@ -65,10 +65,10 @@ class Lookahead {
   }
 
  private:
-  static constexpr long kLine = 16, kTileSize = simd::kRegisters * simd::kLanes * 3 / 4;
+  static constexpr i64 kLine = 16, kTileSize = simd::kRegisters * simd::kLanes * 3 / 4;
   Region queue_[Epilogue::kStreams + 3];
-  long size_ = 0, next_ = 0, done_ = 0;
-  long lines_ = 0;  // In all, and after `over`, in each step.
+  i64 size_ = 0, next_ = 0, done_ = 0;
+  i64 lines_ = 0;  // In all, and after `over`, in each step.
 };
 
 }  // namespace abele

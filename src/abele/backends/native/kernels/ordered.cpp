@@ -8,60 +8,63 @@ namespace abele {
 namespace {
 
 template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long>;
+using Bits = std::conditional_t<sizeof(T) == 4, unsigned, u64>;
 
 // An unsigned number that is ordered as `x` is, with NaN last and the two zeros equal.
 template <class T>
 Bits<T> rank_of(T x) {
   constexpr Bits<T> kSign = Bits<T>(1) << (8 * sizeof(T) - 1);
-  const auto bits = __builtin_bit_cast(Bits<T>, x);
+  const auto bits = ABELE_BIT_CAST(Bits<T>, x);
   if constexpr (std::is_integral_v<T>) return bits ^ kSign;
   return x != x ? ~Bits<T>(0) : x == 0 ? kSign : bits & kSign ? ~bits : bits | kSign;
 }
+
+// With its own comparison, libc++ would call code that only its shared library has.
+constexpr auto less = [](auto a, auto b) { return a < b; };
 
 }  // namespace
 
 template <class T>
 void scan(const Team& team, const Scan& s, const T* x, T* y) {
-  using Total = std::conditional_t<std::is_integral_v<T>, unsigned long, double>;
+  using Total = std::conditional_t<std::is_integral_v<T>, u64, double>;
   const Range lines = team.share(s.outer * s.inner);
-  for (long line = lines.begin; line < lines.end; ++line) {
-    long at = line / s.inner * s.length * s.inner + line % s.inner;
+  for (i64 line = lines.begin; line < lines.end; ++line) {
+    i64 at = line / s.inner * s.length * s.inner + line % s.inner;
     Total total = s.multiply;
-    for (long i = 0; i < s.length; ++i, at += s.inner) {
+    for (i64 i = 0; i < s.length; ++i, at += s.inner) {
       y[at] = total = s.multiply ? total * x[at] : total + x[at];
     }
   }
 }
 
 template <class T>
-void sort_rows(const Team& team, const Sort& s, const T* x, long* places, long* shared) {
+void sort_rows(const Team& team, const Sort& s, const T* x, i64* places, i64* shared) {
   // A rank above a place, so that no two are equal.
-  using Key = std::conditional_t<sizeof(T) == 4, unsigned long, unsigned __int128>;
+  using Key = std::conditional_t<sizeof(T) == 4, u64, unsigned __int128>;
   const Bits<T> flip = s.descending ? ~Bits<T>(0) : 0;
   const Range rows = team.share(s.rows);
-  for (long row = rows.begin; row < rows.end; ++row) {
+  for (i64 row = rows.begin; row < rows.end; ++row) {
     Key* const keys = shared ? (Key*)shared + row * s.length : (Key*)team.scratch;
-    for (long i = 0; i < s.length; ++i) {
+    for (i64 i = 0; i < s.length; ++i) {
       keys[i] = Key(rank_of(x[row * s.length + i]) ^ flip) << 8 * sizeof(T) | i;
     }
     if (s.kept * 8 <= s.length) {
-      std::partial_sort(keys, keys + s.kept, keys + s.length);
+      std::partial_sort(keys, keys + s.kept, keys + s.length, less);
     } else {
-      std::sort(keys, keys + s.length);
+      std::sort(keys, keys + s.length, less);
     }
-    for (long i = 0; i < s.kept; ++i) places[row * s.kept + i] = Bits<T>(keys[i]);
+    for (i64 i = 0; i < s.kept; ++i) places[row * s.kept + i] = Bits<T>(keys[i]);
   }
 }
 
 template <class T>
-void search_rows(const Team& team, const Search& s, const T* sorted, const T* x, long* places) {
+void search_rows(const Team& team, const Search& s, const T* sorted, const T* x, i64* places) {
   const Range part = team.share(s.rows * s.count);
-  for (long i = part.begin; i < part.end; ++i) {
+  for (i64 i = part.begin; i < part.end; ++i) {
     const T* row = s.rows > 1 ? sorted + i / s.count * s.length : sorted;
-    long low = 0;
-    for (long high = s.length; low < high;) {
-      const long middle = (low + high) / 2;
+    i64 low = 0;
+    for (i64 high = s.length; low < high;) {
+      const i64 middle = (low + high) / 2;
       const bool before = s.right ? row[middle] > x[i] : row[middle] >= x[i];
       high = before ? middle : high, low = before ? low : middle + 1;
     }
@@ -71,8 +74,8 @@ void search_rows(const Team& team, const Search& s, const T* sorted, const T* x,
 
 #define ABELE_FOR(T)                                                         \
   template void scan(const Team&, const Scan&, const T*, T*);                \
-  template void sort_rows(const Team&, const Sort&, const T*, long*, long*); \
-  template void search_rows(const Team&, const Search&, const T*, const T*, long*);
-ABELE_FOR(float) ABELE_FOR(double) ABELE_FOR(int) ABELE_FOR(long)
+  template void sort_rows(const Team&, const Sort&, const T*, i64*, i64*);   \
+  template void search_rows(const Team&, const Search&, const T*, const T*, i64*);
+ABELE_FOR(float) ABELE_FOR(double) ABELE_FOR(int) ABELE_FOR(i64)
 
 }  // namespace abele

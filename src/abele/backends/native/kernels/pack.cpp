@@ -11,7 +11,7 @@ ABELE_INLINE void put(float* to, Vec v, First valid) {
 }
 
 // Row i of a matrix whose rows are adjacent in memory, for i < rows <= kLanes, goes to v[i].
-ABELE_INLINE void load_transposed(const float* from, long from_column, int rows, long columns,
+ABELE_INLINE void load_transposed(const float* from, i64 from_column, int rows, i64 columns,
                                   Vec (&v)[kLanes]) {
   ABELE_UNROLL for (int j = 0; j < kLanes; ++j, advance(from, from_column)) {
     v[j] = j < columns ? load(from, rows) : Vec{};
@@ -21,10 +21,10 @@ ABELE_INLINE void load_transposed(const float* from, long from_column, int rows,
 
 // Up to kLanes columns, whose rows are adjacent in `from`.
 template <bool Fill>
-ABELE_INLINE void transpose_part(const float* from, long from_column, long rows, long columns,
-                                 float* to, long to_row) {
+ABELE_INLINE void transpose_part(const float* from, i64 from_column, i64 rows, i64 columns,
+                                 float* to, i64 to_row) {
   const First valid(columns);
-  for (long i = 0; i < rows; i += kLanes) {
+  for (i64 i = 0; i < rows; i += kLanes) {
     Vec v[kLanes];
     load_transposed(from + i, from_column, min(rows - i, kLanes), columns, v);
     ABELE_UNROLL for (int r = 0; r < kLanes; ++r, to += to_row) {
@@ -34,11 +34,11 @@ ABELE_INLINE void transpose_part(const float* from, long from_column, long rows,
 }
 
 // The same, when row c * taps + t goes to row t * sources + c.
-void deal_taps(const float* from, long from_column, long sources, long columns, long taps,
-               float* to, long to_row) {
-  const long to_tap = sources * to_row;
-  long tap = 0;
-  along(sources * taps, [&](long i, int rows) __attribute__((always_inline)) {
+void deal_taps(const float* from, i64 from_column, i64 sources, i64 columns, i64 taps,
+               float* to, i64 to_row) {
+  const i64 to_tap = sources * to_row;
+  i64 tap = 0;
+  along(sources * taps, [&](i64 i, int rows) __attribute__((always_inline)) {
     Vec v[kLanes];
     load_transposed(from + i, from_column, rows, columns, v);
     ABELE_UNROLL for (int r = 0; r < kLanes; ++r) {
@@ -49,9 +49,9 @@ void deal_taps(const float* from, long from_column, long sources, long columns, 
 }
 
 template <bool Fill>
-ABELE_INLINE void transpose_columns(const float* from, long from_column, long rows, long columns,
-                                    float* to, long to_row) {
-  long i = 0;
+ABELE_INLINE void transpose_columns(const float* from, i64 from_column, i64 rows, i64 columns,
+                                    float* to, i64 to_row) {
+  i64 i = 0;
   for (; columns >= kLanes && i + kLanes <= rows; i += kLanes) {
     transpose_part<true>(from + i, from_column, kLanes, kLanes, to + i * to_row, to_row);
   }
@@ -59,52 +59,52 @@ ABELE_INLINE void transpose_columns(const float* from, long from_column, long ro
 }
 
 template <bool Fill>
-ABELE_INLINE void copy(const float* from, long from_row, long from_column, long rows, long columns,
-                       float* to, long to_row) {
+ABELE_INLINE void copy(const float* from, i64 from_row, i64 from_column, i64 rows, i64 columns,
+                       float* to, i64 to_row) {
   if (from_column == 1) {
-    const long whole = columns / kLanes * kLanes;
+    const i64 whole = columns / kLanes * kLanes;
     const First rest(columns - whole);
-    for (long i = 0; i < rows; ++i, from += from_row, to += to_row) {
-      for (long j = 0; j < whole; j += kLanes) store(to + j, load(from + j));
+    for (i64 i = 0; i < rows; ++i, from += from_row, to += to_row) {
+      for (i64 j = 0; j < whole; j += kLanes) store(to + j, load(from + j));
       if (whole < columns) put<Fill>(to + whole, rest.load(from + whole), rest);
     }
   } else if (from_row == 1) {
-    for (long j = 0; j < columns; j += kLanes) {
+    for (i64 j = 0; j < columns; j += kLanes) {
       transpose_columns<Fill>(from + j * from_column, from_column, rows, columns - j, to + j,
                               to_row);
     }
   } else {
-    for (long i = 0; i < rows; ++i, from += from_row, to += to_row) {
+    for (i64 i = 0; i < rows; ++i, from += from_row, to += to_row) {
       if (Fill) store(to + (columns - 1) / kLanes * kLanes, Vec{});
-      for (long j = 0; j < columns; ++j) to[j] = from[j * from_column];
+      for (i64 j = 0; j < columns; ++j) to[j] = from[j * from_column];
     }
   }
 }
 
 }  // namespace
 
-void pack(const float* from, long from_row, long from_column, long rows, long columns, float* to,
-          long to_row) {
+void pack(const float* from, i64 from_row, i64 from_column, i64 rows, i64 columns, float* to,
+          i64 to_row) {
   copy<true>(from, from_row, from_column, rows, columns, to, to_row);
 }
 
-void copy_matrix(const float* from, long from_row, long from_column, long rows, long columns,
-                 float* to, long to_row) {
+void copy_matrix(const float* from, i64 from_row, i64 from_column, i64 rows, i64 columns,
+                 float* to, i64 to_row) {
   copy<false>(from, from_row, from_column, rows, columns, to, to_row);
 }
 
-void pack_taps(const float* from, long from_source, long from_result, long sources, long results,
-               long taps, float* to) {
-  const long stride = round_up(results, kLanes);
+void pack_taps(const float* from, i64 from_source, i64 from_result, i64 sources, i64 results,
+               i64 taps, float* to) {
+  const i64 stride = round_up(results, kLanes);
   if (from_source == taps) {
-    for (long j = 0; j < results; j += kLanes) {
+    for (i64 j = 0; j < results; j += kLanes) {
       deal_taps(from + j * from_result, from_result, sources, results - j, taps, to + j, stride);
     }
     return;
   }
-  for (long c = 0; c < sources; ++c, from += from_source, to += stride) {
+  for (i64 c = 0; c < sources; ++c, from += from_source, to += stride) {
     prefetch(from + 2 * from_source, results * taps);
-    for (long j = 0; j < results; j += kLanes) {
+    for (i64 j = 0; j < results; j += kLanes) {
       transpose_part<true>(from + j * from_result, from_result, taps, results - j, to + j,
                            sources * stride);
     }

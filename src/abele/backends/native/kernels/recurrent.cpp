@@ -7,14 +7,14 @@ namespace {
 
 using namespace simd;
 
-constexpr long kPrivateWeights = 1 << 17;  // The most that each thread keeps a copy of.
+constexpr i64 kPrivateWeights = 1 << 17;  // The most that each thread keeps a copy of.
 static_assert(kGemmScratch + 5 * kPrivateWeights / 4 <= kThreadScratch);
 
 // One vector of hidden units of one sequence, in a tensor whose parts are `stride` apart.
 template <class Element>
 struct Parts {
   Element* data;
-  long stride;
+  i64 stride;
   int count;
   ABELE_INLINE Vec operator[](int part) const { return load(data + part * stride, count); }
   ABELE_INLINE void set(int part, Vec v) const { store(data + part * stride, v, count); }
@@ -25,7 +25,7 @@ using Out = Parts<float>;
 // A thread's sequences and hidden units. Threads that share out the units each keep only their
 // part of the weight in cache, but must meet at every step.
 struct Share {
-  long hidden, products, saved, carried;  // The last three count parts of `hidden` floats.
+  i64 hidden, products, saved, carried;  // The last three count parts of `hidden` floats.
   bool by_units;
   Range rows, units;
 
@@ -53,9 +53,9 @@ struct Share {
   template <class Visit>
   ABELE_INLINE void each(Visit visit) const {
     const Range all = units;
-    for (long row = rows.begin, end = rows.end; row < end; ++row) {
+    for (i64 row = rows.begin, end = rows.end; row < end; ++row) {
       along(all.size(),
-            [&](long j, int n) __attribute__((always_inline)) { visit(row, all.begin + j, n); });
+            [&](i64 j, int n) __attribute__((always_inline)) { visit(row, all.begin + j, n); });
     }
   }
 };
@@ -65,9 +65,9 @@ struct Share {
 template <class Activation>
 ABELE_INLINE void activate(const Share& s, int part, const float* inputs, const float* bias,
                            float* gates, Activation activation) {
-  const long hidden = s.hidden, input_row = s.products * hidden, gate_row = s.saved * hidden;
-  s.each([=](long row, long j, int n) {
-    const long unit = part * hidden + j;
+  const i64 hidden = s.hidden, input_row = s.products * hidden, gate_row = s.saved * hidden;
+  s.each([=](i64 row, i64 j, int n) {
+    const i64 unit = part * hidden + j;
     float* gate = gates + row * gate_row + unit;
     const Vec product = bias ? load(gate, n) + load(bias + unit, n) : load(gate, n);
     store(gate, activation(load(inputs + row * input_row + unit, n) + product), n);
@@ -125,10 +125,10 @@ ABELE_INLINE void step_back(int cell, In d_hidden, In gate, In before, In after,
   }
 }
 
-void copy_state(const Share& s, const float* from, long from_part, float* to, long to_part) {
-  for (long part = 0; part < s.carried; ++part) {
-    s.each([&](long row, long j, int n) {
-      const long at = row * s.hidden + j;
+void copy_state(const Share& s, const float* from, i64 from_part, float* to, i64 to_part) {
+  for (i64 part = 0; part < s.carried; ++part) {
+    s.each([&](i64 row, i64 j, int n) {
+      const i64 at = row * s.hidden + j;
       store(to + part * to_part + at, load(from + part * from_part + at, n), n);
     });
   }
@@ -140,17 +140,17 @@ void recurrent_forward(const Team& team, const Recurrence& r, const float* input
                        const float* initial, const float* weight, const float* bias, float* states,
                        float* gates, float* shared) {
   const Share s(team, r);
-  const long h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
+  const i64 h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
              width = s.saved * h;
   Gemm shape{s.products, s.rows.size(), s.units.size(), h, 0, h, 1, h * h, 1, h, h, width};
   weight = s.pack(team, shape, weight + s.units.begin * h, shared);
   copy_state(s, initial, state, states, history);
-  for (long t = 0; t < r.steps; ++t) {
+  for (i64 t = 0; t < r.steps; ++t) {
     if (s.by_units) team.barrier();
     gemm(team.alone(), shape, states + s.rows.begin * h, weight, nullptr,
          gates + s.rows.begin * width + s.units.begin);
     activate_gates(r.cell, s, inputs, bias, gates);
-    s.each([&](long row, long j, int n) {
+    s.each([&](i64 row, i64 j, int n) {
       float* before = states + row * h + j;
       step_forward(r.cell, {inputs + row * s.products * h + j, h, n},
                    {bias ? bias + j : nullptr, h, n}, {before, history, n},
@@ -164,15 +164,15 @@ void recurrent_backward(const Team& team, const Recurrence& r, const float* d_hi
                         const float* d_final, const float* states, const float* gates,
                         const float* weight, float* d_gates, float* d_initial, float* shared) {
   const Share s(team, r);
-  const long h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
+  const i64 h = r.hidden, state = r.batch * h, history = (r.steps + 1) * state,
              width = s.saved * h;
   Gemm shape{1, s.rows.size(), s.units.size(), s.products * h, 0, width, 1, 0, h, 1, 0, h};
   shape.accumulate = r.cell == kGru;
   weight = s.pack(team, shape, weight + s.units.begin, shared);
   copy_state(s, d_final, state, d_initial, state);
-  for (long t = r.steps - 1; t >= 0; --t) {
-    s.each([&](long row, long j, int n) {
-      const long unit = t * state + row * h + j, gate = (t * r.batch + row) * width + j;
+  for (i64 t = r.steps - 1; t >= 0; --t) {
+    s.each([&](i64 row, i64 j, int n) {
+      const i64 unit = t * state + row * h + j, gate = (t * r.batch + row) * width + j;
       step_back(r.cell, {d_hidden + unit, 0, n}, {gates + gate, h, n}, {states + unit, history, n},
                 {states + unit + state, history, n}, {d_gates + gate, h, n},
                 {d_initial + row * h + j, state, n});

@@ -2,40 +2,48 @@
 #pragma once
 
 #include <initializer_list>
-#include <utility>
 
 #include "../include/vec.h"
 
 // A loop over an array of vectors must be unrolled early for the array to live in registers.
 #define ABELE_UNROLL _Pragma("GCC unroll 16")
 
+namespace abele {
+
+// Stops the compiler from loading a value again for each instruction that uses it.
+ABELE_DEFAULT void keep_in_register(vf&) {}
+
+}  // namespace abele
+
 namespace abele::simd {
 
 using Vec = vf;
 constexpr int kLanes = W;
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = 16;
-#endif
+using abele::kRegisters;
 
-constexpr long min(long a, long b) { return a < b ? a : b; }
-constexpr long max(long a, long b) { return a > b ? a : b; }
-constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
-constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+constexpr i64 min(i64 a, i64 b) { return a < b ? a : b; }
+constexpr i64 max(i64 a, i64 b) { return a > b ? a : b; }
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+template <class T>
+void swap(T& a, T& b) {
+  const T first = a;
+  a = b, b = first;
+}
 
 // The size of the equal pieces, each a multiple of `grain` and about `most` at most, that cover
 // `count`.
-constexpr long even_piece(long count, long most, long grain = 1) {
+constexpr i64 even_piece(i64 count, i64 most, i64 grain = 1) {
   if (count <= most) return max(count, 1);
   return round_up(ceil_div(count, ceil_div(count, max(most / grain, 1) * grain)), grain);
 }
 
 // The divisor of `count` with the least cost(divisor), and the largest if there are several.
 template <class Cost>
-long cheapest_divisor(long count, Cost cost) {
-  long best = count, least = cost(count);
-  for (long divisor = count / 2; divisor >= 1; --divisor) {
+i64 cheapest_divisor(i64 count, Cost cost) {
+  i64 best = count, least = cost(count);
+  for (i64 divisor = count / 2; divisor >= 1; --divisor) {
     if (count % divisor == 0 && cost(divisor) < least) best = divisor, least = cost(divisor);
   }
   return best;
@@ -43,27 +51,20 @@ long cheapest_divisor(long count, Cost cost) {
 
 // Steps a pointer in an unrolled loop, where the compiler would rather keep all its values at once.
 template <class Element>
-ABELE_INLINE void advance(Element*& pointer, long step) {
+ABELE_INLINE void advance(Element*& pointer, i64 step) {
   pointer += step;
   asm("" : "+r"(pointer));
 }
 
-// Stops the compiler from loading a value again for each instruction that uses it.
-ABELE_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
-#if defined(__x86_64__)
-  asm("" : "+v"(v));
-#endif
-}
-
 // Starts fetching `count` floats into the L2 cache. They need not exist.
-ABELE_INLINE void prefetch(const float* p, long count) {
-  for (long i = 0; i < count; i += 16) __builtin_prefetch(p + i, 0, 2);
+ABELE_INLINE void prefetch(const float* p, i64 count) {
+  for (i64 i = 0; i < count; i += 16) __builtin_prefetch(p + i, 0, 2);
 }
 
 // The first `count` lanes, or all if there are fewer.
 class First {
  public:
-  explicit First(long count) : count_(min(count, kLanes)) {}
+  explicit First(i64 count) : count_(min(count, kLanes)) {}
   ABELE_INLINE Vec load(const float* p) const { return abele::load(p, count_); }
   ABELE_INLINE void store(float* p, Vec v) const { abele::store(p, v, count_); }
 
@@ -74,8 +75,8 @@ class First {
 // Calls visit(j, lanes) for each vector of a row of `count`. Only the last is ever masked, because
 // processors do not prefetch ahead of masked loads.
 template <class Visit>
-ABELE_INLINE void along(long count, Visit visit) {
-  long j = 0;
+ABELE_INLINE void along(i64 count, Visit visit) {
+  i64 j = 0;
   for (; j + kLanes <= count; j += kLanes) visit(j, kLanes);
   if (j < count) visit(j, count - j);
 }
@@ -90,23 +91,12 @@ constexpr int zipped(int lane, int high) {
 // The even or odd quads of a, then those of b.
 constexpr int unzipped(int lane, int odd) { return (lane / 4 * 2 + odd) * 4 + lane % 4; }
 
-template <int (*Source)(int, int), int Half, int... Lane>
-ABELE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, Source(Lane, Half)...);
-#else
-  constexpr vi sources{Source(Lane, Half)...};
-  return __builtin_shuffle(a, b, sources);
-#endif
-}
+#define ABELE_ZIPPED(lane) zipped(lane, High)
 template <int High>
-ABELE_INLINE Vec zip(Vec a, Vec b) {
-  return shuffle<zipped, High>(a, b, std::make_integer_sequence<int, kLanes>{});
-}
+ABELE_INLINE Vec zip(Vec a, Vec b) { return ABELE_SHUFFLE(a, b, ABELE_EACH_LANE(ABELE_ZIPPED)); }
+#define ABELE_UNZIPPED(lane) unzipped(lane, Odd)
 template <int Odd>
-ABELE_INLINE Vec unzip(Vec a, Vec b) {
-  return shuffle<unzipped, Odd>(a, b, std::make_integer_sequence<int, kLanes>{});
-}
+ABELE_INLINE Vec unzip(Vec a, Vec b) { return ABELE_SHUFFLE(a, b, ABELE_EACH_LANE(ABELE_UNZIPPED)); }
 
 ABELE_INLINE void transpose(Vec (&v)[kLanes]) {
   ABELE_UNROLL for (int i = 0; i < kLanes; i += 4) {

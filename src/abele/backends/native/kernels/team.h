@@ -1,32 +1,35 @@
 // The threads that run a program together. Each of them calls every kernel with its own Team.
 #pragma once
 
-#include <sched.h>
-#include <time.h>
+#include "../include/target/processor.h"
+#include "../include/target/system.h"
 
 namespace abele {
 
+// A turn of a loop that spins.
+ABELE_DEFAULT void relax() {}
+
 // The floats of private memory that each thread lends to kernels. Only what is used is touched.
-constexpr long kThreadScratch = 1 << 19;
+constexpr i64 kThreadScratch = 1 << 19;
 
 struct Range {
-  long begin, end;
-  long size() const { return end - begin; }
+  i64 begin, end;
+  i64 size() const { return end - begin; }
 };
 
 // Part `index` of [0, count) cut into `parts` nearly equal parts, at multiples of `grain`.
-inline Range split(long count, long parts, long index, long grain = 1) {
+inline Range split(i64 count, i64 parts, i64 index, i64 grain = 1) {
   if (parts == 1) return {0, count};
-  const long grains = (count + grain - 1) / grain;
-  const long begin = (grains * index + parts - 1) / parts * grain;
-  const long end = (grains * (index + 1) + parts - 1) / parts * grain;
+  const i64 grains = (count + grain - 1) / grain;
+  const i64 begin = (grains * index + parts - 1) / parts * grain;
+  const i64 end = (grains * (index + 1) + parts - 1) / parts * grain;
   return {begin < count ? begin : count, end < count ? end : count};
 }
 
 // What a team's threads share. It starts at zero and serves one size of team.
 struct Barrier {
   static constexpr int kWatched = 64;
-  alignas(128) unsigned long arrivals = 0;
+  alignas(128) u64 arrivals = 0;
   alignas(128) int cores[kWatched] = {};  // Where each rank was last seen, counting from one.
 };
 
@@ -36,7 +39,7 @@ struct Team {
   float* scratch;  // kThreadScratch floats, aligned to 64 bytes. No kernel keeps anything there.
 
   // This thread's part of [0, count). Rank 0 is the first to get any.
-  Range share(long count, long grain = 1) const { return split(count, size, rank, grain); }
+  Range share(i64 count, i64 grain = 1) const { return split(count, size, rank, grain); }
 
   // This thread as a team of one, for work that is too small to share.
   Team alone() const { return {0, 1, nullptr, scratch}; }
@@ -45,21 +48,17 @@ struct Team {
   void barrier() const {
     if (size == 1) return;
     const int core = note_core();
-    const unsigned long before = __atomic_fetch_add(&shared->arrivals, 1, __ATOMIC_ACQ_REL);
+    const u64 before = __atomic_fetch_add(&shared->arrivals, 1, __ATOMIC_ACQ_REL);
     if ((before + 1) % size) wait(before / size + 1, core);
   }
 
  private:
   int note_core() const {
-#if defined(__linux__)
-    const int core = sched_getcpu() + 1;
+    const int core = current_core();
     int* seen = shared->cores + rank % Barrier::kWatched;
     if (__atomic_load_n(seen, __ATOMIC_RELAXED) != core)
       __atomic_store_n(seen, core, __ATOMIC_RELAXED);
     return core;
-#else
-    return 0;
-#endif
   }
 
   bool is_crowded(int core) const {
@@ -72,23 +71,18 @@ struct Team {
 
   // Spins, then gives way, then sleeps. A thread that shares its core with another of the team
   // gives way at once, and sometimes sleeps, since waking is its chance to move to an idle core.
-  __attribute__((noinline)) void wait(unsigned long round, int core) const {
-    constexpr long kSpins = 2048, kYields = 8192;
+  __attribute__((noinline)) void wait(u64 round, int core) const {
+    constexpr i64 kSpins = 2048, kYields = 8192;
     const bool crowded = is_crowded(core);
-    const timespec nap{0, 20'000};
-    if (crowded && round % 128 == 4) nanosleep(&nap, nullptr);
-    for (long tries = crowded ? kSpins : 0;
+    if (crowded && round % 128 == 4) nap();
+    for (i64 tries = crowded ? kSpins : 0;
          __atomic_load_n(&shared->arrivals, __ATOMIC_ACQUIRE) < round * size; ++tries) {
       if (tries >= kSpins + kYields) {
-        nanosleep(&nap, nullptr);
+        nap();
       } else if (tries >= kSpins) {
-        sched_yield();
+        give_way();
       } else {
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        asm volatile("isb");
-#endif
+        relax();
       }
     }
   }

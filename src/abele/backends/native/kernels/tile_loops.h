@@ -29,11 +29,11 @@ struct Columns {
 template <int Height, int Vectors, bool Ragged, class Term>
 ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
                                Columns<Vectors, Ragged> columns, Vec (&sum)[Height][Vectors]) {
-  const long a_step = p.a_step, b_step = p.b_step;
+  const i64 a_step = p.a_step, b_step = p.b_step;
   for (const Run *run = p.runs, *end = run + p.run_count; run != end; ++run) {
     const float* b = p.b + run->b;
-    long at = run->a;
-    const auto add = [&](long left) __attribute__((always_inline)) {
+    i64 at = run->a;
+    const auto add = [&](i64 left) __attribute__((always_inline)) {
       do {
         Vec row[Vectors];
         ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = columns.read(b, j);
@@ -48,7 +48,7 @@ ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
       } while (--left);
     };
     if (Vectors == kPanelVectors && !Ragged && !Term::kLanewise && p.ahead && !p.ahead->is_done()) {
-      for (long left = p.depth; left > 0; left -= Lookahead::kInterval) {
+      for (i64 left = p.depth; left > 0; left -= Lookahead::kInterval) {
         p.ahead->step();
         add(min(left, Lookahead::kInterval));
       }
@@ -60,14 +60,14 @@ ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
 
 // Points `to` at the rows from `first`. If there is one too few before `end`, the last repeats.
 template <int Height, class Element>
-ABELE_INLINE void find_rows(Element* base, const Rows& rows, long first, long end,
+ABELE_INLINE void find_rows(Element* base, const Rows& rows, i64 first, i64 end,
                             Element* (&to)[Height]) {
-  const long last = min(first + Height, end) - 1;
-  if (const long* offsets = rows.offsets) {
+  const i64 last = min(first + Height, end) - 1;
+  if (const i64* offsets = rows.offsets) {
     ABELE_UNROLL for (int i = 0; i < Height; ++i)
         to[i] = base + offsets[i < Height - 1 ? first + i : last];
   } else {
-    const long stride = rows.stride;
+    const i64 stride = rows.stride;
     to[0] = base + first * stride;
     ABELE_UNROLL for (int i = 1; i < Height - 1; ++i) to[i] = to[i - 1] + stride;
     to[Height - 1] = base + last * stride;
@@ -76,7 +76,7 @@ ABELE_INLINE void find_rows(Element* base, const Rows& rows, long first, long en
 
 // The tiles of Height rows from `first` to `end`.
 template <int Height, int Vectors, bool Ragged, class Term>
-__attribute__((noinline)) void tiles(const Panel& p, long first, long end) {
+__attribute__((noinline)) void tiles(const Panel& p, i64 first, i64 end) {
   const Columns<Vectors, Ragged> columns{First(p.columns - (Vectors - 1) * kLanes)};
   for (; first < end; first += Height) {
     const float* a[Height];
@@ -106,11 +106,11 @@ template <int Vectors, bool Ragged, class Term>
 void all_tiles(const Panel& p) {
   // Lanewise tiles gain little from height, and fewer shapes compile sooner.
   constexpr int kHeight = Term::kLanewise ? 4 : tile_rows(Vectors);
-  long left = p.rows % kHeight;
+  i64 left = p.rows % kHeight;
   if (left == kHeight - 1) left = 0;
   // Two rows have too few sums to keep the multipliers busy, so they borrow from a full tile.
   if (left && left <= 2 && p.rows > kHeight && kHeight == 6) left += kHeight;
-  const long full = p.rows - left;
+  const i64 full = p.rows - left;
   if (full) tiles<kHeight, Vectors, Ragged, Term>(p, 0, full);
   if constexpr (kHeight > 4) {
     if (left == 5 || left == 6) return tiles<6, Vectors, Ragged, Term>(p, full, p.rows);

@@ -9,21 +9,21 @@ namespace {
 
 using namespace minimal;
 
-constexpr long kMaxBlock = 54;  // Squares.
-constexpr long kStagger = 16;   // Keeps the points of a square in different sets of the cache.
-constexpr long kMaxChannels = 1024;
-constexpr long kMaxShared = 256;  // Squares in shared memory at once, as library.py has it.
+constexpr i64 kMaxBlock = 54;  // Squares.
+constexpr i64 kStagger = 16;   // Keeps the points of a square in different sets of the cache.
+constexpr i64 kMaxChannels = 1024;
+constexpr i64 kMaxShared = 256;  // Squares in shared memory at once, as library.py has it.
 
 // A batch of images, with zeros around each.
 struct Image {
   const float* data;
-  long height, width, channels, top, left;
+  i64 height, width, channels, top, left;
 };
 
 // Reads a square's points in the order in which they were stored, so it is seen transposed.
 struct Walk {
   const float* next;
-  long point;
+  i64 point;
   ABELE_INLINE Vec operator()(int, int) {
     const Vec v = load(next);
     advance(next, point);
@@ -44,29 +44,29 @@ class Squares {
         y_(shape.conv.height),
         x_(shape.conv.width) {
     if (backward_) {
-      std::swap(sources_, results_);
+      swap(sources_, results_);
       for (Axis* axis : {&y_, &x_})
-        std::swap(axis->input, axis->output), axis->padding = 2 - axis->padding;
+        swap(axis->input, axis->output), axis->padding = 2 - axis->padding;
     }
     down_ = ceil_div(y_.output, Tile), across_ = ceil_div(x_.output, Tile);
   }
 
   // Writes [panel, point, source channel, result channel].
   void pack(const Team& team, const float* weight, float* packed) const {
-    const long weight_source = backward_ ? 9 * results_ : 9,
+    const i64 weight_source = backward_ ? 9 * results_ : 9,
                weight_result = backward_ ? 9 : 9 * sources_;
-    const long chunks = sources_ / kLanes;
+    const i64 chunks = sources_ / kLanes;
     const Range items = team.share(ceil_div(results_, kPanel) * chunks);
-    for (long item = items.begin; item < items.end; ++item) {
-      const long column = item / chunks * kPanel, source = item % chunks * kLanes;
-      const long width = min(kPanel, results_ - column), size = kLanes * width;
+    for (i64 item = items.begin; item < items.end; ++item) {
+      const i64 column = item / chunks * kPanel, source = item % chunks * kLanes;
+      const i64 width = min(kPanel, results_ - column), size = kLanes * width;
       pack_taps(weight + source * weight_source + column * weight_result, weight_source,
                 weight_result, kLanes, width, 9, team.scratch);
       // The input gradient's kernel is turned about.
       const float* taps = team.scratch + (backward_ ? 8 * size : 0);
-      const long tap = backward_ ? -size : size, point = sources_ * width;
+      const i64 tap = backward_ ? -size : size, point = sources_ * width;
       float* to = packed + column * kPoints * sources_ + source * width;
-      for (long at = 0; at < size; at += kLanes) {
+      for (i64 at = 0; at < size; at += kLanes) {
         float* next = to + at;
         square<3, kSide, Filter<Tile>::weight>(
             [&](int i, int j) { return load(taps + (3 * i + j) * tap + at); },
@@ -77,17 +77,17 @@ class Squares {
 
   void run(const Team& team, const float* source, const float* packed, const float* bias,
            float* result, const Epilogue& epilogue) const {
-    const long count = batch_ * down_ * across_, cuts = square_cuts(count, team.size);
+    const i64 count = batch_ * down_ * across_, cuts = square_cuts(count, team.size);
     const Range mine = split(count, cuts, team.rank % cuts);
     const Range columns = split(results_, team.size / cuts, team.rank / cuts, kPanel);
     if (!columns.size()) return;
-    const long block = even_piece(mine.size(), block_limit(), 6);
+    const i64 block = even_piece(mine.size(), block_limit(), 6);
     float* inputs = team.scratch + kMaxChannels;
     float* products = inputs + kPoints * (block * sources_ + kStagger);
-    for (long first = mine.begin; first < mine.end; first += block) {
+    for (i64 first = mine.begin; first < mine.end; first += block) {
       const Range squares{first, min(first + block, mine.end)};
       transform_sources(team, squares, source, inputs, squares.size() * sources_ + kStagger);
-      for (long column = columns.begin; column < columns.end; column += kPanel) {
+      for (i64 column = columns.begin; column < columns.end; column += kPanel) {
         const Range panel{column, min(column + kPanel, columns.end)};
         multiply_points(squares.size(), panel.size(), inputs, packed + column * kPoints * sources_,
                         products);
@@ -99,12 +99,12 @@ class Squares {
   // The sums run over all squares, so the transforms are shared and each thread takes some points.
   void weight_grad(const Team& team, const float* x, const float* dy, float* dw, float* shared,
                    const Epilogue& epilogue) const {
-    const long count = batch_ * down_ * across_, block = even_piece(count, kMaxShared);
-    const long x_point = block * sources_ + kStagger, dy_point = block * results_ + kStagger;
-    const long sum_point = results_ * sources_ + kStagger;
+    const i64 count = batch_ * down_ * across_, block = even_piece(count, kMaxShared);
+    const i64 x_point = block * sources_ + kStagger, dy_point = block * results_ + kStagger;
+    const i64 sum_point = results_ * sources_ + kStagger;
     float *xs = shared, *dys = xs + kPoints * x_point, *sums = dys + kPoints * dy_point;
-    for (long first = 0; first < max(count, 1); first += block) {
-      const long size = min(block, count - first);
+    for (i64 first = 0; first < max(count, 1); first += block) {
+      const i64 size = min(block, count - first);
       const Range mine = team.share(size), squares{first + mine.begin, first + mine.end};
       transform_sources(team, squares, x, xs + mine.begin * sources_, x_point);
       transform<Tile, Filter<Tile>::result_grad>(team, squares,
@@ -118,8 +118,8 @@ class Squares {
       team.barrier();
     }
     const Range rows = team.share(results_);
-    const long length = 9 * sources_;
-    for (long i = rows.begin; i < rows.end; ++i) {
+    const i64 length = 9 * sources_;
+    for (i64 i = rows.begin; i < rows.end; ++i) {
       float* row = dw ? dw + i * length : team.scratch + length;
       transform_sums(team, sums + i * sources_, sum_point, row);
       if (epilogue.run) epilogue.run(epilogue.context, {0, i, 1, 0, length, row, length});
@@ -129,48 +129,48 @@ class Squares {
  private:
   // A block's transforms should stay in the L2 cache, but a weight that does not needs many rows
   // to be worth fetching.
-  long block_limit() const {
-    const long each = kPoints * (sources_ + kPanel);
-    const long fits = (kThreadScratch - kMaxChannels - 2 * kPoints * kStagger) / each;
+  i64 block_limit() const {
+    const i64 each = kPoints * (sources_ + kPanel);
+    const i64 fits = (kThreadScratch - kMaxChannels - 2 * kPoints * kStagger) / each;
     return min(min(kMaxBlock, fits), max(30, (1 << 17) / each));
   }
 
   // How many ways to cut the squares, when the rest of the team's size cuts the result's channels.
   // The first repeats the fetching of the weight, and the second the transforming of the source.
-  long square_cuts(long count, long parts) const {
-    return cheapest_divisor(parts, [&](long cuts) {
-      const long squares = ceil_div(count, cuts),
+  i64 square_cuts(i64 count, i64 parts) const {
+    return cheapest_divisor(parts, [&](i64 cuts) {
+      const i64 squares = ceil_div(count, cuts),
                  columns = split(results_, parts / cuts, 0, kPanel).size();
       return squares * (columns + 48) + 12 * columns;
     });
   }
 
   struct Place {
-    long image, row, column;
+    i64 image, row, column;
   };
-  Place place(long square) const {
+  Place place(i64 square) const {
     return {square / across_ / down_, square / across_ % down_ * Tile, square % across_ * Tile};
   }
 
   // Writes [point, square, channel] for the Side x Side pixels at each square of an image. Uses the
   // first kMaxChannels floats of the thread's scratch.
   template <int Side, void (*Transform)(const Vec (&)[Side], Vec (&)[kSide])>
-  void transform(const Team& team, Range squares, const Image& image, float* to, long point) const {
-    const long channels = image.channels;
+  void transform(const Team& team, Range squares, const Image& image, float* to, i64 point) const {
+    const i64 channels = image.channels;
     __builtin_memset(team.scratch, 0, channels * sizeof(float));
-    for (long index = squares.begin; index < squares.end; ++index, to += channels) {
+    for (i64 index = squares.begin; index < squares.end; ++index, to += channels) {
       const Place at = place(index);
       const float* pixels[Side][Side];
       for (int i = 0; i < Side; ++i) {
         for (int j = 0; j < Side; ++j) {
-          const long y = at.row + i - image.top, x = at.column + j - image.left;
+          const i64 y = at.row + i - image.top, x = at.column + j - image.left;
           const bool exists = y >= 0 && y < image.height && x >= 0 && x < image.width;
           pixels[i][j] = exists ? image.data +
                                       ((at.image * image.height + y) * image.width + x) * channels
                                 : team.scratch;
         }
       }
-      for (long c = 0; c < channels; c += kLanes) {
+      for (i64 c = 0; c < channels; c += kLanes) {
         float* next = to + c;
         square<Side, kSide, Transform>(
             [&](int i, int j) { return load(pixels[i][j] + c); },
@@ -180,15 +180,15 @@ class Squares {
   }
 
   void transform_sources(const Team& team, Range squares, const float* source, float* to,
-                         long point) const {
+                         i64 point) const {
     const Image image{source, y_.input, x_.input, sources_, y_.padding, x_.padding};
     transform<kSide, Filter<Tile>::source>(team, squares, image, to, point);
   }
 
   // Turns one result channel's sums [point, source channel] into its row of the weight's gradient.
-  void transform_sums(const Team& team, const float* sums, long point, float* row) const {
-    const long channels = sources_;
-    for (long c = 0; c < channels; c += kLanes) {
+  void transform_sums(const Team& team, const float* sums, i64 point, float* row) const {
+    const i64 channels = sources_;
+    for (i64 c = 0; c < channels; c += kLanes) {
       square<kSide, 3, Filter<Tile>::weight_grad>(Walk{sums + c, point}, [&](int j, int i, Vec v) {
         store(team.scratch + (3 * i + j) * channels + c, v);
       });
@@ -197,9 +197,9 @@ class Squares {
   }
 
   // Writes [point, square, result channel].
-  void multiply_points(long squares, long width, const float* inputs, const float* weight,
+  void multiply_points(i64 squares, i64 width, const float* inputs, const float* weight,
                        float* products) const {
-    const long size = sources_ * width;
+    const i64 size = sources_ * width;
     for (int point = 0; point < kPoints; ++point, weight += size) {
       Lookahead ahead;
       ahead.add({weight + size, 1, size, 0});
@@ -213,14 +213,14 @@ class Squares {
 
   void transform_results(Range squares, Range panel, const float* products, const float* bias,
                          float* result, const Epilogue& epilogue) const {
-    const long point = squares.size() * panel.size() + kStagger, pixel = results_,
+    const i64 point = squares.size() * panel.size() + kStagger, pixel = results_,
                line = x_.output * pixel;
-    long unfinished = place(squares.begin).column;  // The first column that no epilogue has seen.
-    for (long index = squares.begin; index < squares.end; ++index, products += panel.size()) {
+    i64 unfinished = place(squares.begin).column;  // The first column that no epilogue has seen.
+    for (i64 index = squares.begin; index < squares.end; ++index, products += panel.size()) {
       const Place at = place(index);
-      const long rows = min(Tile, y_.output - at.row), columns = min(Tile, x_.output - at.column);
-      const long top = (at.image * y_.output + at.row) * x_.output;
-      for (long c = panel.begin; c < panel.end; c += kLanes) {
+      const i64 rows = min(Tile, y_.output - at.row), columns = min(Tile, x_.output - at.column);
+      const i64 top = (at.image * y_.output + at.row) * x_.output;
+      for (i64 c = panel.begin; c < panel.end; c += kLanes) {
         const Vec start = bias ? load(bias + c) : Vec{};
         float* to = result + (top + at.column) * pixel + c;
         square<kSide, Tile, Filter<Tile>::result>(Walk{products + c - panel.begin, point},
@@ -229,10 +229,10 @@ class Squares {
                                                       store(to + i * line + j * pixel, v + start);
                                                   });
       }
-      const long end = at.column + columns;
+      const i64 end = at.column + columns;
       if (!epilogue.run || (end < x_.output && index + 1 < squares.end)) continue;
-      for (long i = 0; i < rows; ++i) {
-        const long first = top + i * x_.output + unfinished;
+      for (i64 i = 0; i < rows; ++i) {
+        const i64 first = top + i * x_.output + unfinished;
         epilogue.run(epilogue.context, {0, first, end - unfinished, panel.begin, panel.size(),
                                         result + first * pixel + panel.begin, pixel});
       }
@@ -240,11 +240,11 @@ class Squares {
     }
   }
 
-  const long batch_;
+  const i64 batch_;
   const bool backward_;
-  long sources_, results_;
+  i64 sources_, results_;
   Axis y_, x_;
-  long down_, across_;
+  i64 down_, across_;
 };
 
 }  // namespace

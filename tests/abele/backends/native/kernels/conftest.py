@@ -19,7 +19,7 @@ if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() ==
 
 class Call(ctypes.Structure):
     _fields_ = (
-        ("sizes", ctypes.POINTER(ctypes.c_long)),
+        ("sizes", ctypes.POINTER(ctypes.c_int64)),
         ("tensors", ctypes.POINTER(ctypes.c_void_p)),
         ("scratch", ctypes.c_void_p),
         ("threads", ctypes.c_int),
@@ -52,7 +52,7 @@ class Kernels:
         scratch = torch.full((threads, interface.THREAD_SCRATCH), torch.nan)
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         call = Call(
-            (ctypes.c_long * len(sizes))(*sizes),
+            (ctypes.c_int64 * len(sizes))(*sizes),
             (ctypes.c_void_p * len(pointers))(*pointers),
             scratch.data_ptr(),
             threads,

@@ -8,7 +8,7 @@ using namespace abele;
 namespace {
 
 struct Call {
-  const long* sizes;
+  const i64* sizes;
   float* const* tensors;
   float* scratch;
   int threads, repeats;
@@ -28,27 +28,27 @@ void run(const Call& call, Body body) {
 // An epilogue that adds each block to a dense matrix, so that a block seen twice shows.
 struct Collector {
   float* total;
-  long rows, columns;
+  i64 rows, columns;
 
   Epilogue epilogue() { return total ? Epilogue{add, this} : Epilogue{}; }
 
   static void add(void* context, const Block& block) {
     const Collector& self = *static_cast<Collector*>(context);
-    for (long i = 0; i < block.rows; ++i) {
+    for (i64 i = 0; i < block.rows; ++i) {
       float* to = self.total + (block.batch * self.rows + block.row + i) * self.columns +
                   block.column;
 #pragma omp simd
-      for (long j = 0; j < block.columns; ++j) to[j] += block.data[i * block.stride + j];
+      for (i64 j = 0; j < block.columns; ++j) to[j] += block.data[i * block.stride + j];
     }
   }
 };
 
-Gemm gemm_shape(const long* s) {
+Gemm gemm_shape(const i64* s) {
   return {s[0], s[1], s[2], s[3],  s[4],  s[5],    s[6],
           s[7], s[8], s[9], s[10], s[11], !!s[12], !!s[13]};
 }
 
-Conv conv_shape(const long* s) {
+Conv conv_shape(const i64* s) {
   return {s[0],
           s[1],
           s[2],
@@ -58,23 +58,23 @@ Conv conv_shape(const long* s) {
           !!s[16]};
 }
 
-Attention attention_shape(const long* s) {
+Attention attention_shape(const i64* s) {
   return {s[0], s[1], s[2], s[3], s[4], s[5], s[6] / 1024.0f, !!s[7]};
 }
 
 template <class Element = const float>
 Heads<Element> heads(const Call& call, int index) {
-  const long* strides = call.sizes + 8 + 3 * index;
+  const i64* strides = call.sizes + 8 + 3 * index;
   return {call.tensors[index], strides[0], strides[1], strides[2]};
 }
 
-Recurrence recurrence(const long* s) { return {int(s[0]), s[1], s[2], s[3]}; }
+Recurrence recurrence(const i64* s) { return {int(s[0]), s[1], s[2], s[3]}; }
 
 }  // namespace
 
 #define KERNEL(name, ...)                                          \
   extern "C" void call_##name(const Call& call) {                  \
-    const long* s = call.sizes;                                    \
+    const i64* s = call.sizes;                                     \
     float* const* t = call.tensors;                                \
     run(call, [&](const Team& team) { name(team, __VA_ARGS__); }); \
   }

@@ -1,0 +1,47 @@
+// 64-bit Arm, which always has NEON.
+#pragma once
+
+#define ABELE_EACH_LANE(f) f(0), f(1), f(2), f(3)
+
+namespace abele {
+constexpr int W = 4, kRegisters = 32;
+constexpr char kInstructionSet[] = "NEON";
+constexpr bool kGathers = false;
+}  // namespace abele
+
+#include <arm_neon.h>
+
+#include "vectors.h"
+
+namespace abele {
+
+ABELE_INLINE void relax() { asm volatile("isb"); }
+
+// Denormal numbers are kept, as PyTorch keeps them.
+constexpr unsigned kFlushDenormals = 0;
+
+ABELE_INLINE vf from_halves(Shorts x) { return (vf)vcvt_f32_f16((float16x4_t)x); }
+ABELE_INLINE Shorts to_halves(vf x) { return (Shorts)vcvt_f16_f32((float32x4_t)x); }
+
+#define ABELE_NEON(Vector, Neon, type)                                                           \
+  ABELE_INLINE Vector fma(Vector a, Vector b, Vector c) {                                        \
+    return (Vector)vfmaq_##type((Neon)c, (Neon)a, (Neon)b);                                      \
+  }                                                                                              \
+  ABELE_INLINE Vector maximum(Vector a, Vector b) { return (Vector)vmaxq_##type((Neon)a, (Neon)b); } \
+  ABELE_INLINE Vector minimum(Vector a, Vector b) { return (Vector)vminq_##type((Neon)a, (Neon)b); } \
+  ABELE_INLINE Vector sqrt(Vector x) { return (Vector)vsqrtq_##type((Neon)x); }                  \
+  ABELE_INLINE Vector round(Vector x) { return (Vector)vrndnq_##type((Neon)x); }                 \
+  ABELE_INLINE Vector floor(Vector x) { return (Vector)vrndmq_##type((Neon)x); }                 \
+  ABELE_INLINE Vector ceil(Vector x) { return (Vector)vrndpq_##type((Neon)x); }                  \
+  ABELE_INLINE Vector trunc(Vector x) { return (Vector)vrndq_##type((Neon)x); }
+ABELE_NEON(vf, float32x4_t, f32)
+ABELE_NEON(hd, float64x2_t, f64)
+#undef ABELE_NEON
+
+// A scalar gets the same sign of zero as it would in a vector.
+ABELE_INLINE float maximum(float a, float b) { return maximum(vf{a}, vf{b})[0]; }
+ABELE_INLINE float minimum(float a, float b) { return minimum(vf{a}, vf{b})[0]; }
+ABELE_INLINE double maximum(double a, double b) { return maximum(hd{a}, hd{b})[0]; }
+ABELE_INLINE double minimum(double a, double b) { return minimum(hd{a}, hd{b})[0]; }
+
+}  // namespace abele
