@@ -130,7 +130,8 @@ def test_a_missing_compiler_is_named(source, monkeypatch):
         native.build(source)
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(CompilerError, match=r"No C\+\+ compiler"):
+    monkeypatch.setattr(toolchain.zig, "installed", lambda: None)
+    with pytest.raises(CompilerError, match=r"No C\+\+ compiler.*\[compiler\]"):
         native.build(source)
 
 
