@@ -61,6 +61,12 @@ def unrolled_gru() -> Case:
     return trained(loss, torch.optim.SGD(cell.parameters(), 0.1)), (torch.randn(16, 300, 64),)
 
 
+def table(kind: type[nn.Module], optimizer: type[torch.optim.Optimizer]) -> Case:
+    rows = kind(1_000_000, 32, sparse=True)
+    step = trained(lambda ids: rows(ids).square().mean(), optimizer(rows.parameters(), 0.1))
+    return step, (torch.randint(1_000_000, (64, 8)),)
+
+
 def summed(messages: Tensor, target: Tensor) -> Tensor:
     index = target.view(-1, *[1] * (messages.dim() - 1)).expand_as(messages)
     return messages.new_zeros(NODES, *messages.shape[1:]).scatter_add_(0, index, messages)
@@ -118,6 +124,10 @@ CASES = {
     "row": row_of_a_bank,
     "fill": filled_in_a_loop,
     "gru": unrolled_gru,
+    "sparse-sgd": partial(table, nn.Embedding, torch.optim.SGD),
+    "sparse-adagrad": partial(table, nn.Embedding, torch.optim.Adagrad),
+    "sparse-adam": partial(table, nn.Embedding, torch.optim.SparseAdam),
+    "sparse-bag": partial(table, nn.EmbeddingBag, torch.optim.SGD),
     "scatter": gather_and_scatter,
     **{layer.__name__.lower(): partial(network, layer) for layer in (GCN, SAGE, GAT)},
 }

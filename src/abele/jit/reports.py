@@ -220,7 +220,7 @@ def _difference(first: Any, second: Any) -> float:
             else float("inf")
         )
     x, y = (
-        torch.as_tensor(np.array(item) if not isinstance(item, Tensor) else item).to(
+        (item.to_dense() if isinstance(item, Tensor) else torch.as_tensor(np.array(item))).to(
             torch.complex128
         )
         for item in (first, second)

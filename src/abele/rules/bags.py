@@ -79,6 +79,22 @@ def _bags(
     return result.to(table.dtype), owners, sizes, winners.long()
 
 
+def row_gradients(
+    grad: Tensor,
+    indices: Tensor,
+    owners: Tensor,
+    sizes: Tensor,
+    mode: int,
+    factors: Tensor | None,
+    padding: int,
+) -> Tensor:
+    """The gradient of the row that each index reads, for a sum or a mean."""
+    shares = widened(grad) / sizes.clamp_min(1)[:, None] if mode == _MEAN else widened(grad)
+    shares = _for_each(shares, owners)
+    shares = shares if factors is None else shares * factors[:, None]
+    return shares.where(_taken(indices, owners, len(grad), padding)[:, None], 0)
+
+
 @_rule(aten._embedding_bag_backward.default)
 def _table_gradient(
     grad: Tensor,
@@ -99,10 +115,7 @@ def _table_gradient(
         return zeros
     if mode == _MAX:
         return zeros.scatter_add(0, winners, grad.where(sizes[:, None] > 0, 0))
-    shares = widened(grad) / sizes.clamp_min(1)[:, None] if mode == _MEAN else widened(grad)
-    shares = _for_each(shares, owners)
-    shares = shares if factors is None else shares * factors[:, None]
-    shares = shares.where(_taken(indices, owners, len(grad), padding)[:, None], 0)
+    shares = row_gradients(grad, indices, owners, sizes, mode, factors, padding)
     total: Tensor = aten.embedding_dense_backward(shares, indices, rows, -1, by_frequency)
     return total.to(grad.dtype)
 

@@ -11,8 +11,6 @@ from torch.optim import swa_utils
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from twins import Twins, batch, learner, mlp, update
 
-import abele
-
 DECAY = {"weight_decay": 0.1}
 COMMON = [{}, DECAY | {"maximize": True}, DECAY | {"foreach": True}]
 DECOUPLED = DECAY | {"decoupled_weight_decay": True}
@@ -414,13 +412,3 @@ def test_a_target_network_is_loaded_every_few_calls():
         return step
 
     Twins(build).run(14).assert_compiled(4)
-
-
-def test_sparse_adam_runs_eagerly():
-    def build(w):
-        w.table = nn.Embedding(9, 3, sparse=True)
-        w.optimizer = optim.SparseAdam(w.table.parameters())
-        return lambda rows: update(w.optimizer, w.table(rows).square().sum())
-
-    with pytest.warns(abele.errors.EagerWarning):
-        Twins(build, strict=False).run(5, lambda i: (torch.tensor([i, 8]),))

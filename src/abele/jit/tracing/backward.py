@@ -17,6 +17,7 @@ from abele.ir.graph import Constant, ancestors, value
 from abele.ir.slots import Role
 from abele.jit.partial_gradients import partial_gradients
 from abele.jit.plan import Routine
+from abele.jit.tracing.distributed import BACKWARD_INSIDE
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.recorder import Outside
 from abele.jit.tracing.routines import routine
@@ -67,6 +68,8 @@ def differentiate(heap: Heap, results: dict[int, Tensor]) -> tuple[list[Group], 
                 if grad is None:
                     group.grads.append(None)
                     continue
+                if grad.is_sparse:
+                    attempt.refuse("A result has a sparse gradient", BACKWARD_INSIDE)
                 view = recorder.traced(torch.empty_like(source).copy_(grad)).view_record
                 group.grads.append((recorder.in_memory_order(view), geometry(view.layout)))
     if heap.effects() != before:

@@ -375,7 +375,7 @@ class Heap:
             elif kind is Kind.CONTAINER:
                 self.read_all(known)
             elif kind is Kind.TENSOR:
-                self.recorder.outside[id(known.item)].examined = True
+                self.recorder.examine(self.recorder.outside[id(known.item)])
             elif isinstance(item, types.SimpleNamespace):
                 self.use(self.attributes_of(known).item, deep, seen)
         elif type(item) is types.MappingProxyType and "__module__" in item:

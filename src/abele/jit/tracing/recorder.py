@@ -17,6 +17,7 @@ from abele.errors import CaptureError
 from abele.ir.graph import Rules, add_input, compute, stand_in, tensors_of, value
 from abele.jit.tracing import memory
 from abele.jit.tracing.attempt import Attempt
+from abele.jit.tracing.sparse import SparseTensors
 
 aten = torch.ops.aten
 
@@ -95,6 +96,7 @@ class StepRecorder(Recorder):
         self.counts: dict[fx.Node, int] = {}
         """How many elements of each mask are assumed to be true."""
         self.copied_views: list[CopiedView] = []
+        self.sparse = SparseTensors(self, attempt)
         self._shared = shared
         self._fresh: Tensor | None = None
         self._by_span: dict[tuple[int, int], Region] = {}
@@ -113,18 +115,30 @@ class StepRecorder(Recorder):
     def meet(self, tensor: Tensor, name: str, label: str) -> Outside:
         """Note a tensor that the step has found outside."""
         with self.paused():
-            if _is_unusual(tensor):
-                self.attempt.checks.require(self.attempt.checks.call(_is_unusual, name), label)
-                kind = f"{type(tensor).__name__}, {tensor.layout}, on {tensor.device}"
-                self.attempt.refuse(
-                    f"{label} is not an ordinary dense tensor on the CPU ({kind})",
-                    "Only those are compiled.",
-                )
+            # A step may drop a sparse gradient unseen.
+            unseen = type(tensor) is Tensor and tensor.is_sparse and label.endswith(".grad")
+            if not unseen:
+                self._require_ordinary(tensor, name, label)
             given = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
             version = torch_private.version(tensor)
-            outside = Outside(given, tensor, name, label, tensor.requires_grad, version)
+            outside = Outside(given, tensor, name, label, tensor.requires_grad, version, not unseen)
         self.outside[id(given)] = outside
         return outside
+
+    def examine(self, outside: Outside) -> None:
+        """Note that more than the tensor's existence matters."""
+        if not outside.examined:
+            self._require_ordinary(outside.real, outside.name, outside.label)
+        outside.examined = True
+
+    def _require_ordinary(self, tensor: Tensor, name: str, label: str) -> None:
+        if _is_unusual(tensor):
+            self.attempt.checks.require(self.attempt.checks.call(_is_unusual, name), label)
+            kind = f"{type(tensor).__name__}, {tensor.layout}, on {tensor.device}"
+            self.attempt.refuse(
+                f"{label} is not an ordinary dense tensor on the CPU ({kind})",
+                "Only those are compiled.",
+            )
 
     def given(self, values: Tensor) -> tuple[fx.Node, Traced]:
         """A new placeholder that holds the dense tensor `values` in its memory order."""
@@ -277,7 +291,8 @@ class StepRecorder(Recorder):
                 self.attempt.refuse("A tensor comes from code that cannot be followed")
             return super()._lift(tensor)
         with self.paused():
-            outside.original, outside.examined = self._view_of(outside), True
+            self.examine(outside)
+            outside.original = self._view_of(outside)
             self.substitute(tensor, self._wrap(outside.original))
         return super()._lift(tensor)
 
@@ -305,6 +320,8 @@ class StepRecorder(Recorder):
         return region.root.derive(aten.as_strided.default, place, {})
 
     def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if rule := self.sparse.rule_for(operator, args, kwargs):
+            return self._inside((-1, operator), rule)
         if operator is aten.as_strided.default and len(args) > 3 and args[3] is not None:
             region = self.regions.get(self._lift(args[0]).view_record.root)
             if region is not None:

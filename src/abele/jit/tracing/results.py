@@ -15,7 +15,7 @@ from abele.capture.views import View
 from abele.jit import places
 from abele.jit.places import ATTRIBUTE, CONTENTS, ITEM, MISSING, Access, Place
 from abele.jit.script import listed
-from abele.jit.tracing import kinds, memory
+from abele.jit.tracing import kinds, memory, sparse
 from abele.jit.tracing.heap import Heap, Known
 from abele.jit.tracing.kinds import Kind, is_value, kind_of
 from abele.jit.tracing.numbers import TEXT, Later
@@ -185,7 +185,13 @@ class Results:
                 self.attempt.refuse("A parameter is made")
             if item.requires_grad and (item.is_leaf or item.retains_grad):
                 self.attempt.refuse("A new tensor that collects a gradient is kept", "Detach it.")
-            self.tensors.append((name := self._bind(item, None), self.recorder.traced(item)))
+            if (entries := self.recorder.sparse.find(item)) is not None:
+                self.recorder.sparse.require(not item.requires_grad)
+                given = entries.indices, entries.values, item.shape, entries.coalesced
+                made = map(self.build, (*given, entries.has_gaps))
+                name = self._bind(item, script.call(sparse.assembled, *made))
+            else:
+                self.tensors.append((name := self._bind(item, None), self.recorder.traced(item)))
             for key in vars(item).keys() - Traced.__annotations__.keys():
                 self.lines.append(
                     f"setattr({name}, {script.constant(key)}, {self.build(vars(item)[key])})"

@@ -24,6 +24,7 @@ from abele.jit.tracing.kinds import is_library
 from abele.jit.tracing.numbers import Array, Later, is_symbol
 from abele.jit.tracing.recorder import CopiedView
 from abele.jit.tracing.showing import with_keywords
+from abele.jit.tracing.sparse import PaddedLookup
 
 SUBSTITUTES: Rules = {}
 _substitute = rule_table(SUBSTITUTES)
@@ -129,6 +130,24 @@ def _one_hot(heap: Heap, tensor: Tensor, num_classes: int = -1) -> Any:
         return NotImplemented
     count = heap.numbers.fix(num_classes)
     return layers.one_hot(tensor, int(tensor.max()) + 1 if count == -1 else count)
+
+
+@_substitute(torch.embedding)
+def _embedding(heap: Heap, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 5 or args[3] or not args[4] or heap.numbers.fix(args[2]) < 0:
+        return NotImplemented
+    heap.use(args)
+    return PaddedLookup.apply(heap.recorder.sparse, *args[:2], heap.numbers.fix(args[2]))
+
+
+@_substitute(torch.sparse_coo_tensor)
+def _sparse_tensor(heap: Heap, *args: Any, **kwargs: Any) -> Any:
+    """Torch reads the indices straight from memory, to check them or to find a size."""
+    checked = (
+        kwargs.get("check_invariants") or torch.sparse.check_sparse_tensor_invariants.is_enabled()
+    )
+    heap.recorder.sparse.require((len(args) == 3 or kwargs.get("size")) and not checked)
+    return NotImplemented
 
 
 @_substitute(torch_private.InferenceMode)
