@@ -70,4 +70,9 @@ def _run_on(device: str, operator: Any, args: Sequence[Any], kwargs: dict[str, A
     if "device" in kwargs:
         kwargs = {**kwargs, "device": torch.device(device), "pin_memory": None}
     result = operator(*map_tensors(zeros, args), **map_tensors(zeros, kwargs))
-    return map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), result)
+    return map_tensors(_without_data, result)
+
+
+def _without_data(tensor: Tensor) -> Tensor:
+    # On a meta tensor, `empty_like` is Python that imports sympy.
+    return tensor.clone() if tensor.is_meta else torch.empty_like(tensor, device="meta")

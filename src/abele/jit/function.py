@@ -242,8 +242,8 @@ class Compiled:
         if len(times) < TIMED_CALLS:
             times.append(perf_counter() - start)
             # With collectives, the times include waiting for peers.
-            is_alone = not (variant.backwards or variant.executor.has_collectives)
-            if self._is_paced() and is_alone and variant.trial.is_lost:
+            comparable = not (variant.backwards or variant.executor.has_collectives)
+            if self._is_paced() and comparable and variant.trial.is_lost:
                 variant.refusal = Reason("It is slower compiled. Remove the decorator.")
         shapes.candidates.sort(key=lambda candidate: candidate is not variant)
         on_trial = native and len(times) < (TIMED_CALLS if self._is_paced() else 2)

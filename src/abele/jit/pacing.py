@@ -1,6 +1,5 @@
 """Under `auto`, keeps the time spent on compiling to a share of what eager calls have taken."""
 
-import sys
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -8,8 +7,8 @@ CAPTURE_SHARE, BUILD_SHARE = 0.2, 0.2
 MISS_SHARE = 0.01
 """The share for looking for a variant, while none is found."""
 TIMED_CALLS = 8
-_LEAST_CAPTURE, _LOADING_SYMPY = 0.25, 0.4
-"""Seconds to expect of a first capture, and of the import that torch's shape functions make."""
+_LEAST_CAPTURE = 0.25
+"""Seconds to expect of a first capture."""
 
 
 @dataclass
@@ -42,8 +41,7 @@ class Pace:
         return bool(self.capture_seconds + estimate <= allowed)
 
     def _first_capture(self) -> float:
-        own = max(min(150 * self._quickest, 1 + 3 * self._quickest), _LEAST_CAPTURE)
-        return own + _LOADING_SYMPY * ("sympy" not in sys.modules)
+        return max(min(150 * self._quickest, 1 + 3 * self._quickest), _LEAST_CAPTURE)
 
     @property
     def may_wait(self) -> float:

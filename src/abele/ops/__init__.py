@@ -31,7 +31,11 @@ def define(schema: str, shape: Callable[..., Any]) -> Callable[[Function], Funct
     return register
 
 
-@define("guard(Tensor value, Tensor ok, str message) -> Tensor", lambda x, *_: torch.empty_like(x))
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.clone()  # On a meta tensor, `empty_like` is Python that imports sympy.
+
+
+@define("guard(Tensor value, Tensor ok, str message) -> Tensor", _like_first)
 def guard(value: Tensor, ok: Tensor, message: str) -> Tensor:
     """`value`, after a fault with `message` unless all of `ok` is true.
 
@@ -43,7 +47,7 @@ def guard(value: Tensor, ok: Tensor, message: str) -> Tensor:
     return value.clone()
 
 
-@define("check(Tensor ok, str message) -> Tensor", lambda ok, _: torch.empty_like(ok))
+@define("check(Tensor ok, str message) -> Tensor", _like_first)
 def check(ok: Tensor, message: str) -> Tensor:
     """A fault with `message` unless all of `ok` is true, even if nothing uses the result."""
     return guard(ok, ok, message)
@@ -64,7 +68,7 @@ def strided(flat: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
 
 @define(
     "strided_scatter(Tensor flat, Tensor part, int[] stride, int offset) -> Tensor",
-    lambda flat, *_: torch.empty_like(flat),
+    _like_first,
 )
 def strided_scatter(flat: Tensor, part: Tensor, stride: Sequence[int], offset: int) -> Tensor:
     """The vector `flat` with the elements that `strided` reads replaced by `part`."""

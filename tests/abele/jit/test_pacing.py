@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -21,6 +23,18 @@ def clock(monkeypatch):
 def test_a_short_run_is_never_captured(clock):
     report = Twins(learner, strict=False).run(20).report
     assert (report.captures, report.eager_calls) == (0, 20)
+
+
+def test_a_capture_with_guards_does_not_pay_for_importing_sympy():
+    script = """
+import sys, torch, abele
+pick = abele.compile(lambda x, rows: x[rows] if x.sum() > 0 else x, strict=True)
+for _ in range(3):
+    pick(torch.ones(4, 2), torch.tensor([1, 3]))
+assert abele.explain(pick).compiled_calls and "sympy" not in sys.modules
+"""
+    env = os.environ | {"ABELE_BACKEND": "replay"}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
 def test_a_long_run_reaches_native_code(clock, monkeypatch):
