@@ -148,6 +148,18 @@ def test_a_checkpoint_resumes_with_and_without_abele():
     assert steps["automatic_optimization.run"].compiled_calls >= 30, steps
 
 
+def test_further_fits_use_the_same_variants():
+    eager, ours = (fit(c, max_epochs=1, validate=False) for c in (eagerly, strictly))
+    captures = []
+    for _ in range(3):
+        for trainer in eager, ours:
+            trainer.fit_loop.max_epochs += 1
+            trainer.fit(Regressor(), loader(), [])
+        captures.append((step := abele.explain(ours)["automatic_optimization.run"]).captures)
+    assert_alike(eager, ours)
+    assert captures[0] == captures[2] and step.compiled_calls >= 42, step
+
+
 def test_test_and_predict():
     eager, ours = (
         c(lightning.Trainer(accelerator="cpu", logger=False)) for c in (eagerly, strictly)
