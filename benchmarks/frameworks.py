@@ -1,4 +1,7 @@
-"""`abele.compile` on frameworks' own loops, end to end, beside eager. Nothing is downloaded."""
+"""`abele.compile` on frameworks' own loops, end to end, beside eager.
+
+`distilbert` and `distilgpt2` download their pretrained models, so they run only when named.
+"""
 
 import argparse
 import contextlib
@@ -44,6 +47,13 @@ def ppo(compiled: Callable, scale: int) -> Case:
     return repeated(model, lambda: model.learn(256 * scale, reset_num_timesteps=False))
 
 
+def dqn(compiled: Callable, scale: int) -> Case:
+    from stable_baselines3 import DQN
+
+    model = compiled(DQN("MlpPolicy", "CartPole-v1", learning_starts=10, seed=0, device="cpu"))
+    return repeated(model, lambda: model.learn(500 * scale, reset_num_timesteps=False))
+
+
 def lightning_fit(compiled: Callable, scale: int) -> Case:
     import lightning
 
@@ -76,36 +86,76 @@ def lightning_fit(compiled: Callable, scale: int) -> Case:
     return trainer, run
 
 
-def distilbert(compiled: Callable, scale: int) -> Case:
+def fine_tuning(compiled: Callable, model: Any, steps: int) -> Case:
+    """Batches of 8 texts of 32 tokens, with the `Trainer`'s defaults."""
+    import transformers
+
+    rows = [{"input_ids": torch.randint(1, 1000, (32,)), "labels": n % 2} for n in range(8 * steps)]
+    arguments = transformers.TrainingArguments(
+        use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True
+    )
+    trainer = compiled(transformers.Trainer(model, arguments, train_dataset=rows))
+    trainer.remove_callback(transformers.PrinterCallback)
+
+    def run(rounds: int, done: Callable[[], None]) -> None:
+        ending = transformers.TrainerCallback()
+        ending.on_epoch_end = lambda *_, **__: done()
+        trainer.add_callback(ending)
+        arguments.num_train_epochs = rounds
+        trainer.train()
+
+    return trainer, run
+
+
+def tiny_bert(compiled: Callable, scale: int) -> Case:
     import transformers
 
     config = transformers.DistilBertConfig(
         vocab_size=1000, dim=64, n_layers=2, n_heads=2, hidden_dim=256
     )
-    rows = [
-        {"input_ids": torch.randint(1, 1000, (32,)), "labels": n % 2} for n in range(240 * scale)
-    ]
-    arguments = transformers.TrainingArguments(
-        use_cpu=True, num_train_epochs=1, save_strategy="no", report_to=[], disable_tqdm=True
-    )
     model = transformers.DistilBertForSequenceClassification(config)
-    trainer = compiled(transformers.Trainer(model, arguments, train_dataset=rows))
-    trainer.remove_callback(transformers.PrinterCallback)
-    return repeated(trainer, trainer.train)
+    return fine_tuning(compiled, model, 30 * scale)
 
 
-def generate(compiled: Callable, scale: int) -> Case:
+def distilbert(compiled: Callable, scale: int) -> Case:
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained("distilbert/distilbert-base-uncased")
+    return fine_tuning(compiled, model, 2 * scale)
+
+
+def generation(compiled: Callable, model: Any, prompt: torch.Tensor, count: int) -> Case:
+    options = {"max_new_tokens": count, "cache_implementation": "static", "eos_token_id": None}
+    options |= {"attention_mask": torch.ones_like(prompt), "pad_token_id": 0}
+    expected, fast = model.generate(prompt, **options), compiled(model)
+
+    def work() -> None:
+        if not torch.equal(fast.generate(prompt, **options), expected):
+            sys.exit("The greedy tokens are not eager's")
+
+    return repeated(fast, work)
+
+
+def tiny_gpt(compiled: Callable, scale: int) -> Case:
     import transformers
 
     tokens = {"vocab_size": 1000, "bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
     config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, **tokens)
-    model = compiled(transformers.GPT2LMHeadModel(config).eval())
-    prompt = torch.randint(1, 1000, (1, 8))
-    options = {"max_new_tokens": 64, "cache_implementation": "static"}
-    return repeated(model, lambda: [model.generate(prompt, **options) for _ in range(scale)])
+    model = transformers.GPT2LMHeadModel(config).eval()
+    return generation(compiled, model, torch.randint(1, 1000, (1, 8)), 64 * scale)
 
 
-CASES = {case.__name__: case for case in (sac, ppo, lightning_fit, distilbert, generate)}
+def distilgpt2(compiled: Callable, scale: int) -> Case:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    text = AutoTokenizer.from_pretrained(name)("The history of the river begins in the")
+    prompt = torch.tensor([text.input_ids])
+    return generation(compiled, AutoModelForCausalLM.from_pretrained(name), prompt, 32 * scale)
+
+
+USUAL = sac, ppo, dqn, lightning_fit, tiny_bert, tiny_gpt
+CASES = {case.__name__: case for case in (*USUAL, distilbert, distilgpt2)}
 WARM_UP = 3
 
 
@@ -144,7 +194,7 @@ def measure(name: str, scale: int, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the work of a round")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -155,7 +205,7 @@ def main() -> None:
     print(describe_machine())
     rows = [["Case", "Eager", "Abele", "Over eager", "Warm-up"]]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name in options.names or CASES:
+        for name in options.names or [case.__name__ for case in USUAL]:
             rows.append(measure(name, options.scale, options.rounds))
             print(*rows[-1], flush=True)
     print_table(f"Seconds for the best round, and for the {WARM_UP} in which Abele compiles", rows)

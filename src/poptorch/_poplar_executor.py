@@ -27,6 +27,7 @@ from poptorch._executor.changes import HostChanges
 from poptorch._executor.executable import Executable
 from poptorch._executor.export import Export, Snapshot, write_export
 from poptorch._executor.host import Wrapping, plain_torch, unwrapping, wrapping_of
+from poptorch._executor.hugging_face import NotOnTheClass, warning_if_eager
 from poptorch._logging import logger
 from poptorch._optimizer.link import OptimizerLink
 from poptorch._optimizer.reader import read_optimizer
@@ -87,6 +88,7 @@ class PoplarExecutor:
 
     per_replica_params: dict[str, Request]
     """The arguments of `replicaGrouping` for parameters, by name. Compilation reads it."""
+    forward = NotOnTheClass()
 
     def __init__(
         self,
@@ -158,6 +160,8 @@ class PoplarExecutor:
             offer_grouping(found, partial(_group_replicas, weakref.ref(self), name))
         elif name in ("train", "eval") and self._changes is not None:
             self._changes.mode_asked = self.model
+        elif name == "generate":
+            return warning_if_eager(found)
         return found
 
     def __repr__(self) -> str:

@@ -1,3 +1,5 @@
+import pickle
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,8 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import abele
+import poptorch
+from abele.integrations import dynamo
 
 pytestmark = pytest.mark.long
 
@@ -152,12 +156,53 @@ def test_training_is_eagers(backend):
     steps = train_both(classifier)
     assert steps["training_step"].compiled_calls == 30, steps
     assert steps["_clip_grad_norm"].compiled_calls == 30, steps
+    assert steps["optimizer.step"].compiled_calls == 30, steps
+
+
+def test_label_smoothing_with_another_optimizer():
+    steps = train_both(classifier, label_smoothing_factor=0.2, optim="sgd", warmup_steps=4)
+    assert steps["training_step"].compiled_calls == 30, steps
+    assert steps["optimizer.step"].compiled_calls >= 29, steps
+
+
+def test_a_second_run_goes_on_with_the_same_code():
+    eager, ours = trainer_for(classifier(), "eager"), trainer_for(classifier(), "ours")
+    for trainer in eager, abele.compile(ours, strict=True):
+        for _ in range(2):
+            torch.manual_seed(0)
+            trainer.train()
+    assert_alike(eager, ours)
+    assert all(step.compiled_calls >= 60 for step in abele.explain(ours).values())
+    assert b"abele" not in pickle.dumps(ours.optimizer.optimizer)
+
+
+def test_as_the_trainers_torch_compile_backend(monkeypatch):
+    import_module("abele.integrations.accelerate")
+    graphs, make = [], dynamo.CompiledGraph
+    monkeypatch.setattr(dynamo, "CompiledGraph", lambda *x: graphs.append(make(*x)) or graphs[-1])
+    options = {"lengths": (4, 6), "save_steps": 16}
+    (eager := trainer_for(with_lora(), "eager", **options)).train()
+    (ours := trainer_for(with_lora(), "ours", torch_compile_backend="abele", **options)).train()
+    assert_alike(eager, ours)
+    assert sum(abele.explain(graph).compiled_calls for graph in graphs) >= 26
+    resumed = trainer_for(with_lora(), "resumed", **options)
+    resumed.train(resume_from_checkpoint="ours/checkpoint-16")
+    assert_alike(ours, resumed)
+
+
+def test_an_executor_of_poptorchs_names_the_cure():
+    with pytest.raises(AttributeError, match=r"abele\.compile\(trainer\)"):
+        trainer_for(poptorch.trainingModel(classifier()), "ours")
+    executor = poptorch.inferenceModel(model := gpt2())
+    with pytest.warns(abele.EagerWarning, match=r"generate runs eagerly.*abele\.compile"):
+        assert_same_tokens(model, executor, max_new_tokens=8)
 
 
 def test_lora_with_accumulation_and_evaluation():
     steps = train_both(with_lora, gradient_accumulation_steps=2, eval_strategy="epoch")
     assert steps["training_step"].compiled_calls >= 26, steps
     assert steps["prediction_step"].compiled_calls >= 28, steps
+    assert steps["optimizer.step"].compiled_calls == 14, steps
 
 
 def test_padding_that_varies():

@@ -1,16 +1,43 @@
 """transformers: compiles a `Trainer`'s steps, and tells when `generate` cannot gain."""
 
-from functools import cache, wraps
+import pkgutil
+from contextlib import suppress
+from functools import cache, partial, wraps
 from typing import Any
+from unittest.mock import patch
 
-from abele.integrations.steps import Steps, derives_from, report_eager
+from abele.integrations.steps import NOT_FOUND, Steps, derives_from, report_eager
+from abele.jit.tracing import purity
 
 _GIVEN_CACHES = ("cache", "past_key_values")
+_RATES = "argument 0[0]['lr']", "argument 0[1]['lr']"
 
 
 def adapt(trainer: Any, steps: Steps) -> None:
     for name in ("training_step", "prediction_step", "_clip_grad_norm"):
         steps.replace(trainer, name)
+    if hasattr(trainer, "_run_epoch"):
+        update = steps.add("optimizer.step", _update, _RATES)
+        trainer._run_epoch = partial(_run_epoch, trainer, trainer._run_epoch, update)
+    else:
+        steps.give_up("optimizer.step", NOT_FOUND)
+    with suppress(ImportError, AttributeError):  # A step that needs it will then say so.
+        purity.SEALED.add(pkgutil.resolve_name("accelerate.utils.imports:_is_package_available"))
+
+
+def _update(_: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first argument is the optimizer's groups, so that its rates have a known name."""
+    return step(*args, **kwargs)
+
+
+def _run_epoch(trainer: Any, run: Any, update: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`train` makes the optimizer, and schedulers patch its `step`, so ours is there only now."""
+    optimizer = trainer.optimizer
+    usual = optimizer.step
+    with patch.object(
+        optimizer, "step", wraps(usual)(partial(update, optimizer.param_groups, usual))
+    ):
+        return run(*args, **kwargs)
 
 
 def with_checked_generate(compiled: Any, strict: bool) -> Any:

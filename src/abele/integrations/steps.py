@@ -8,6 +8,8 @@ from abele.errors import CaptureError, EagerWarning
 from abele.jit.function import Compiled
 from abele.jit.reports import Explanation, explain
 
+NOT_FOUND = "Abele does not find it in this version of the framework"
+
 
 class Explanations(dict[str, Explanation]):
     def __repr__(self) -> str:
@@ -33,7 +35,7 @@ class Steps:
         for parent in parents:
             owner = getattr(owner, parent, None)
         if (method := getattr(owner, name, None)) is None:
-            self.give_up(path, "Abele does not find it in this version of the framework")
+            self.give_up(path, NOT_FOUND)
         else:
             setattr(owner, name, self.add(".".join([*parents[-1:], name]), method, varying))
 

@@ -48,7 +48,7 @@ _NUMPY = """all any arange argmax argmin array asarray clip concatenate cumprod 
 NUMPY = _named(np, _NUMPY)
 
 SEALED = {inspect.signature}
-"""Python that depends only on the code of its argument, and is not worth watching."""
+"""Python that depends only on its argument's code or on what is installed, and is not watched."""
 PARSING = {json.loads}
 """Python that makes new objects from a text alone."""
 MOVES: set[Any] = set()
