@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import abele
+import poptorch
 
 NODES, FEATURES, EDGES = 2708, 1433, 10_556
 Case = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
@@ -120,6 +121,31 @@ def network(layer: type[nn.Linear]) -> Case:
     return trained(loss, optimizer), graph()
 
 
+class Lookup(nn.Embedding):
+    def __init__(self) -> None:
+        super().__init__(1_000_000, 32, sparse=True)
+        self.args = (torch.randint(1_000_000, (64, 8)),)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return poptorch.identity_loss(super().forward(ids).square(), "mean")
+
+
+class Looping(nn.Linear):
+    def __init__(self) -> None:
+        super().__init__(32, 32)
+        self.args = (torch.randn(16, 32),)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (y,) = poptorch.for_loop(100, self.trip, [x])
+        return poptorch.identity_loss(y.square(), "mean")
+
+    def trip(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return poptorch.cond(y.sum() > 0, torch.tanh, [y], torch.sin, [y])[0]
+
+
+MODELS = {"table": Lookup, "loop": Looping}
+"""These are trained by `poptorch`, and the cases by `abele.compile`."""
 CASES = {
     "row": row_of_a_bank,
     "fill": filled_in_a_loop,
@@ -133,24 +159,34 @@ CASES = {
 }
 
 
+def prepared(name: str, compiled: bool) -> Case:
+    if name in CASES:
+        step, args = CASES[name]()
+        return abele.compile(step, strict=True) if compiled else step, args
+    model = MODELS[name]()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if compiled:
+        return poptorch.trainingModel(model, optimizer=optimizer), model.args
+    return trained(model, optimizer), model.args
+
+
 def contender(name: str, compiled: bool) -> Call:
     """The first call makes enough calls to be running native code."""
     os.environ["ABELE_BACKEND"] = "native"
     torch.manual_seed(0)
-    step, args = CASES[name]()
-    step = abele.compile(step, strict=True) if compiled else step
+    step, args = prepared(name, compiled)
     counts = iter([5])
     return lambda: [step(*args) for _ in range(next(counts, 1))][-1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES | MODELS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(describe_machine())
     rows = [["Case", "Eager", "Abele", "Speed-up", "Seconds to compile"]]
-    for name in options.names or CASES:
+    for name in options.names or CASES | MODELS:
         entries = {key: partial(contender, name, key == "abele") for key in ("eager", "abele")}
         eager, ours = compete(entries, options.rounds, 0.2).values()
         np.testing.assert_allclose(ours.first_value, eager.first_value, rtol=1e-3, atol=1e-4)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from abele.ir.program import Cut
 from abele.ir.slots import Place
 
 
@@ -45,6 +46,10 @@ class Executable(Protocol):
 
     def run_segment(self, index: int, place: Place) -> None:
         """Run one segment at one place."""
+
+    def run_cut(self, cut: Cut, places: Sequence[Place]) -> bool:
+        """Run a loop or a branch at some places unaided, if it can. Say whether so."""
+        return False
 
     def run_together(self, index: int, places: Sequence[Place]) -> None:
         """Run a segment at places that share nothing that it writes.

@@ -6,7 +6,7 @@ is compiled with. Every field is an `i64` or an address, and Python gives both a
 
 import ctypes
 from collections.abc import Mapping
-from enum import IntFlag
+from enum import IntEnum, IntFlag, auto
 from typing import Any
 
 Long = ctypes.c_int64
@@ -15,7 +15,9 @@ ARENA = -1
 """In place of a slot's number."""
 SUM = -1
 """In place of a span's `begin`, in a phase. Its `end` is then the number of a `Sum`."""
-NO_FAULT, JOB_FAILED = -1, -2
+MOVES = -2
+"""The same for a loop or a branch, whose `end` is the number of its first `Move`."""
+NO_FAULT, JOB_FAILED, PAUSED = -1, -2, -3
 """What a function returns, unless it is the number of the step whose check failed."""
 SLICE = 0.05
 """The seconds after which a run of iterations returns, so that Python gets to see signals."""
@@ -33,6 +35,25 @@ class Flag(IntFlag):
     BARRIER = 1
     SHARED = 2
     CHECK = 4
+
+
+class Action(IntEnum):
+    """What a `Move` does."""
+
+    END = 0
+    RUN = auto()  # The steps `span`.
+    JUMP = auto()
+    JUMP_UNLESS = auto()  # The boolean in `source` is true.
+    FIRST_TRIP = auto()  # Sets `trip` to the beginning of `span`.
+    NEXT_TRIP = auto()  # Moves `trip` towards the end of `span`, and jumps unless it is there.
+    CLEAR = auto()
+    COPY = auto()
+    TAKE = auto()  # Copies the slice of `source` that `trip` numbers.
+    PUT = auto()  # Copies to that slice of `target`.
+    ADD_FLOAT = auto()
+    ADD_DOUBLE = auto()
+    ADD_HALF = auto()
+    ADD_BFLOAT = auto()
 
 
 _structures: list[Any] = []
@@ -58,6 +79,12 @@ Slot = _structure(
 Span = _structure("Span", begin=Long, end=Long)
 Phase = _structure("Phase", micro_batches=Long, replicas=Long, first_span=Long, span_count=Long)
 Timing = _structure("Timing", nanoseconds=Long, calls=Long)
+Move = _structure(
+    "Move", action=Long, target=Long, source=Long, trip=Long, bytes=Long, span=Span, jump=Long
+)
+"""A part of a loop or a branch. `target`, `source` and `trip` are slots."""
+Pause = _structure("Pause", micro_batch=Long, span=Long, replica=Long, move=Long)
+"""Where in the first phase a long loop has stopped, for Python to see signals."""
 
 Settle = ctypes.CFUNCTYPE(Long, Long)
 """Given a tag, Python finishes a meeting of processes, and says whether the job has failed."""
@@ -82,6 +109,8 @@ Program = _structure(
     slots=_to("const Slot"),
     phases=_to("const Phase"),
     spans=_to("const Span"),
+    moves=_to("const Move"),
+    pause=_to("Pause"),
     phase_count=Long,
     finished=_to("i64"),
     arena=_to("char"),
@@ -125,6 +154,11 @@ FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
     # Some steps at one place.
     "abele_run_steps": {"program": _PROGRAM}
     | dict.fromkeys(("threads", "begin", "end", "iteration", "micro_batch", "replica"), Long),
+    # A loop or a branch at one place, from the move `first`.
+    "abele_run_moves": {"program": _PROGRAM}
+    | dict.fromkeys(("threads", "first", "iteration", "micro_batch", "replica"), Long),
+    # The rest of the iteration that has returned PAUSED.
+    "abele_resume": {"program": _PROGRAM, "threads": Long},
     # Whole iterations, from `*program->finished` towards `stop`, for up to a SLICE.
     "abele_run_iterations": {"program": _PROGRAM, "threads": Long, "stop": Long},
     # The same with the first phase in lanes, and only the first `phases` of each iteration.
@@ -139,13 +173,17 @@ def header() -> str:
     constants = {
         "Arena": ARENA,
         "Sum": SUM,
+        "Moves": MOVES,
+        "Paused": PAUSED,
         "NoFault": NO_FAULT,
         "JobFailed": JOB_FAILED,
         "SliceNanoseconds": round(SLICE * 1e9),
         "ScratchFloats": THREAD_SCRATCH,
         "SyncBytes": SYNC_BYTES,
         "TimedUnits": TIMED_UNITS,
-    } | {name.title(): flag.value for name, flag in Flag.__members__.items()}
+    }
+    for name, member in (*Flag.__members__.items(), *Action.__members__.items()):
+        constants[name.title().replace("_", "")] = member.value
     lines = ["#pragma once", "namespace abele::runtime {", "template <class T> using Pointer = T*;"]
     lines += [f"constexpr i64 k{name} = {number};" for name, number in constants.items()]
     for structure in _structures:

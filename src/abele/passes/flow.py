@@ -1,7 +1,7 @@
 """The cuts that run a loop or a branch: nodes that hold graphs of their own."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, fx
@@ -57,7 +57,7 @@ class Loop(CutTarget):
         slots = _Slots(index, reads[:kept], carried, reads[kept:own], slices, parts, writes[kept:])
         reads = [index, *carried, *slices, *reads[own:]]
         steps = planner.steps(self.body, reads, [*carried, *parts])
-        return Cut("loop", partial(_run_loop, self.trips, slots, steps))
+        return Cut("loop", PlannedLoop(self.trips, slots, steps))
 
 
 class _Slots(NamedTuple):
@@ -70,21 +70,44 @@ class _Slots(NamedTuple):
     wholes: Sequence[int]
 
 
+@dataclass(frozen=True)
+class PlannedLoop:
+    trips: Trips
+    slots: _Slots
+    steps: Steps
+
+    @property
+    def flag(self) -> int | None:
+        """The slot that says whether to make a trip, if one does."""
+        flags = self.slots.slices if self.trips.reverse else self.slots.carried
+        return flags[0] if self.trips.conditional else None
+
+    def __call__(self, frame: Frame, places: Sequence[Place], run: RunSteps) -> None:
+        trips, travellers = self.trips, [_Traveller(self, frame, place) for place in places]
+        for index in reversed(range(trips.length)) if trips.reverse else range(trips.length):
+            going = [traveller for traveller in travellers if traveller.start(index)]
+            if going:
+                run(self.steps, [traveller.place for traveller in going])
+            elif not trips.reverse:
+                break
+            for traveller in going:
+                traveller.finish(index)
+
+
 class _Traveller:
     """One replica's way through a loop."""
 
-    def __init__(self, trips: Trips, slots: _Slots, frame: Frame, place: Place) -> None:
+    def __init__(self, loop: PlannedLoop, frame: Frame, place: Place) -> None:
         def pairs(*sides: Sequence[int]) -> list[list[Tensor]]:
             return [[frame.piece(slot, place) for slot in row] for row in zip(*sides, strict=True)]
 
-        self.place = place
+        self.place, trips, slots = place, loop.trips, loop.slots
         self._index = frame.piece(slots.trip, place)
         self._scans = pairs(slots.slices, slots.scanned)
         results = pairs(slots.wholes, slots.parts)
         stacked = len(results) - trips.summed
         self._stacks, self._sums = results[:stacked], results[stacked:]
-        flags = slots.slices if trips.reverse else slots.carried
-        self._flag = frame.piece(flags[0], place) if trips.conditional else None
+        self._flag = None if loop.flag is None else frame.piece(loop.flag, place)
         for carried, initial in pairs(slots.carried, slots.initial):
             carried.copy_(initial)
         for whole, _ in results:
@@ -102,20 +125,6 @@ class _Traveller:
             whole[index].copy_(part)
         for total, part in self._sums:
             total.add_(part)
-
-
-def _run_loop(
-    trips: Trips, slots: _Slots, steps: Steps, frame: Frame, places: Sequence[Place], run: RunSteps
-) -> None:
-    travellers = [_Traveller(trips, slots, frame, place) for place in places]
-    for index in reversed(range(trips.length)) if trips.reverse else range(trips.length):
-        going = [traveller for traveller in travellers if traveller.start(index)]
-        if going:
-            run(steps, [traveller.place for traveller in going])
-        elif not trips.reverse:
-            break
-        for traveller in going:
-            traveller.finish(index)
 
 
 class Branch(CutTarget):
@@ -136,16 +145,24 @@ class Branch(CutTarget):
         taken, given = 1 + len(inputs(first)), len(outputs(first))
         then = planner.steps(first, reads[1:taken], writes[:given])
         otherwise = planner.steps(second, reads[taken:], writes if self.joined else writes[given:])
-        cleared = () if self.joined else writes
+        return Cut(
+            "branch", PlannedBranch(reads[0], then, otherwise, () if self.joined else writes)
+        )
 
-        def run(frame: Frame, places: Sequence[Place], run_steps: RunSteps) -> None:
-            flags = [bool(frame.piece(reads[0], place)) for place in places]
-            for place in places:
-                for slot in cleared:
-                    frame.piece(slot, place).zero_()
-            for steps, wanted in ((then, True), (otherwise, False)):
-                chosen = [p for p, flag in zip(places, flags, strict=True) if flag == wanted]
-                if chosen:
-                    run_steps(steps, chosen)
 
-        return Cut("branch", run)
+@dataclass(frozen=True)
+class PlannedBranch:
+    flag: int
+    then: Steps
+    otherwise: Steps
+    cleared: Sequence[int]
+
+    def __call__(self, frame: Frame, places: Sequence[Place], run: RunSteps) -> None:
+        flags = [bool(frame.piece(self.flag, place)) for place in places]
+        for place in places:
+            for slot in self.cleared:
+                frame.piece(slot, place).zero_()
+        for steps, wanted in ((self.then, True), (self.otherwise, False)):
+            chosen = [p for p, flag in zip(places, flags, strict=True) if flag == wanted]
+            if chosen:
+                run(steps, chosen)

@@ -45,6 +45,8 @@ def _run_steps(
 ) -> None:
     for step in steps:
         if isinstance(step, Cut):
+            if executable.run_cut(step, places):
+                continue
             step.run(
                 frame, places, lambda inner, at: _run_steps(executable, frame, inner, at, False)
             )

@@ -1,13 +1,18 @@
+import signal
+
 import pytest
 import torch
 from stepping import assert_like_eager, compiled, eager, nodes_of, run, session_for
 from torch.nn import functional
 
+import poptorch
 from abele.capture import checkpoint
 from abele.errors import CaptureError, Fault
 from abele.functional import collectives, host
 from abele.functional.control import branch, loop
 from abele.ops.printing import Style, printed
+from abele.passes.flow import PlannedBranch, PlannedLoop
+from abele.runtime import runner
 
 YES, NO = torch.tensor(True), torch.tensor(False)
 
@@ -134,30 +139,137 @@ def calling_the_host(x, w):
     return repeat(3, lambda y: host.call(lambda a: [(a[0] * a[1]).sin()], [y, w], "f"), x)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        closure_computed_from_another,
-        carried_and_closed_over,
-        swapping,
-        counting,
-        changing_its_arguments,
-        with_views_from_outside,
-        changing_a_fresh_constant,
-        no_trips,
-        nested,
-        branching_inside,
-        until_large,
-        changed_after_the_loop,
-        changing_a_tensor_from_outside,
-        sharing_an_operator_across_the_loop,
-        recomputed_around_the_loop,
-        with_a_hook_outside,
-    ],
-)
+LOOPS = [
+    closure_computed_from_another,
+    carried_and_closed_over,
+    swapping,
+    counting,
+    changing_its_arguments,
+    with_views_from_outside,
+    changing_a_fresh_constant,
+    no_trips,
+    nested,
+    branching_inside,
+    until_large,
+    changed_after_the_loop,
+    changing_a_tensor_from_outside,
+    sharing_an_operator_across_the_loop,
+    recomputed_around_the_loop,
+    with_a_hook_outside,
+]
+
+
+@pytest.mark.parametrize("function", LOOPS)
 @pytest.mark.parametrize("gradients", [False, True])
 def test_loops_match_eager(function, gradients):
     assert_like_eager(function, torch.randn(3), torch.randn(3), gradients=gradients)
+
+
+@pytest.fixture
+def native_flow(monkeypatch):
+    """Python cannot run a loop or a branch."""
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    monkeypatch.delattr(PlannedLoop, "__call__")
+    monkeypatch.delattr(PlannedBranch, "__call__")
+
+
+@pytest.fixture
+def no_python(native_flow, monkeypatch):
+    """Nor can it run an iteration."""
+    monkeypatch.delattr(runner, "run_in_python")
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_native_code_runs_them_all(no_python, gradients):
+    def every(x, w):
+        return [function(x.clone(), w) for function in LOOPS]
+
+    assert_like_eager(every, torch.randn(3), torch.randn(3), gradients=gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_native_code_sums_gradients_of_any_type(no_python, dtype):
+    x, w = torch.randint(-2, 3, (2, 19)).to(dtype)
+    assert_like_eager(lambda x, w: repeat(3, lambda y: [y + w], x), x, w, rtol=1e-2, atol=1e-2)
+
+
+def test_a_team_shares_a_loop(no_python, three_threads):
+    x, w, steps = torch.randn(150, 130), torch.randn(130, 130) / 12, torch.randn(4, 130)
+    assert_like_eager(recurrence, x, w, steps, rtol=1e-3, atol=1e-3)
+
+
+def test_a_loop_is_native_beside_a_host_call(native_flow):
+    def function(x):
+        return host.call(lambda a: [a[0] + 1], repeat(3, lambda y: [y.sin()], x), "f")
+
+    x = torch.randn(3)
+    torch.testing.assert_close(compiled(function, x), [x.sin().sin().sin() + 1])
+
+
+def test_weights_that_a_loop_reads_may_be_replaced(no_python):
+    layer, x = torch.nn.Linear(64, 64), torch.randn(32, 64)
+
+    class Repeated(torch.nn.Sequential):
+        def forward(self, x):
+            return repeat(2, lambda y: [self[0](y)], x)[0]
+
+    model = poptorch.inferenceModel(Repeated(layer))
+    for _ in range(2):
+        torch.testing.assert_close(model(x), layer(layer(x)))
+        layer.reset_parameters()
+        model.copyWeightsToDevice()
+
+
+def counting_to(limit):
+    def body(index, carried, _):
+        return [index + 1 < limit, carried[1] + index], []
+
+    return loop(2**62, body, [YES, torch.tensor(0)], conditional=True)[0][1]
+
+
+@pytest.mark.parametrize("beside_python", [False, True])
+def test_a_long_loop_goes_on_after_each_pause(native_flow, beside_python):
+    def function(limit):
+        totals = [counting_to(limit), counting_to(limit // 2)]
+        return host.call(list, totals, "f") if beside_python else totals
+
+    limits = torch.tensor([6_000_000, 9_000_000])
+    results = run(session_for(function, limits[0], replicas=2), limits)
+    assert [x.tolist() for x in results] == [
+        (n * (n - 1) // 2).tolist() for n in (limits, limits // 2)
+    ]
+
+
+def test_ctrl_c_ends_an_endless_loop(backend):
+    session = session_for(counting_to, torch.tensor(1))
+    run(session, torch.tensor(1))
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            run(session, torch.tensor(2**62))
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert run(session, torch.tensor(5))[0] == 10
+
+
+def test_a_fault_in_a_trip_is_raised(backend):
+    def function(x, start):
+        return loop(3, lambda i, y, _: ([y[0] + x[(i + start).view(1)]], []), [x[:1]])[0]
+
+    x = torch.arange(4.0)
+    session = session_for(function, x, torch.tensor(0))
+    with pytest.raises(Fault, match="out of range"):
+        run(session, x, torch.tensor(2))
+    assert run(session, x, torch.tensor(1))[0] == 6
 
 
 def test_a_host_call_in_a_loop_has_a_gradient():
@@ -204,7 +316,7 @@ def test_the_flag_may_change_after_the_branch():
     assert_like_eager(function, YES, torch.randn(3))
 
 
-def test_dropout_differs_by_trip_and_is_the_same_in_the_backward_pass():
+def test_dropout_differs_by_trip_and_is_the_same_in_the_backward_pass(backend):
     def function(x):
         return loop(4, lambda *_: ([], [functional.dropout(x)]), [])[1]
 
@@ -215,7 +327,7 @@ def test_dropout_differs_by_trip_and_is_the_same_in_the_backward_pass():
     assert not torch.equal(run(session, torch.ones(64))[0], masks)
 
 
-def test_replicas_make_their_own_numbers_of_trips():
+def test_replicas_make_their_own_numbers_of_trips(backend):
     x, w = torch.zeros(2, 3), torch.tensor([[1.5] * 3, [0.25] * 3])
     session = session_for(until_large, x[0], w[0], gradients=True, replicas=2)
     for replica, results in enumerate(zip(*run(session, x, w), strict=True)):
@@ -223,7 +335,7 @@ def test_replicas_make_their_own_numbers_of_trips():
         torch.testing.assert_close(list(results), expected)
 
 
-def test_a_collective_inside_a_loop():
+def test_a_collective_inside_a_loop(backend):
     x = torch.randn(2, 3)
     session = session_for(
         lambda x: repeat(2, lambda y: [collectives.all_reduce(y).sin() + y], x),

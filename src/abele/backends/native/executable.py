@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, count
 from math import sqrt
 from pathlib import Path
@@ -16,6 +17,7 @@ from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.lanes import Lanes
 from abele.backends.native.loading import Library, pages, torch_threads
+from abele.backends.native.moves import Moves, segments_within
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import Source, Step
 from abele.backends.native.tasks import Check, Fallback
@@ -37,6 +39,13 @@ class _Stretch(NamedTuple):
 
     begin: int
     end: int
+    threads: int
+
+
+class _Flow(NamedTuple):
+    """A loop or a branch that native code runs."""
+
+    first_move: int
     threads: int
 
 
@@ -68,22 +77,25 @@ class NativeExecutable(Executable):
             span.begin if self._varies(span.begin, span.main) else span.main
             for span in source.spans
         ]
-        self._parts = [
-            self._split(begin, span.end)
-            for begin, span in zip(self._begins, source.spans, strict=True)
-        ]
-        self._cuts = [x for phase in source.phases for x in phase.steps if isinstance(x, Cut)]
+        self._spans = [(x, span.end) for x, span in zip(self._begins, source.spans, strict=True)]
+        self._parts = [self._split(*span) for span in self._spans]
+        self._moves, self._pause = Moves(frame.slots, self._spans), interface.Pause()
+        cuts = [x for phase in source.phases for x in phase.steps if isinstance(x, Cut)]
+        self._flows = {id(cut): flow for cut in cuts if (flow := self._flow(cut))}
+        self._cuts = [cut for cut in cuts if id(cut) not in self._flows]
         self._sums = np.zeros(len(self._cuts), dtype=np.uint64)
         self._arguments = np.array(
             [argument for step in source.steps for argument in step.arguments], interface.Argument
         )
-        steps, phases, spans = self._tables = self._make_tables()
+        steps, phases, spans, moves = self._tables = self._make_tables()
         self._program = interface.Program(
             steps=ctypes.addressof(steps),
             arguments=self._arguments.ctypes.data,
             slots=frame.table.ctypes.data,
             phases=ctypes.addressof(phases),
             spans=ctypes.addressof(spans),
+            moves=ctypes.addressof(moves),
+            pause=ctypes.addressof(self._pause),
             phase_count=len(phases),
             finished=frame.finished.ctypes.data,
             arena=self._arena.data_ptr(),
@@ -107,6 +119,20 @@ class NativeExecutable(Executable):
             else:
                 self._run_torch(part, place)
 
+    def run_cut(self, cut: Cut, places: Sequence[Place]) -> bool:
+        """Run a loop or a branch at some places, unless a part of it needs Python."""
+        if (flow := self._flows.get(id(cut))) is None:
+            return False
+        if self._version != self._frame.version:
+            self._run_prologues()
+        run = partial(self._library.run_moves, self._address, self._threads(flow.threads))
+        for place in places:
+            status = run(flow.first_move, *place)
+            while status == interface.PAUSED:
+                status = run(self._pause.move, *place)
+            self._raise_fault(status)
+        return True
+
     def run_iterations(self, stop: int) -> bool:
         """Run iterations towards `stop` for about a `slice`, unless a step or cut needs Python."""
         if self.calls_python:
@@ -114,6 +140,8 @@ class NativeExecutable(Executable):
         if not self._cuts:
             self._iterate(stop)
             return True
+        if self._flows:  # A signal must be able to end a loop.
+            return False
         sums = [found for cut in self._cuts if (found := cut.natively(self._frame))]
         if len(sums) < len(self._cuts):
             return False
@@ -166,10 +194,22 @@ class NativeExecutable(Executable):
             self._run_prologues()
         if self._overlappable is not None and (lanes := self._arranged(stop)):
             self._run_lanes(lanes, stop, len(self._source.phases))
-        else:
-            self._raise_fault(
-                self._library.run_iterations(self._address, self._threads(self._useful), stop)
-            )
+            return
+        threads = self._threads(self._useful)
+        status = self._library.run_iterations(self._address, threads, stop)
+        while status == interface.PAUSED:
+            status = self._library.resume(self._address, threads)
+        self._raise_fault(status)
+
+    def _flow(self, cut: Cut) -> _Flow | None:
+        segments = segments_within(cut)
+        if segments is None:
+            return None
+        numbers = [number for index in segments for number in range(*self._spans[index])]
+        if not self._torch_calls.keys().isdisjoint(numbers):
+            return None
+        steps = [self._source.steps[number] for number in numbers]
+        return _Flow(self._moves.add(cut), _useful_threads(steps))
 
     def _overlappable_segment(self) -> int | None:
         """The first phase's segment, if that is all of it, needs no Python, and has parts."""
@@ -220,7 +260,7 @@ class NativeExecutable(Executable):
         return parts[:-1]
 
     def _make_tables(self) -> list[Any]:
-        """The arrays of steps, phases and spans that `interface.Program` points to."""
+        """The arrays of steps, phases, spans and moves that `interface.Program` points to."""
         source = self._source
         starts = accumulate((len(step.arguments) for step in source.steps), initial=0)
         steps = [
@@ -242,13 +282,15 @@ class NativeExecutable(Executable):
                     span_count=len(phase.steps),
                 )
             )
-            spans += [
-                (self._begins[x], source.spans[x].end)
-                if isinstance(x, int)
-                else (interface.SUM, next(cuts))
-                for x in phase.steps
-            ]
-        tables = (interface.Step, steps), (interface.Phase, phases), (interface.Span, spans)
+            for step in phase.steps:
+                if isinstance(step, int):
+                    spans.append(self._spans[step])
+                elif flow := self._flows.get(id(step)):
+                    spans.append((interface.MOVES, flow.first_move))
+                else:
+                    spans.append((interface.SUM, next(cuts)))
+        structures = interface.Step, interface.Phase, interface.Span, interface.Move
+        tables: Any = zip(structures, (steps, phases, spans, self._moves.table), strict=True)
         return [(structure * len(rows))(*rows) for structure, rows in tables]
 
     def _threads(self, useful: int) -> int:

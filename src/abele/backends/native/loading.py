@@ -36,7 +36,8 @@ class Library:
         handle.abele_instruction_set.restype = ctypes.c_char_p
         self.instruction_set: str = handle.abele_instruction_set().decode()
         self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
-        self.run_lanes = handle.abele_run_lanes
+        self.run_lanes, self.run_moves = handle.abele_run_lanes, handle.abele_run_moves
+        self.resume = handle.abele_resume
         for name, parameters in interface.FUNCTIONS.items():
             function = getattr(handle, name)
             function.argtypes, function.restype = list(parameters.values()), interface.Long

@@ -15,11 +15,12 @@ from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel
 from abele.backends.native.lowering import lower
 from abele.backends.native.memory import Use, aligned, allocate, barriers
+from abele.backends.native.moves import segments_within
 from abele.backends.native.schedule import schedule
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 from abele.base import settings
 from abele.ir.interface import ARENA, Flag
-from abele.ir.program import Phase, Program
+from abele.ir.program import Cut, Phase, Program
 from abele.ir.slots import Role
 
 _OPENING = '#include "elements.h"\n#include "kernels.h"\n#include "runtime.h"\n\nnamespace abele {'
@@ -136,8 +137,9 @@ def _generate(program: Program) -> Source:
 
 
 def _constant_slots(program: Program) -> set[int]:
-    if program.has_cuts:
-        return set()  # A cut may write any slot.
+    cuts = (step for phase in program.phases for step in phase.steps if isinstance(step, Cut))
+    if any(segments_within(cut) is None for cut in cuts):
+        return set()  # Any other cut may write any slot.
     state = {index for index, slot in enumerate(program.slots) if slot.role is Role.STATE}
     return state.difference(*(segment.writes for segment in program.segments))
 

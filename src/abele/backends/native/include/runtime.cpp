@@ -2,8 +2,8 @@
 // interface.h is written at each build from abele/ir/interface.py, and executable.py fills it in.
 #include "runtime.h"
 
+#include "elements.h"
 #include "interface.h"
-#include "vec.h"
 
 namespace abele::runtime {
 namespace {
@@ -14,7 +14,13 @@ struct Place {
   i64 iteration, micro_batch, replica;
 };
 
-// One call from Python: some steps at one place, or whole iterations.
+// When a loop is to return to Python, so that a signal can end it.
+struct Alarm {
+  i64 time = 0;  // Set at the end of the first trip.
+  bool rang = false;
+};
+
+// One call from Python: some steps or moves at one place, or whole iterations.
 struct Job {
   const Program& program;
   Span span;
@@ -22,6 +28,8 @@ struct Job {
   i64 stop;  // Zero when the job is a span.
   const Overlap* overlap = nullptr;
   i64 phases = program.phase_count;  // With fewer, the caller finishes the iteration.
+  Pause from{};  // Where the first iteration starts.
+  Alarm alarm;
   i64 fault = kNoFault;
   u64 first_fault = -1;  // Among overlapping micro-batches.
   Barrier barrier;
@@ -63,19 +71,29 @@ i64 run_span(const Program& program, const Team& team, Span span, const Place& p
   return kNoFault;
 }
 
+#include "moves.h"
 #include "sums.h"
 
-i64 run_phases(const Program& program, const Team& team, Span phases, i64 iteration) {
+i64 run_phases(Job& job, const Team& team, Span phases, i64 iteration) {
+  const Program& program = job.program;
+  Pause from = iteration == job.place.iteration ? job.from : Pause{};
   for (const Phase* phase = program.phases + phases.begin; phase < program.phases + phases.end; ++phase) {
-    for (i64 micro_batch = 0; micro_batch < phase->micro_batches; ++micro_batch) {
-      for (i64 i = 0; i < phase->span_count; ++i) {
+    // Only the first phase can be undone, so a signal waits for the others.
+    Alarm* const alarm = phase == program.phases ? &job.alarm : nullptr;
+    for (i64 micro_batch = from.micro_batch; micro_batch < phase->micro_batches; ++micro_batch) {
+      for (i64 i = from.span; i < phase->span_count; ++i) {
         const Span span = program.spans[phase->first_span + i];
         if (span.begin == kSum) {
           if (!add_up(*program.sums[span.end], team)) return kJobFailed;
           continue;
         }
-        for (i64 replica = 0; replica < phase->replicas; ++replica) {
-          const i64 fault = run_span(program, team, span, {iteration, micro_batch, replica});
+        for (i64 replica = from.replica; replica < phase->replicas; ++replica, from = {}) {
+          const Place place{iteration, micro_batch, replica};
+          const i64 fault = span.begin == kMoves
+              ? run_moves(program, team, from.move ? from.move : span.end, place, alarm)
+              : run_span(program, team, span, place);
+          if (fault == kPaused && team.rank == 0)
+            *program.pause = {micro_batch, i, replica, program.pause->move};
           if (fault != kNoFault) return fault;
         }
       }
@@ -97,7 +115,7 @@ i64 run_overlapped(Job& job, const Team& team, i64& next) {
       .run((next - first) * each);
   team.barrier();
   if (job.first_fault != u64(-1)) return overlap.first_step + job.first_fault % overlap.step_count;
-  return run_phases(program, team, {1, job.phases}, first);
+  return run_phases(job, team, {1, job.phases}, first);
 }
 
 i64 run_iterations(Job& job, const Team& team) {
@@ -106,7 +124,7 @@ i64 run_iterations(Job& job, const Team& team) {
   const bool overlaps = job.overlap && job.overlap->threads == team.size;
   for (i64 next = job.place.iteration; next < __atomic_load_n(&job.stop, __ATOMIC_RELAXED);) {
     const i64 fault = overlaps ? run_overlapped(job, team, next)
-                                : run_phases(job.program, team, {0, job.phases}, next++);
+                                : run_phases(job, team, {0, job.phases}, next++);
     if (fault != kNoFault) return fault;
     // A slow thread may read this an iteration early, when it still says to go on.
     if (team.rank == 0 && now() > deadline) __atomic_store_n(&job.stop, next, __ATOMIC_RELAXED);
@@ -120,8 +138,9 @@ void work(Job& job, int rank, int size) {
   const Denormals mode(false);
   const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats};
   const bool iterates = job.span.begin == job.span.end;
-  const i64 fault =
-      iterates ? run_iterations(job, team) : run_span(job.program, team, job.span, job.place);
+  const i64 fault = iterates ? run_iterations(job, team)
+      : job.span.begin == kMoves ? run_moves(job.program, team, job.span.end, job.place, &job.alarm)
+                                 : run_span(job.program, team, job.span, job.place);
   if (rank == 0) job.fault = fault;
 }
 
@@ -175,6 +194,18 @@ ABELE_EXPORT const char* abele_instruction_set() { return kInstructionSet; }
 ABELE_EXPORT i64 abele_run_steps(const Program* program, i64 threads, i64 begin, i64 end,
                                  i64 iteration, i64 micro_batch, i64 replica) {
   return launch({*program, {begin, end}, {iteration, micro_batch, replica}, 0}, threads);
+}
+
+ABELE_EXPORT i64 abele_run_moves(const Program* program, i64 threads, i64 first, i64 iteration,
+                                 i64 micro_batch, i64 replica) {
+  return launch({*program, {kMoves, first}, {iteration, micro_batch, replica}, 0}, threads);
+}
+
+ABELE_EXPORT i64 abele_resume(const Program* program, i64 threads) {
+  const i64 iteration = *program->finished;
+  Job job{*program, {0, 0}, {iteration, 0, 0}, iteration + 1};
+  job.from = *program->pause;
+  return launch(job, threads);
 }
 
 ABELE_EXPORT i64 abele_run_iterations(const Program* program, i64 threads, i64 stop) {
