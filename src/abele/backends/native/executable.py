@@ -16,7 +16,7 @@ from torch import Tensor
 from abele.backends import Executable, Timing, Turn
 from abele.backends.native.fallback import TorchCall
 from abele.backends.native.lanes import Lanes
-from abele.backends.native.loading import Library, pages, torch_threads
+from abele.backends.native.loading import Library, most_threads, pages, torch_threads
 from abele.backends.native.moves import Moves, segments_within
 from abele.backends.native.overlap import Planner
 from abele.backends.native.source import Source, Step
@@ -221,7 +221,7 @@ class NativeExecutable(Executable):
         return index if staged or phase.replicas > 1 else None
 
     def _arranged(self, iterations: int) -> Lanes | None:
-        source, index, threads = self._source, self._overlappable, torch.get_num_threads()
+        source, index, threads = self._source, self._overlappable, most_threads()
         if index is not None and self._arranged_for != (threads, iterations):
             begin, span = self._begins[index], source.spans[index]
             planner = Planner(source.program, index, source.steps[begin : span.end])
@@ -294,7 +294,7 @@ class NativeExecutable(Executable):
         return [(structure * len(rows))(*rows) for structure, rows in tables]
 
     def _threads(self, useful: int) -> int:
-        threads = min(useful, torch.get_num_threads()) if useful > 1 else 1
+        threads = min(useful, most_threads()) if useful > 1 else 1
         if threads > self._most_threads:
             self._scratch = pages(threads * interface.THREAD_SCRATCH * torch.float32.itemsize)
             self._program.scratch, self._most_threads = self._scratch.data_ptr(), threads

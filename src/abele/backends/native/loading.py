@@ -1,7 +1,9 @@
 """What native code gets from the process: its library, memory, and PyTorch's threads."""
 
 import ctypes
+import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from abele.errors import CompilerError
 from abele.ir import interface
 
 _HUGE_PAGE = 1 << 21
+_POOL = threading.RLock()
 
 
 class Library:
@@ -35,12 +38,36 @@ class Library:
             raise CompilerError(f"{path} was built from another program. Compile this one again.")
         handle.abele_instruction_set.restype = ctypes.c_char_p
         self.instruction_set: str = handle.abele_instruction_set().decode()
-        self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
-        self.run_lanes, self.run_moves = handle.abele_run_lanes, handle.abele_run_moves
-        self.resume = handle.abele_resume
         for name, parameters in interface.FUNCTIONS.items():
             function = getattr(handle, name)
             function.argtypes, function.restype = list(parameters.values()), interface.Long
+            setattr(handle, name, _taking_turns(function))
+        self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
+        self.run_lanes, self.run_moves = handle.abele_run_lanes, handle.abele_run_moves
+        self.resume = handle.abele_resume
+
+
+def _taking_turns(function: Callable[..., int]) -> Callable[..., int]:
+    """Without OpenMP, callers share one pool, and two with a part of it each would wait forever."""
+    if _has_openmp():
+        return function
+
+    def alone(*arguments: int) -> int:
+        with _POOL:
+            return function(*arguments)
+
+    return alone
+
+
+@cache
+def _has_openmp() -> bool:
+    return "backend: OpenMP" in torch.__config__.parallel_info()
+
+
+def most_threads() -> int:
+    """PyTorch's count, which ignores a container's quota. A team that waits would use that up."""
+    threads = torch.get_num_threads()
+    return min(threads, system.cpu_quota() or threads)
 
 
 def address_of(function: Any) -> int:
@@ -53,8 +80,11 @@ def torch_threads() -> dict[str, int]:
     handle = ctypes.CDLL(
         str(Path(torch.__file__).parent / "lib" / system.LIBRARY_NAME.format("torch_cpu"))
     )
-    if not hasattr(handle, "GOMP_parallel"):
+    # GNU's interface wakes only as many threads as are asked for.
+    if not (_has_openmp() and hasattr(handle, "GOMP_parallel")):
         return {"parallel_for": address_of(handle.torch_parallel_for)}
+    if hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
+        handle = process  # PyTorch uses a preloaded runtime in place of its own.
     return {
         "parallel": address_of(handle.GOMP_parallel),
         "thread_number": address_of(handle.omp_get_thread_num),

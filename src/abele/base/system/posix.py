@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,28 @@ RENAMES_OPEN_FILES = True
 
 def cores() -> int:
     """How many cores this process, and so its children, may use."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(count, cpu_quota() or count)
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The cores' worth of time that this process's control groups allow, if they set a limit."""
+    limits = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, kinds, group = line.split(":", 2)
+            if kinds and "cpu" not in kinds.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / ("cpu" if kinds else "")
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if kinds else ("cpu.max",)
+            # A container may see its own group as the root, under the host's name for it.
+            for place in (own := Path(group.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):
+                    text = " ".join((mount / place / name).read_text() for name in names)
+                    time, period = map(int, text.split())
+                    limits += [max(1, round(time / period))] * (time > 0)
+    return min(limits, default=None)
 
 
 def description() -> str:

@@ -42,6 +42,10 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+def cpu_quota() -> int | None:
+    return None
+
+
 def description() -> str:
     return platform.processor()
 

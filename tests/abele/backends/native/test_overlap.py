@@ -29,6 +29,7 @@ ROWS, WIDTH = 3, 8
 def keen(monkeypatch):
     """Overlap wherever that is possible, however small the model."""
     monkeypatch.setattr(overlap, "LEAST_GAIN", 0)
+    monkeypatch.setattr("abele.base.system.cpu_quota", lambda: None)
     monkeypatch.setenv("ABELE_BACKEND", "native")
     threads = torch.get_num_threads()
     yield

@@ -144,29 +144,18 @@ void work(Job& job, int rank, int size) {
   if (rank == 0) job.fault = fault;
 }
 
-// A team of the threads that `parallel_for` starts in time. It promises neither their number nor
-// that they run at once, so the caller takes a roll, and whoever comes late goes home.
-struct Roll {
-  static constexpr int kClosed = 1 << 20;
-  static constexpr i64 kPatience = 10'000'000;
+// `parallel_for` gives one piece of a range to each thread that it has, which may be fewer than were
+// asked for. The range is so long that the pieces are all but equal, and so each says how many
+// there are.
+struct Pieces {
+  static constexpr i64 kLength = i64(1) << 40;
   Job& job;
-  i64 threads;
-  int present = 1, size = 0;
+  i64 whole;
 
-  static void answer(i64 begin, i64 end, void* data) {
-    Roll& roll = *(Roll*)data;
-    const int rank = begin ? __atomic_fetch_add(&roll.present, 1, __ATOMIC_RELAXED) : 0;
-    if (rank >= kClosed) return;
-    if (rank == 0) roll.close((roll.threads + end - 1) / end);
-    while (!__atomic_load_n(&roll.size, __ATOMIC_ACQUIRE)) give_way();
-    work(roll.job, rank, roll.size);
-  }
-
-  void close(i64 expected) {
-    const i64 deadline = now() + kPatience;
-    while (__atomic_load_n(&present, __ATOMIC_RELAXED) < expected && now() < deadline) give_way();
-    const int count = __atomic_exchange_n(&present, kClosed, __ATOMIC_RELAXED);
-    __atomic_store_n(&size, count, __ATOMIC_RELEASE);
+  static void take(i64 begin, i64 end, void* data) {
+    const Pieces& pieces = *(Pieces*)data;
+    const i64 length = end - begin;
+    work(pieces.job, (begin + length / 2) / length, (pieces.whole + length / 2) / length);
   }
 };
 
@@ -180,8 +169,8 @@ i64 launch(Job job, i64 threads) {
   } else if (job.program.parallel) {
     job.program.parallel(member, &job, threads, 0);
   } else {
-    Roll roll{job, threads};
-    job.program.parallel_for(0, threads, 1, Roll::answer, &roll);
+    Pieces pieces{job, threads * Pieces::kLength};
+    job.program.parallel_for(0, pieces.whole, Pieces::kLength, Pieces::take, &pieces);
   }
   return job.fault;
 }

@@ -1,0 +1,141 @@
+"""Any number of threads gives the same bits, whichever way PyTorch starts them."""
+
+import ctypes
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from native_models import trained
+from native_support import load, plan
+
+from abele.backends.native import executable, fusion, loading
+from abele.base import system
+from abele.ir import interface
+from abele.ir.slots import Place
+
+Piece = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, Piece, ctypes.c_void_p)
+QUOTA = system.cpu_quota
+
+
+@pytest.fixture(autouse=True)
+def keen(monkeypatch):
+    """Share even small work among all the threads."""
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    monkeypatch.setattr(fusion, "_SHARED_LOOP", 200)
+    monkeypatch.setattr(fusion, "_SHARED_CALL", 200)
+    monkeypatch.setattr(executable, "_BARRIER_LOAD", 1e-9)
+    monkeypatch.setattr(system, "cpu_quota", lambda: None)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def without_openmp(monkeypatch):
+    """Start threads as on macOS and Windows, and take turns as in a build with no OpenMP."""
+    monkeypatch.setattr(loading, "_has_openmp", lambda: False)
+    fields = loading.torch_threads.__wrapped__()
+    assert list(fields) == ["parallel_for"]
+    monkeypatch.setattr(executable, "torch_threads", lambda: fields)
+    return fields
+
+
+class Product:
+    """A program in which each thread copies an operand, and so leaves a mark in its scratch."""
+
+    def __init__(self):
+        a, b = torch.randint(9, (2, 400, 400), generator=torch.Generator().manual_seed(0)).float()
+        self.expected = (a @ b.t()).sum(0)
+        self.native, self.frame, _ = load(*plan([(lambda a, b: (a @ b.t()).sum(0), [a, b])]))
+
+    def run(self):
+        """Check the result, and return how many threads worked on it."""
+        self.frame.stacks[-1].zero_()
+        self.native._scratch.zero_()
+        self.native.run_segment(0, Place(0, 0, 0))
+        assert torch.equal(self.frame.stacks[-1], self.expected)
+        marks = self.native._scratch.view(torch.float32).view(-1, interface.THREAD_SCRATCH)
+        return int(marks.any(1).sum())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cnn",
+        pytest.param("transformer", marks=pytest.mark.long),
+        pytest.param("lstm", marks=pytest.mark.long),
+    ],
+)
+def test_training_gives_the_same_bits_on_1_3_and_16_threads(name, request):
+    def on(threads):
+        torch.set_num_threads(threads)
+        return trained(name)
+
+    alone, *others = on(1), on(3), on(16)
+    request.getfixturevalue("without_openmp")
+    torch.testing.assert_close([*others, on(3), on(16)], [alone] * 4, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["keen", "without_openmp"])
+def test_the_team_is_as_large_as_torch_and_the_quota_allow(way, request, monkeypatch):
+    request.getfixturevalue(way)
+    product = Product()
+    for threads in (1, 3, 16, 2):
+        torch.set_num_threads(threads)
+        assert product.run() == threads
+    torch.set_num_threads(16)
+    monkeypatch.setattr(system, "cpu_quota", lambda: 5)
+    assert product.run() == 5
+
+
+@pytest.mark.parametrize("way", ["keen", "without_openmp"])
+def test_callers_on_several_threads_each_get_a_team(way, request):
+    request.getfixturevalue(way)
+    torch.set_num_threads(3)
+    with ThreadPoolExecutor(3) as pool:
+        products = [Product() for _ in range(3)]
+        assert list(pool.map(lambda p: {p.run() for _ in range(3)}, products)) == [{3}] * 3
+
+
+def test_a_team_may_get_fewer_threads_than_it_asks_for(without_openmp, monkeypatch):
+    product = Product()
+    monkeypatch.setattr(executable, "most_threads", lambda: 7)
+    for given in (1, 3, 5, 6):
+        torch.set_num_threads(given)
+        assert product.run() == given
+
+
+def test_a_call_from_one_of_torchs_threads_runs_on_that_one(without_openmp):
+    torch.set_num_threads(2)
+    products, teams = [Product(), Product()], {}
+    piece = Piece(lambda begin, *_: teams.update({threading.get_ident(): products[begin].run()}))
+    assert ParallelFor(without_openmp["parallel_for"])(0, 2, 1, piece, None) == 0
+    assert list(teams.values()) == [1, 1]
+
+
+V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Control groups are Linux's.")
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "400000 100000\n"}, 4),
+        ("0::/", {"cpu.max": "max 100000\n"}, None),
+        ("0::/", {"cpu.max": "10000 100000\n"}, 1),
+        ("0::/a/b", {"a/cpu.max": "280000 100000\n", "a/b/cpu.max": "800000 100000\n"}, 3),
+        ("0::/a", {"b/cpu.max": "200000 100000\n"}, None),
+        ("3:cpuset:/\n2:cpu,cpuacct:/docker/1", V1 | {"cpu/cpu.cfs_quota_us": "200000\n"}, 2),
+        ("1:cpu:/\n0::/", V1 | {"cpu/cpu.cfs_quota_us": "-1\n"}, None),
+    ],
+)
+def test_the_quota_is_the_least_of_the_groups_above(tmp_path, groups, files, cores):
+    assert QUOTA.__wrapped__(tmp_path) is None
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert QUOTA(tmp_path) == cores
