@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -43,6 +44,31 @@ def assert_as_marked(text, ops=()):
     for number, line in enumerate(lines, 1):
         verdict, mark = found.get(("program.py", number)), line.partition("  # ")[2]
         assert verdict is MARKS[mark] if mark else verdict in (None, Verdict.WORKS), line
+
+
+def test_the_names_of_poptorch_geometric_are_checked():
+    assert_as_marked("""
+        import poptorch_geometric as geometric  # works
+        from poptorch_geometric.cluster_loader import FixedSizeClusterLoader  # works
+        from poptorch_geometric.dataloader import create_fixed_batch_dataloader  # port
+        import poptorch_geometric.pad  # port
+        sizes = geometric.FixedSizeOptions(num_nodes=8)  # works
+        sizes.to_hetero(["a"], [])  # works
+        sizes.to_homo()  # port
+        geometric.FixedSizeOptions(nodes=8)  # port
+        geometric.OverSizeStrategy.Trim  # port
+        loader = geometric.FixedSizeDataLoader([], drop_last=True)  # works
+        loader.collate_fn([])
+    """)
+
+
+def test_poptorch_geometric_is_not_judged_without_pyg(monkeypatch):
+    monkeypatch.delitem(sys.modules, "poptorch_geometric", raising=False)
+    monkeypatch.setitem(sys.modules, "torch_geometric", None)
+    write("program.py", "import poptorch_geometric\npoptorch_geometric.nothing()")
+    [finding], _ = check([Path("program.py")])
+    assert finding.verdict is Verdict.UNSURE
+    assert "needs torch_geometric" in finding.text
 
 
 def test_names_are_followed_through_imports_and_variables():

@@ -3,6 +3,7 @@
 A thing has no effect if its docstring, or that of the class that defines it, says so.
 """
 
+import dis
 import functools
 import importlib
 import inspect
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from abele_tools.run.imports import STAND_INS
 
-PACKAGES = ("poptorch", "popart", "popart_core", "popdist")
+PACKAGES = ("poptorch", "poptorch_geometric", "popart", "popart_core", "popdist")
 
 _POPXL = "PopXL is not part of Abele. Write the model with poptorch or popart.Builder"
 _PROFILES = "PopVision's reports describe an IPU. Use Options.enableProfiling instead"
@@ -75,6 +76,10 @@ class Missing(Exception):
     """The API has no such name. The message says so to the user."""
 
 
+class NotInstalled(Missing):
+    """A package of the API needs a library that is not installed, so it cannot be asked."""
+
+
 def absent(module: str) -> str | None:
     """What to say of a module of the SDK that Abele does not have."""
     for name, advice in ABSENT.items():
@@ -85,7 +90,12 @@ def absent(module: str) -> str | None:
 
 def root(name: str) -> Thing | None:
     if name in PACKAGES:
-        return Thing(name, importlib.import_module(name))
+        try:
+            return Thing(name, importlib.import_module(name))
+        except ModuleNotFoundError as error:
+            raise NotInstalled(
+                f"{name} needs {error.name}. Install it, and its names can be checked."
+            ) from None
     return Thing(name, None) if name == "horovod" else None
 
 
@@ -106,7 +116,7 @@ def member(owner: Thing, name: str, certain: bool = True) -> Thing | None:
         return None
     definer = next((each for each in value.__mro__ if name in _own_names(each)), None)
     if definer is None:
-        if certain and not (hasattr(value, name) or _is_open(value)):
+        if certain and not (hasattr(value, name) or _is_open(value) or _assigns(value, name)):
             raise Missing(f"{label} does not exist in Abele.")
         return None
     found = vars(definer).get(name)
@@ -182,6 +192,16 @@ def _of_module(module: ModuleType, name: str, label: str) -> Any:
 
 def _own_names(kind: type) -> set[str]:
     return {*vars(kind), *inspect.get_annotations(kind), *getattr(kind, "__members__", ())}
+
+
+def _assigns(kind: type, name: str) -> bool:
+    """Whether one of its methods sets such an attribute, as a loader's sets `collate_fn`."""
+    return any(
+        instruction.opname == "STORE_ATTR" and instruction.argval == name
+        for base in kind.__mro__
+        for method in filter(inspect.isfunction, vars(base).values())
+        for instruction in dis.get_instructions(method)
+    )
 
 
 def _is_open(kind: type) -> bool:

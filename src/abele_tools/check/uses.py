@@ -111,7 +111,8 @@ class Uses:
         except Missing as missing:
             if str(missing) not in self._reported:
                 self._reported.add(str(missing))
-                yield Verdict.PORT, str(missing)
+                unsure = isinstance(missing, api.NotInstalled)
+                yield Verdict.UNSURE if unsure else Verdict.PORT, str(missing)
             return
         if thing and dotted.startswith("horovod"):
             yield Verdict.WORKS, f"import {dotted}, under `abele run` or `poprun`"
