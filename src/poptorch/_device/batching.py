@@ -101,7 +101,8 @@ class Batching:
             tensor = tensor.contiguous()
             self._warn(
                 "At least one input tensor is not contiguous, so it is copied at every call. "
-                "Make it contiguous beforehand to save that time."
+                "as_strided and resize_ then see the copy's memory, in which the elements have "
+                "another order. Make it contiguous beforehand to save the copy."
             )
         if tensor.dtype == torch.float64:
             tensor = tensor.float()

@@ -113,3 +113,9 @@ def test_inputs_that_partly_overlap_draw_a_warning(start, warns, caplog):
     x = torch.zeros(2, 4)
     infer(lambda a, b: a.add_(1) + b, x[:, :2], x[:, start : start + 2])
     assert ("shares a part of its memory" in caplog.text) == warns
+
+
+def test_a_copied_argument_draws_a_warning_about_its_memory(caplog):
+    x = torch.arange(6.0).view(2, 3).t()
+    assert infer(lambda a: a.as_strided((3,), (1,)), x).tolist() == [0, 3, 1]
+    assert "as_strided and resize_ then see the copy's memory" in caplog.text
