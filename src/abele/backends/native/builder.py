@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from abele.backends.native.expressions import REGISTERS, Buffer, Expr, Operand, cast, constant
+from abele.backends.native.expressions import REGISTERS, Buffer, Expr, Operand, cast, constant, load
 from abele.backends.native.indexing import (
     Axis,
     Index,
@@ -201,6 +201,13 @@ class Builder:
         """Copy `part` into a value made by `empty`, or a view of one, with no place used twice."""
         axes, position = _axes(part.shape)
         self.add(Loop(axes, (), part.at(position), *_address(target, placing(position))))
+
+    def write_if(self, condition: Value, target: Value, new: Value) -> None:
+        """Replace all of `target`, but only in runs in which the scalar `condition` is true."""
+        flag = self.dense(self.convert(condition, torch.int32))
+        axes, position = _axes(new.shape)
+        test = load(flag.buffer, Index({}, flag.offset))
+        self.add(Loop(axes, (), new.at(position), *_address(target, position), condition=test))
 
     def scatter(
         self,

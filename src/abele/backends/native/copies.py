@@ -82,11 +82,13 @@ def _change_slot(tasks: list[Task], slot: Buffer, changed: Buffer) -> list[Task]
         return None
     tasks = [task for task in tasks if task is not start and task is not ends[0]]
     first = tasks.index(changes[0])
+    updates_itself = _reads_only_what_it_writes(changes[0], slot)
     early: dict[Task, None] = {}
     read, written = set[Buffer](), set[Buffer]()
     for task in reversed(tasks[first:]):
         needed = not (read.isdisjoint(task.writes) and written.isdisjoint(_touched(task)))
-        if needed or slot in task.reads or isinstance(task, Check | Fallback):
+        reads_old = slot in task.reads and not (task is changes[0] and updates_itself)
+        if needed or reads_old or isinstance(task, Check | Fallback):
             if changed in task.writes:
                 return None
             early[task] = None
@@ -94,6 +96,13 @@ def _change_slot(tasks: list[Task], slot: Buffer, changed: Buffer) -> list[Task]
             written.update(task.writes)
     late = [task for task in tasks[first:] if task not in early]
     return _renamed([*tasks[:first], *reversed(early), *late], {changed: slot})
+
+
+def _reads_only_what_it_writes(task: Task, buffer: Buffer) -> bool:
+    """Whether each element of `buffer` that `task` reads is at the place that it then writes."""
+    if not isinstance(task, Loop) or task.serial or task.scatter:
+        return False
+    return set(task.accesses(buffer)) <= {task.index}
 
 
 def _touched(task: Task) -> list[Buffer]:

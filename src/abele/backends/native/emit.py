@@ -78,6 +78,9 @@ class _Emitter:
         elif tiles > 1 or self.kernel.shared:
             rows = "for (i64 row = part.begin; row < part.end; ++row) {"
             lines = [f"const Range part = team.share({tiles});", rows, *indented(lines), "}"]
+        if (test := self.kernel.condition) and test.index is not None:
+            offset = self._from_start(test.detail, test.index.constant)
+            before = [f"if (!{self._pointer(test.detail)}[{offset}]) return;", *before]
         self.in_place = self.kernel.in_place(tiles)
         return [*self._opening(), *before, *lines]
 

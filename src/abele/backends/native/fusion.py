@@ -70,6 +70,8 @@ class Kernel:
     def __init__(self, task: Task) -> None:
         self.head: Call | Check | Fallback | None = None
         self.nests: list[Nest] = []
+        self.condition = task.condition if isinstance(task, Loop) else None
+        """A loop that has one is alone in its kernel."""
         self.rows = 0
         """Any divisor of this count may be the number of tiles, as far as dependences go."""
         if isinstance(task, Loop):

@@ -38,7 +38,7 @@ class Loop:
 
     Iterations of `kept` are independent of each other. Over `serial` they are combined by the
     operation `combine`, into one element; or under `scatter` they run in order, each combined with
-    (or replacing) what the target holds.
+    (or replacing) what the target holds. None of it runs if the load `condition` gives 0.
 
     Expressions never change. When the axes do, `now` gives the new form of each index in them.
     """
@@ -52,13 +52,14 @@ class Loop:
         index: Index,
         combine: str | None = None,
         scatter: bool = False,
+        condition: Expr | None = None,
     ) -> None:
         self.kept = [axis for axis in kept if axis.extent > 1]
         self.serial = [axis for axis in serial if axis.extent > 1]
         self.expr, self.target, self.index = expr, target, index
-        self.combine, self.scatter = combine, scatter
+        self.combine, self.scatter, self.condition = combine, scatter, condition
         self.origin = NO_ORIGIN
-        self.leaves = leaves([expr, *_looked_up(index)])
+        self.leaves = leaves([expr, *_looked_up(index), *filter(None, [condition])])
         self.now = {leaf.index: leaf.index for leaf in self.leaves if leaf.index is not None}
         self.reads = list(dict.fromkeys(leaf.detail for leaf in self.leaves if leaf.op == "load"))
         self._remove_quotients()

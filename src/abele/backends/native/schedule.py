@@ -46,7 +46,7 @@ class _Scheduler:
 
     def add(self, task: Task) -> None:
         before = self._predecessors(task)
-        entry = self._join(task, before) if isinstance(task, Loop) else None
+        entry = self._join(task, before) if isinstance(task, Loop) and not task.condition else None
         if entry is None:
             early = isinstance(task, Loop) and _belongs_early(task)
             entry = _Entry(Kernel(task), self._after(before) if early else (next(self._numbers),))
@@ -88,6 +88,7 @@ class _Scheduler:
         for buffer in loop.reads:
             if size > 1 and 2 * buffer.size >= size:
                 found.update(self._readers.get(buffer, [])[-2:])
+        found = {entry for entry in found if not entry.kernel.condition}
         return sorted(found, key=_position, reverse=True)
 
     def _position_for(self, host: _Entry, before: set[_Entry]) -> tuple[int, ...] | None:

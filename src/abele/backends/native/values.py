@@ -20,6 +20,19 @@ class Strided(NamedTuple):
     offset: int = 0
 
 
+Patch = Callable[["Value", "Value | Number"], None]
+"""Adds a multiple of a few elements to a value made by `Builder.copy`."""
+
+
+class Patches(NamedTuple):
+    parts: tuple[tuple[Patch, Value | Number], ...]
+    """Each with its factor."""
+    size: int
+    rest: Value | None = None
+    """A term for every element, which is zero unless the scalar `needed` is true."""
+    needed: Value | None = None
+
+
 class Value:
     """A tensor, as a function from a position to the expression for that element."""
 
@@ -41,8 +54,8 @@ class Value:
         """Itself in other types, so that all who need one share its buffer."""
         self.unexpanded = self
         """What it repeats along some dimensions, or else itself."""
-        self.add_to: Callable[[Value, Number], None] | None = None
-        """If it is mostly zeros, adds a multiple of the rest to a value made by `Builder.copy`."""
+        self.patches: Patches | None = None
+        """What it is the sum of, if it is mostly zeros."""
         self._element, self._inputs = element, inputs
         self._cost: int = cost + sum(value.cost for value in inputs)
         self._depth: int = 1 + max((value.depth for value in inputs), default=0)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from abele.backends.native.builder import SMALL_PART, Builder, Placing, broadcast
+from abele.backends.native.builder import Builder, Placing, broadcast
 from abele.backends.native.expressions import Number, call, cast, identity, lookup, where
 from abele.backends.native.indexing import Index, Position
+from abele.backends.native.lowering import patches
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Check
 from abele.backends.native.values import Value, replaced
@@ -97,13 +98,13 @@ def _changed(
     serial: Collection[int],
     combine: str | None,
 ) -> Value:
-    def add_to(total: Value, factor: Number) -> None:
-        builder.scatter(total, builder.map(lambda y: y * factor, part), placing, serial, "add")
+    def add_to(total: Value, factor: Value | Number) -> None:
+        builder.scatter(total, patches.times(builder, part, factor), placing, serial, "add")
 
     result = builder.copy(x)
     builder.scatter(result, part, placing, serial, combine)
-    if combine == "add" and part.size * SMALL_PART <= x.size and builder.is_zero(x):
-        result.add_to = add_to
+    if combine == "add" and builder.is_zero(x):
+        patches.mark(result, add_to, part.size)
     return result
 
 

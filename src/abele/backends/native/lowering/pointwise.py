@@ -20,6 +20,7 @@ from abele.backends.native.expressions import (
     constant,
     where,
 )
+from abele.backends.native.lowering import patches
 from abele.backends.native.lowering.table import Function, lowers, require
 from abele.backends.native.values import Value
 
@@ -115,15 +116,34 @@ def _add(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
 
 @lowers("add.Tensor")
 def _add_tensors(builder: Builder, x: Value, y: Value | Number, alpha: Number = 1) -> Value:
-    """A term that is mostly zeros, such as the gradient of a row, costs only the rest of it."""
-    dtype = builder.result.dtype
-    if isinstance(y, Value) and x.shape == y.shape and x.dtype == y.dtype == REGISTERS[dtype]:
-        whole, part = (y, x) if alpha == 1 and not y.add_to else (x, y)
-        if part.add_to and dtype.is_floating_point and abs(alpha) < 1e38:
-            total = builder.copy(whole, builder.order_of(whole))
-            part.add_to(total, alpha)
+    if isinstance(x, Value) and isinstance(y, Value):
+        whole, part = (y, x) if alpha == 1 and not y.patches else (x, y)
+        if total := patches.added(builder, whole, patches.scaled(builder, part, alpha)):
             return total
     return _computed(_add, builder, x, y, alpha=alpha)
+
+
+@lowers("sub.Tensor")
+def _sub_tensors(builder: Builder, x: Value, y: Value | Number, alpha: Number = 1) -> Value:
+    term = patches.scaled(builder, y, -alpha) if isinstance(x, Value) else None
+    return patches.added(builder, x, term) or _computed(_sub, builder, x, y, alpha=alpha)
+
+
+@lowers("mul")
+def _mul(builder: Builder, x: Value | Number, y: Value | Number) -> Value:
+    result = _computed(lambda a, b: a * b, builder, x, y)
+    result.patches = patches.scaled(builder, x, y) or patches.scaled(builder, y, x)
+    return result
+
+
+@lowers("addcmul")
+def _addcmul(builder: Builder, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
+    term = patches.scaled(builder, y, z) if value == 1 and x.memory else None
+    if total := patches.added(builder, x, term):
+        return total
+    result = _computed(lambda a, b, c: a + b * value * c, builder, x, y, z)
+    result.patches = patches.beside(builder, x, y, z) if value == 1 else None
+    return result
 
 
 @formula("sub")
@@ -136,7 +156,6 @@ def _rsub(x: Operand, y: Operand, alpha: Number = 1) -> Operand:
     return _sub(y, x, alpha)
 
 
-formula("mul")(lambda x, y: x * y)
 formula("rsqrt")(rsqrt)
 formula("sign", "sgn")(sign)
 formula("reciprocal")(lambda x: 1 / x)
@@ -147,7 +166,6 @@ formula("exp2")(lambda x: call("pow", 2, x))
 formula("fmax")(lambda x, y: where(x.ne(x) | (y > x), y, x))
 formula("fmin")(lambda x, y: where(x.ne(x) | (y < x), y, x))
 formula("frac")(lambda x: x - call("trunc", x))
-formula("addcmul")(lambda x, y, z, value=1: x + y * value * z)
 formula("addcdiv")(lambda x, y, z, value=1: x + y * value / z)
 
 
@@ -387,7 +405,9 @@ def _signbit(builder: Builder, x: Value) -> Value:
 def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Value:
     dtype = builder.result.dtype
     operands = builder.convert(condition, torch.bool), *(builder.convert(v, dtype) for v in (x, y))
-    return builder.map(where, *operands, dtype=dtype)
+    result = builder.map(where, *operands, dtype=dtype)
+    result.patches = patches.chosen(builder, *operands)
+    return result
 
 
 @lowers("masked_fill")

@@ -9,6 +9,7 @@ import torch
 from abele.backends.native.builder import SMALL_PART, Builder
 from abele.backends.native.expressions import Expr, Number, cast, number_of, where
 from abele.backends.native.indexing import Position, dot
+from abele.backends.native.lowering import patches
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.values import Value, replaced
 
@@ -231,12 +232,11 @@ def _slice_scatter(
 
 
 def _mark_as_zeros_around(builder: Builder, whole: Value, part: Value, *place: int) -> None:
-    def add_to(total: Value, factor: Number) -> None:
-        old = total.narrow(*place)
-        builder.write(old, builder.map(lambda x, y: x + y * factor, old, part))
+    def add_to(total: Value, factor: Value | Number) -> None:
+        old, term = total.narrow(*place), patches.times(builder, part, factor)
+        builder.write(old, builder.map(lambda x, y: x + y, old, term))
 
-    if part.size * SMALL_PART <= whole.size:
-        whole.add_to = add_to
+    patches.mark(whole, add_to, part.size)
 
 
 @lowers("slice_backward")
