@@ -10,6 +10,7 @@ import click
 
 import abele
 from abele import devices as pool
+from abele.base import system
 from abele.errors import AbeleError
 from abele_tools.run import environment
 from abele_tools.run import flags as shared
@@ -44,7 +45,7 @@ def run(
 ) -> None:
     """Run SCRIPT as Python does, with stand-ins for Horovod and for Poplar libraries."""
     command = [sys.executable, "-m" if module else "--", script, *args]
-    os.execve(sys.executable, command, os.environ | environment(ops, libraries, os.environ))
+    system.become(command, os.environ | environment(ops, libraries, os.environ))
 
 
 @main.command()

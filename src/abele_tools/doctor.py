@@ -2,10 +2,10 @@
 
 import importlib.metadata
 import importlib.util
+import json
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import abele
 from abele import devices
-from abele.base import settings
+from abele.base import settings, system
 from abele.custom_ops import build
 from abele.errors import AbeleError
 
@@ -41,6 +41,7 @@ def examine() -> Iterator[tuple[str, Outcome]]:
         "Devices": _devices,
         "Cache": _cache,
         "Compiler": _compiler,
+        "Native": _native_code,
         "C++ ops": _op_builder,
     }
     for subject, probe in subjects.items():
@@ -89,9 +90,8 @@ def _processor() -> Outcome:
 
     known = torch.cpu.get_capabilities()
     features = [name for name in _SPEED_FEATURES if known.get(name)]
-    threads = torch.get_num_threads()
     text = (
-        f"{known.get('cpu_name') or platform.machine()}, {threads} thread{'s' * (threads != 1)}, "
+        f"{known.get('cpu_name') or platform.machine()}, {_counted(system.cores(), 'core')}, "
         f"with {', '.join(features) or 'no wide vectors'}"
     )
     if not features:
@@ -127,8 +127,9 @@ def _cache() -> Outcome:
     from abele.backends.native import cache
 
     folder, files, size = cache.usage()
-    with tempfile.NamedTemporaryFile(suffix=".o") as sample:
-        kept = cache.keep(cache.checksum(os.urandom(16)), Path(sample.name))
+    with tempfile.TemporaryDirectory(prefix="abele-") as scratch:
+        (sample := Path(scratch, "sample.o")).touch()
+        kept = cache.keep(cache.checksum(os.urandom(16)), sample)
     kept.unlink()
     if kept.parent != cache.folder():
         return Outcome(
@@ -136,13 +137,21 @@ def _cache() -> Outcome:
             f"{cache.folder()} cannot be written, or others can write to it, so every run compiles "
             "again. Set ABELE_CACHE_DIR to a folder that only you can write to.",
         )
-    return Outcome("ok", f"{folder}: {files} file{'s' * (files != 1)}, {size / 1e6:.1f} MB")
+    return Outcome("ok", f"{folder}: {_counted(files, 'file')}, {size / 1e6:.1f} MB")
 
 
 def _compiler() -> Outcome:
     from abele.backends.native import toolchain
 
-    name = shlex.join(toolchain.compiler())
+    command = toolchain.compiler()
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    version = done.stdout.partition("\n")[0].strip()
+    if done.returncode or not version:
+        return Outcome("problem", f"{command[0]} gives no version. Name another compiler in CXX.")
+    return Outcome("ok", f"{' '.join(command)}: {version}")
+
+
+def _native_code() -> Outcome:
     with tempfile.TemporaryDirectory(prefix="abele-") as folder:
         steering = ("ABELE_", "POPTORCH_", "OMPI_")
         variables = {key: text for key, text in os.environ.items() if not key.startswith(steering)}
@@ -153,8 +162,16 @@ def _compiler() -> Outcome:
         )
     if done.returncode:
         crash = f"It ended with status {done.returncode}. Name another compiler in CXX."
-        return Outcome("problem", f"A trial with {name} failed. {done.stderr.strip() or crash}")
-    return Outcome("ok", f"{name} built a training step, whose result matches PyTorch's")
+        return Outcome("problem", f"A trial failed. {done.stderr.strip() or crash}")
+    instruction_set, asked, threads = json.loads(done.stdout.splitlines()[-1])
+    text = f"{instruction_set} on {_counted(threads, 'thread')}; a training step matches PyTorch's"
+    if threads < asked:
+        return Outcome(
+            "note",
+            f"{text}. It asked for {asked} threads. Unset OMP_THREAD_LIMIT and "
+            "OMP_DYNAMIC, or try again on an idle machine.",
+        )
+    return Outcome("ok", text)
 
 
 def _op_builder() -> Outcome:
@@ -163,10 +180,11 @@ def _op_builder() -> Outcome:
         source.write_text(_OP)
         try:
             build.build([source], source.with_suffix(".so"))
-        except (AbeleError, FileNotFoundError):
-            return Outcome(
-                "note",
-                "`abele build-op` could not build an op. If you have ops in C++, name a compiler "
-                "that knows C++20 in CXX.",
-            )
+        except (AbeleError, FileNotFoundError) as error:
+            reason = str(error).partition("\n")[0]
+            return Outcome("note", f"{reason} Only ops in C++ need this, and they need C++20.")
     return Outcome("ok", "`abele build-op` built an op")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

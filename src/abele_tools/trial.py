@@ -1,15 +1,18 @@
 """Trains a small model on native code and compares it with eager PyTorch.
 
-`abele doctor` runs this in a process of its own, since a bad compiler's output may crash.
+`abele doctor` runs this in a process of its own, since a bad compiler's output may crash. The last
+line printed has the instruction set, the threads that the code asked for, and those that it got.
 """
 
 import copy
+import json
 import sys
 
 import torch
 from torch import Tensor
 
 import poptorch
+from abele.backends.native import NativeExecutable
 
 
 class _Model(torch.nn.Linear):
@@ -28,6 +31,9 @@ def _train() -> None:
     assert eager.weight.grad is not None
     if not torch.allclose(model.weight, eager.weight - 0.1 * eager.weight.grad, atol=1e-5):
         sys.exit("The compiled code gave wrong numbers. Name another compiler in CXX.")
+    code = executor._executable and executor._executable.session.chooser.native
+    assert isinstance(code, NativeExecutable)
+    print(json.dumps(code.resources()))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import re
 import torch
 from click.testing import CliRunner
 
+from abele.base import system
 from abele_tools import doctor
 from abele_tools.cli import main
 
@@ -15,8 +16,14 @@ def examined():
 
 def test_a_sound_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("MKL_DYNAMIC", "false")  # Or PyTorch takes no more threads than cores.
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     status, rows = examined()
     assert status == 0, rows
+    assert re.search(r": .*\d+\.\d+", rows["Compiler"][1])
+    assert re.match(r"(AVX-512|AVX2|SSE2|NEON) on 1 thread;", rows["Native"][1])
+    assert "asked for 2 threads" in rows["Native"][1] or system.cores() == 1
     assert rows["PyTorch"] == ("ok", torch.__version__)
     assert rows["Compiler"][0] == rows["C++ ops"][0] == rows["Cache"][0] == "ok"
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -35,7 +42,8 @@ def test_each_fault_is_named_with_its_cure(monkeypatch, tmp_path):
     status, rows = examined()
     assert status == 1
     cures = {"Abele": "PYTHONPATH", "PyTorch": "pip install", "Settings": "auto, native or replay"}
-    cures |= {"Devices": "ABELE_DEVICES", "Cache": "ABELE_CACHE_DIR", "Compiler": "Install g++"}
+    cures |= {"Devices": "ABELE_DEVICES", "Cache": "ABELE_CACHE_DIR", "Compiler": "in CXX"}
+    cures |= {"Native": "Install g++"}
     for subject, cure in cures.items():
         assert rows[subject][0] == "problem"
         assert cure in rows[subject][1]

@@ -17,7 +17,7 @@ class Timing(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """What one share of the threads did for a micro-batch, in the seconds of `time.monotonic`."""
+    """What one share of the threads did for a micro-batch, by `time.perf_counter`."""
 
     lane: str
     name: str

@@ -48,10 +48,10 @@ def replacing_together() -> Iterator[Callable[[Path], BinaryIO]]:
         for file, _, _ in begun:
             file.flush()
             os.fsync(file.fileno())
-            if not system.RENAMES_OPEN_FILES:
-                file.close()
         with signals_deferred():
-            for _, partial, path in begun:
+            for file, partial, path in begun:
+                if not system.RENAMES_OPEN_FILES:
+                    file.close()
                 partial.replace(path)
         for folder in {path.parent for _, _, path in begun}:
             _sync_names(folder)

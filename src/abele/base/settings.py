@@ -17,8 +17,6 @@ Backend = Literal["auto", "native", "replay"]
 
 TIMINGS, GRAPHS, CODE = 1, 2, 3
 
-_CURE = "Install g++ or clang++, or name one in CXX."
-
 
 def backend() -> Backend:
     """The value of ABELE_BACKEND."""
@@ -42,19 +40,21 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("abele")
 
 
-def compiler() -> list[str]:
-    """The command in CXX, or else the first usual compiler on the path."""
+def compiler() -> list[str] | None:
+    """The command in CXX, or else the system's usual compiler, if it has one."""
     chosen = os.environ.get("CXX", "").strip()
     if not chosen:
-        if path := system.installed_compiler():
-            return [path]
-        raise CompilerError(f"No C++ compiler was found. {_CURE}")
+        path = system.installed_compiler()
+        return [path] if path else None
     command = [chosen]
     if not shutil.which(chosen):
         with suppress(ValueError):
             command = shlex.split(chosen.replace(os.sep, "/"))
     if not shutil.which(command[0]):
-        raise CompilerError(f"The C++ compiler {chosen!r}, which CXX names, was not found. {_CURE}")
+        raise CompilerError(
+            f"The C++ compiler {chosen!r}, which CXX names, was not found. "
+            "Install it, or correct or unset CXX."
+        )
     return command
 
 

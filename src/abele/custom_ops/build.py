@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from abele.base import settings
+from abele.base import settings, system
 from abele.errors import CompilerError
 
 _INCLUDE = Path(__file__).parent / "include"
@@ -39,13 +39,25 @@ def _command(sources: Sequence[Path], library: Path, flags: Sequence[str]) -> li
     assert spec is not None and spec.origin is not None
     torch = Path(spec.origin).parent
     return [
-        *settings.compiler(),
+        *_compiler(),
         *("-std=c++20", "-O2", "-fPIC", "-shared", "-o", str(library)),
         *("-I", str(_INCLUDE), "-isystem", str(torch / "include")),
         *(str(source.absolute()) for source in sources),
         *("-L", str(torch / "lib"), "-Xlinker", "-rpath", "-Xlinker", str(torch / "lib")),
         *("-ltorch_cpu", "-lc10", *flags),
     ]
+
+
+def _compiler() -> list[str]:
+    """An op uses the standard C++ library, which Zig would spend minutes building."""
+    if system.NAME == "windows":
+        raise CompilerError("Ops in C++ cannot be built on Windows. Use Python for them, or WSL.")
+    if command := settings.compiler():
+        return command
+    raise CompilerError(
+        "No C++ compiler for ops was found: the one in Abele's extra has no ready C++ library. "
+        "Install g++ or clang++, or name one in CXX, or write the op in Python."
+    )
 
 
 def _advice(output: str) -> str:

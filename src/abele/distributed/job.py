@@ -6,7 +6,6 @@ or taken another path, is an error in all of them rather than a hang or a wrong 
 
 import atexit
 import os
-import platform
 import socket
 import sys
 import threading
@@ -102,7 +101,7 @@ class Job:
         if not dist.is_initialized():
             dist.init_process_group("gloo", _address(), FOREVER, self.size, self.rank)
         self._gloo = GlooLink(self.rank, self.size)
-        x86_linux = (system.NAME, platform.machine()) == ("linux", "x86_64")
+        x86_linux = (system.NAME, system.architecture()) == ("linux", "x86_64")
         near = place.local_size == self.size and x86_linux
         self._link = (near and SharedLink.over(self._gloo)) or self._gloo
         atexit.register(self._leave, os.getpid())

@@ -164,6 +164,8 @@ FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
     # The same with the first phase in lanes, and only the first `phases` of each iteration.
     "abele_run_lanes": {"program": _PROGRAM, "overlap": _to("const Overlap")}
     | dict.fromkeys(("first", "stop", "phases"), Long),
+    # Runs nothing, and says how many threads came when `threads` were asked for.
+    "abele_team_size": {"program": _PROGRAM, "threads": Long},
 }
 """The parameters of each function of a built program. All return a `Long`."""
 

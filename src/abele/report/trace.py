@@ -1,7 +1,6 @@
 """A profile in the JSON trace format that Perfetto and Chrome open."""
 
 import json
-import time
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -24,7 +23,7 @@ def render(profile: Profile) -> str:
         events.append(_slice(_CALLS, name, start - origin, seconds, iterations=iterations))
     if profile.stints:
         events += _mean_iteration(profile, profile.stints[-1].start - origin)
-    events += _lanes(profile, origin + time.monotonic() - time.perf_counter())
+    events += _lanes(profile, origin)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
 

@@ -83,7 +83,7 @@ def move_external_data(model: ModelProto, old: files.FileName, new: files.FileNa
             f"No ONNX model initializers have external location set to '{old}'."
         )
     Path(new).absolute().parent.mkdir(parents=True, exist_ok=True)
-    with source.open("rb") as original, files.replacing(new) as copy:
+    with files.replacing(new) as copy, source.open("rb") as original:
         shutil.copyfileobj(original, copy)
     for tensor in tensors:
         files.relocate(tensor, new)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from abele.base import signatures
 from poptorch._errors import Error
 from poptorch._logging import logger
 from poptorch._structures import (
@@ -76,7 +77,7 @@ class Signature:
 
 def _parameters_of(forward: Callable[..., Any]) -> list[inspect.Parameter]:
     if not isinstance(forward, torch.ScriptMethod):
-        return list(inspect.signature(forward).parameters.values())
+        return list(signatures.signature(forward).parameters.values())
     return [
         _Parameter(
             item.name if item.name.isidentifier() else f"input_{number}",

@@ -114,4 +114,7 @@ def test_the_compilers_path_may_hold_spaces(tmp_path, monkeypatch):
 
 def test_a_missing_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    assert "correct or unset CXX" in build(EXAMPLES / "cube.cpp", tmp_path / "op.so").output
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", "")
     assert "Install g++" in build(EXAMPLES / "cube.cpp", tmp_path / "op.so").output

@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -76,10 +76,11 @@ def usage() -> Usage:
 
 
 def clear() -> None:
-    """Remove every entry. Programs that are running go on."""
+    """Remove every entry. Programs that are running go on, and on Windows their code stays."""
     try:
-        for path, _ in _entries():
-            path.unlink(missing_ok=True)
+        with ExitStack() as removals:  # It tries them all, though one may fail.
+            for path, _ in _entries():
+                removals.callback(path.unlink, missing_ok=True)
         if _gpu_folder().exists():
             shutil.rmtree(_gpu_folder())
     except OSError as error:

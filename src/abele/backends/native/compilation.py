@@ -75,10 +75,10 @@ def _workplace() -> Iterator[Path]:
 
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
     objects, jobs = [], []
-    (folder / "interface.h").write_text(interface.header())
+    (folder / "interface.h").write_text(interface.header(), encoding="utf-8")
     for number, text in enumerate(source.files(min(system.cores(), _MOST_FILES))):
         file = folder / f"program{number}.cpp"
-        file.write_text(text)
+        file.write_text(text, encoding="utf-8")
         objects.append(file.with_suffix(".o"))
         jobs.append(_compiling(file, objects[-1], _PROGRAM_FLAGS))
     missing: dict[int, tuple[str, Path]] = {}

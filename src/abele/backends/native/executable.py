@@ -168,6 +168,11 @@ class NativeExecutable(Executable):
             self._run_lanes(lanes, self._frame.finished.item() + 1, 1)
         return lanes is not None
 
+    def resources(self) -> tuple[str, int, int]:
+        """The code's instruction set, the most threads that it asks for, and those that come."""
+        asked = self._threads(torch.get_num_threads())
+        return self._library.instruction_set, asked, self._library.team_size(self._address, asked)
+
     def turns(self) -> list[Turn]:
         """A timeline of the latest micro-batches that overlapped while profiling was on."""
         return self.lanes.turns() if self.lanes else []

@@ -44,7 +44,7 @@ class Library:
             setattr(handle, name, _taking_turns(function))
         self.run_steps, self.run_iterations = handle.abele_run_steps, handle.abele_run_iterations
         self.run_lanes, self.run_moves = handle.abele_run_lanes, handle.abele_run_moves
-        self.resume = handle.abele_resume
+        self.resume, self.team_size = handle.abele_resume, handle.abele_team_size
 
 
 def _taking_turns(function: Callable[..., int]) -> Callable[..., int]:

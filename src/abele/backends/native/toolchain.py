@@ -1,7 +1,6 @@
 """Finds and runs the C++ compiler, and says what kind of processor its output needs."""
 
 import os
-import platform
 import subprocess
 import tempfile
 import threading
@@ -22,7 +21,11 @@ TIME_LIMIT = 600.0
 """The seconds that compiling may take."""
 
 _CURE = "Install g++ or clang++, or name one in CXX, or set ABELE_BACKEND=replay to run without."
-_EXTRA = 'Abele\'s extra brings one: pip install ".[compiler]", or pip install ziglang.'
+_NONE_FOUND = (
+    'No C++ compiler was found. Get one with pip install ".[compiler]" in a clone of Abele, or '
+    "install g++ or clang++, or name one in CXX."
+)
+_WITHOUT = "To run without one, set ABELE_BACKEND=replay."
 _POLL = 0.01
 
 Arguments = Sequence[str | Path]
@@ -35,14 +38,14 @@ def host_fingerprint() -> str:
 
     features = [name for name, value in torch.cpu.get_capabilities().items() if value is True]
     digest = sha256(f"{sorted(features)} {system.description()}".encode()).hexdigest()
-    return f"{platform.system()}-{platform.machine()}-{digest[:16]}".lower()
+    return f"{system.NAME}-{system.architecture()}-{digest[:16]}"
 
 
 def target_flags() -> tuple[str, ...]:
     """They ask for all of this processor's instructions, unless CXX names a processor."""
     if any(flag.startswith(("-march=", "-mcpu=")) for flag in chosen_flags()):
         return ()
-    if platform.machine() in ("x86_64", "AMD64"):
+    if system.architecture() == "x86_64":
         return ("-march=native",)
     # Apple's compiler assumes an M1 already, and its older versions refuse `native`.
     return () if system.NAME == "macos" else ("-mcpu=native",)
@@ -56,15 +59,12 @@ def chosen_flags() -> list[str]:
 def compiler() -> list[str]:
     """The command in CXX, or else the system's compiler, or else the one that pip installed."""
     try:
-        command = settings.compiler()
+        command = settings.compiler() or zig.installed()
     except CompilerError as error:
-        named = bool(os.environ.get("CXX", "").strip())
-        if named or not (command := zig.installed() or []):
-            cures = f"{error} {_EXTRA}" if not named else error
-            raise CompilerError(f"{cures} To run without one, set ABELE_BACKEND=replay.") from None
-    if zig.parts(command):
-        command += [*zig.COMPILING, *["-target", zig.host_target()] * ("-target" not in command)]
-    return command
+        raise CompilerError(f"{error} {_WITHOUT}") from None
+    if command is None:
+        raise CompilerError(f"{_NONE_FOUND} {_WITHOUT}")
+    return zig.completed(command) if zig.parts(command) else command
 
 
 def link(arguments: Arguments, folder: Path, cancel: threading.Event | None) -> None:
@@ -91,7 +91,7 @@ def run(
     No process outlives the call.
     """
     command, deadline = command or compiler(), time.monotonic() + TIME_LIMIT
-    variables = os.environ | {"TMPDIR": str(folder)} | zig.variables(Path(folder))
+    variables = os.environ | {"TMPDIR": str(folder)} | zig.variables(folder)
     with ExitStack() as logs, system.process_group() as start:
         running = {}
         for number, job in enumerate(jobs):

@@ -3,7 +3,6 @@
 Zig would build those from source, which takes minutes. The process has all that the code calls.
 """
 
-import platform
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,9 +10,7 @@ from pathlib import Path
 from abele.base import system
 
 _WINDOWS = Path(__file__).parent / "windows"
-
-COMPILING = ("-g0",)
-"""Zig writes debugging information unless it is told not to."""
+_SYSTEMS = {"linux": "linux-gnu", "macos": "macos", "windows": "windows-gnu"}
 
 
 def installed() -> list[str] | None:
@@ -32,16 +29,15 @@ def parts(command: Sequence[str]) -> tuple[list[str], list[str]] | None:
     return None
 
 
-def host_target() -> str:
-    """Given a target, Zig uses its own headers rather than look for a system compiler's."""
-    machine = "aarch64" if platform.machine().lower() == "arm64" else platform.machine()
-    ending = {"linux": "linux-gnu", "macos": "macos", "windows": "windows-gnu"}[system.NAME]
-    return f"{machine.replace('AMD64', 'x86_64')}-{ending}"
+def completed(command: Sequence[str]) -> list[str]:
+    """With no debugging information, and a target, so that Zig looks for no other compiler."""
+    target = ["-target", f"{system.architecture()}-{_SYSTEMS[system.NAME]}"]
+    return [*command, "-g0", *([] if "-target" in command else target)]
 
 
 def variables(folder: Path) -> dict[str, str]:
     """Keeps Zig from storing every object that it makes in the user's home for good."""
-    return dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder / "zig"))
+    return dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(Path(folder, "zig")))
 
 
 def linking(target: str, folder: Path) -> tuple[list[list[str | Path]], list[str | Path]]:

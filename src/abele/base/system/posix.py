@@ -13,11 +13,11 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 NAME = "macos" if sys.platform == "darwin" else "linux"
 LIBRARY_NAME = "lib{}.dylib" if sys.platform == "darwin" else "lib{}.so"
@@ -50,6 +50,11 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
                     time, period = map(int, text.split())
                     limits += [max(1, round(time / period))] * (time > 0)
     return min(limits, default=None)
+
+
+def architecture() -> str:
+    """The processor that this Python was built for, by its name on Linux."""
+    return platform.machine().replace("arm64", "aarch64")
 
 
 def description() -> str:
@@ -109,6 +114,11 @@ def process_group() -> Iterator[Callable[..., subprocess.Popen]]:
                 os.killpg(group, signal.SIGKILL)
             for process in started:
                 process.wait()
+
+
+def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    """Let `command` take this process's place, with its console and its exit status."""
+    os.execve(command[0], list(command), variables)
 
 
 def lower_priority() -> None:

@@ -5,17 +5,17 @@ import ctypes
 import mmap
 import msvcrt
 import os
-import platform
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes.wintypes import DWORD, HANDLE
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import platformdirs
 
@@ -46,8 +46,13 @@ def cpu_quota() -> int | None:
     return None
 
 
+def architecture() -> str:
+    # `platform.machine` gives the hardware's, though an Arm laptop may be emulating x86.
+    return "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
+
+
 def description() -> str:
-    return platform.processor()
+    return os.environ.get("PROCESSOR_IDENTIFIER", "")
 
 
 def installed_compiler() -> str | None:
@@ -96,6 +101,13 @@ def process_group() -> Iterator[Callable[..., subprocess.Popen]]:
         for process in started:
             process.kill()
             process.wait()
+
+
+def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    # `os.execve` would return to the shell at once. Ctrl-C reaches the command by itself.
+    for number in (signal.SIGINT, signal.SIGBREAK):
+        signal.signal(number, lambda *_: None)
+    sys.exit(subprocess.call(command, env=variables))
 
 
 def lower_priority() -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from abele.base import signatures
 from abele.capture.context import defer, updates_follow
 from abele.errors import AbeleError, CaptureError
 
@@ -78,7 +79,7 @@ class FunctionOp(CustomOp):
         self.function, self.changes, self.per_update = function, tuple(changes), per_update
 
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signatures.signature(self.function)
 
     def forward(
         self, inputs: Sequence[Tensor], attributes: Attributes, like: Examples

@@ -30,6 +30,7 @@ struct Job {
   i64 phases = program.phase_count;  // With fewer, the caller finishes the iteration.
   Pause from{};  // Where the first iteration starts.
   Alarm alarm;
+  i64* team_size = nullptr;
   i64 fault = kNoFault;
   u64 first_fault = -1;  // Among overlapping micro-batches.
   Barrier barrier;
@@ -142,6 +143,7 @@ void work(Job& job, int rank, int size) {
       : job.span.begin == kMoves ? run_moves(job.program, team, job.span.end, job.place, &job.alarm)
                                  : run_span(job.program, team, job.span, job.place);
   if (rank == 0) job.fault = fault;
+  if (rank == 0 && job.team_size) *job.team_size = size;
 }
 
 // `parallel_for` gives one piece of a range to each thread that it has, which may be fewer than were
@@ -179,6 +181,14 @@ i64 launch(Job job, i64 threads) {
 
 ABELE_EXPORT const char* abele_digest() { return kDigest; }
 ABELE_EXPORT const char* abele_instruction_set() { return kInstructionSet; }
+
+ABELE_EXPORT i64 abele_team_size(const Program* program, i64 threads) {
+  i64 size = 0;
+  Job job{*program, {0, 0}, {0, 0, 0}, 0};
+  job.team_size = &size;
+  launch(job, threads);
+  return size;
+}
 
 ABELE_EXPORT i64 abele_run_steps(const Program* program, i64 threads, i64 begin, i64 end,
                                  i64 iteration, i64 micro_batch, i64 replica) {

@@ -41,10 +41,16 @@ inline int current_core() { return 0; }
 
 namespace abele {
 
-// In nanoseconds.
+#if defined(__APPLE__)
+constexpr clockid_t kClock = CLOCK_UPTIME_RAW;
+#else
+constexpr clockid_t kClock = CLOCK_MONOTONIC;
+#endif
+
+// In nanoseconds, by the clock of Python's `time.perf_counter`.
 inline i64 now() {
   timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(kClock, &time);
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
