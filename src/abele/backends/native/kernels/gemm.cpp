@@ -263,11 +263,19 @@ void run_pass(const Product& p, const Pass& pass, const Pass& next) {
   }
 }
 
+// A few rows times a large matrix wait for memory, which is quickest when read along a few rows.
+bool streams_b(const Gemm& g) {
+  return !g.packed && g.b_column == 1 && g.m <= 4 && g.n > 2 * kPanel && g.k * g.n >= 1 << 19;
+}
+
 void by_panels(const Product& p, Range rows, Range columns) {
-  const i64 k = p.g.k, depth = even_piece(k, !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth, kLanes);
+  const bool streams = p.inner == multiply && streams_b(p.g);
+  const i64 k = p.g.k, deepest = streams ? 16 : !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth;
+  const i64 depth = even_piece(k, deepest, kLanes);
   // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;
-  const i64 span = even_piece(columns.size(), waits ? 256 : columns.size(), kPanel);
+  const i64 widest = streams ? kMaxWidth : 256;
+  const i64 span = even_piece(columns.size(), waits ? widest : columns.size(), kPanel);
   const i64 width = even_piece(span, min(kMaxWidth, kPackedB / depth / kPanel * kPanel), kPanel);
   i64 height = rows.size();
   if (copies_a(p.g)) height = even_piece(height, kPackedA / band_size(depth) * kLanes, 48);
