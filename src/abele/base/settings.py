@@ -58,6 +58,11 @@ def compiler() -> list[str] | None:
     return command
 
 
+def profile_dir() -> str:
+    """The value of ABELE_PROFILE: the folder for profiles, or nothing if none is wanted."""
+    return os.environ.get("ABELE_PROFILE", "")
+
+
 def debugging(level: int) -> bool:
     """Whether ABELE_DEBUG asks for `level`: TIMINGS, GRAPHS or CODE."""
     text = os.environ.get("ABELE_DEBUG", "").strip() or "0"

@@ -1,7 +1,7 @@
 """Works out which layer, and which of the user's lines, an operator came from."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class Origins:
     def __init__(self) -> None:
         self.layers: dict[int, str] = {}
         """The path of each module, by its `id`."""
+        self.layer_at: Callable[[FrameType], str] | None = None
+        """Names the layer that a frame runs, for a front end that has no list of them."""
         self.stage: int | None = None
         self.scopes: list[str] = []
         """The labels in force, outermost first."""
@@ -83,6 +85,8 @@ class Origins:
                 source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             if self.layers and not layer and frame.f_code.co_name == "forward":
                 layer = self.layers.get(id(frame.f_locals.get("self")), "")
+            elif self.layer_at and not layer:
+                layer = self.layer_at(frame)
             frame = frame.f_back
         return Origin("/".join(filter(None, [*self.scopes, layer])), source, stage=self.stage)
 

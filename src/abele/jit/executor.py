@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from abele.base import torch_private
 from abele.errors import Fault
 from abele.ir.graph import calls
 from abele.jit.plan import Routine
+from abele.report import Profiler, Span, Subject, memory
 from abele.runtime.runner import Runner
 
 _SECONDS_A_NODE = 1e-3
@@ -63,6 +65,8 @@ class Executor:
         self.has_collectives = program.phases[0].has_cuts
         self.unaided = False
         """Whether native code runs all of it."""
+        self.profiler: Profiler | None = None
+        self._compilation: list[Span] = []
 
     def __del__(self) -> None:
         if (build := getattr(self, "_build", None)) is not None:
@@ -89,6 +93,7 @@ class Executor:
         if seconds is None or not self._build.is_alive():
             build, self._build = self._build, None
             self._code = build.result(progress=True)
+            self._compilation.append(Span("Native code", build.began, build.seconds))
             self._workspace.reserve(self._code[0].arena_bytes)
             self._take_workspace()
             self.ready = True
@@ -99,7 +104,7 @@ class Executor:
             self._put_numbers(self._memory, 0, *numbers)
         if self._workspace.user is not self._token:
             self._take_workspace()
-        if self.unaided:
+        if self.unaided and self.profiler is None:
             self.finished[0] = 0
             self._iterate(1)
             return
@@ -107,7 +112,7 @@ class Executor:
             if address != self._viewed[index]:
                 self._frame.stacks[index] = torch_private.tensor_at(address, slot.shape, slot.dtype)
                 self._viewed[index] = address
-        self._runner.run()
+        self._runner.run(timer=self.profiler)
 
     def run_many(
         self, count: int, addresses: Sequence[int], steps: Sequence[int], numbers: Sequence[float]
@@ -119,7 +124,7 @@ class Executor:
         if self._workspace.user is not self._token:
             self._take_workspace()
         with suppress(Fault):
-            self._runner.run(count)
+            self._runner.run(count, timer=self.profiler)
         return int(self.finished[0])
 
     def left_to_pytorch(self) -> list[str]:
@@ -127,6 +132,21 @@ class Executor:
         steps = self._code[0].steps if self._code else ()
         origins = [step.task.origin for step in steps if isinstance(step.task, Fallback)]
         return [f"{x.operator} at {x.source}" if x.source else x.operator for x in origins]
+
+    def profile_into(
+        self, folder: Path, facts: list[str], captured: Span, names: Sequence[tuple[str, str]]
+    ) -> None:
+        """Keep a profile of all further runs. `names` has a name and a kind for the first slots."""
+        program = self._runner.program
+        blocks = [
+            memory.block(*name, slot) for name, slot in zip(names, program.slots, strict=False)
+        ]
+        blocks += map(memory.unnamed, program.slots[len(names) :])
+        self._compilation.insert(0, captured)
+        between = "your own code, Abele's checks and random draws"
+        subject = Subject(program, facts, self._compilation, blocks, between)
+        self.profiler = Profiler(folder, subject, self._frame, self._runner.chooser)
+        weakref.finalize(self, self.profiler.write)
 
     @contextmanager
     def profiled(self, seconds: dict[str, float]) -> Iterator[None]:
@@ -138,7 +158,8 @@ class Executor:
         finally:
             for timing in executable.profile():
                 seconds[timing.name] = seconds.get(timing.name, 0) + timing.seconds
-            executable.set_profiling(False)
+            if self.profiler is None:
+                executable.set_profiling(False)
 
     def _take_workspace(self) -> None:
         workspace, chooser = self._workspace, self._runner.chooser

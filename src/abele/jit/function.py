@@ -232,6 +232,8 @@ class Compiled:
         self, shapes: Shapes, variant: Variant, found: Found, args: Args, kwargs: Kwargs
     ) -> Any:
         times, native = variant.trial.compiled, variant.executor.native is not None
+        if variant.plan.slot_names and (directory := settings.profile_dir()):
+            variant.profile_into(directory, self.name)
         start = perf_counter()
         with (
             variant.executor.profiled(variant.profile)
@@ -243,7 +245,12 @@ class Compiled:
             times.append(perf_counter() - start)
             # With collectives, the times include waiting for peers.
             comparable = not (variant.backwards or variant.executor.has_collectives)
-            if self._is_paced() and comparable and variant.trial.is_lost:
+            if (
+                self._is_paced()
+                and comparable
+                and not variant.executor.profiler
+                and variant.trial.is_lost
+            ):
                 variant.refusal = Reason("It is slower compiled. Remove the decorator.")
         shapes.candidates.sort(key=lambda candidate: candidate is not variant)
         on_trial = native and len(times) < (TIMED_CALLS if self._is_paced() else 2)
@@ -284,6 +291,7 @@ class Compiled:
         else:
             candidate = Candidate(made, change, made.reason)
         candidate.last_used = self.eager_calls.total()
+        candidate.captured = candidate.captured._replace(start=start, seconds=seconds)
         self.candidates.append(candidate)
         shapes.candidates.insert(0, candidate)
         # A path that the data has just opened may be one on which the step raises an error.

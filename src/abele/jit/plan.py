@@ -103,3 +103,5 @@ class Plan(Matcher):
     and whether what is there is only a view of it."""
     autocast: tuple[torch.dtype, bool]
     loop: Loop | None
+    slot_names: list[tuple[str, str]]
+    """The name and the kind of each addressed slot, if a profile is wanted."""

@@ -22,6 +22,8 @@ from abele.jit.pacing import TIMED_CALLS, Trial
 from abele.jit.places import GENERATOR, Place, Saved
 from abele.jit.plan import Matcher, Plan, Reason
 from abele.jit.tracing.memory import clashes
+from abele.report import Span, folder_for
+from abele.report.memory import GRADIENTS, STREAMS
 
 Found = tuple[Sequence[Tensor], Sequence[float], Sequence[Any]]
 """A call's tensors, numbers and variables, as the checks find them."""
@@ -64,6 +66,7 @@ class Candidate:
         self.calls = self.matches = self.last_used = 0
         self.outdated = False
         self.trial = Trial()
+        self.captured = Span("Capture", 0.0, 0.0)
 
     def ran_eagerly(self, seconds: float) -> float | None:
         """Note a call. If the compiler ran beside it, say what it would otherwise have taken."""
@@ -87,7 +90,31 @@ class Variant(Candidate):
     @cached_property
     def loop(self) -> Executor:
         make = self.plan.loop and self.plan.loop.routine
-        return Executor(make(), self.workspace, self._mode) if make else self.executor
+        if not make:
+            return self.executor
+        executor, profiler = (
+            Executor(made := make(), self.workspace, self._mode),
+            self.executor.profiler,
+        )
+        if profiler is not None:
+            names = self.plan.slot_names[: len(self.plan.sizes)]
+            names += [("(result)", STREAMS)] * (made.addressed - len(names))
+            folder = profiler.folder.with_name(f"{profiler.folder.name}-loop")
+            executor.profile_into(folder, ["scan or repeat"], self.captured, names)
+        return executor
+
+    def profile_into(self, directory: str, name: str) -> None:
+        """Keep a profile of its program, and of each of its backward passes."""
+        if self.executor.profiler is not None:
+            return
+        names, facts = self.plan.slot_names, [f"Made for {self.why}"]
+        self.executor.profile_into(folder_for(name, directory), facts, self.captured, names)
+        for executor, backward in zip(self.backwards, self.plan.backwards, strict=True):
+            own = [names[slot] for slot in backward.kept]
+            own += [("(gradient)", GRADIENTS)] * (backward.routine.addressed - len(own))
+            executor.profile_into(
+                folder_for(f"{name}-backward", directory), facts, self.captured, own
+            )
 
     def prepare(self, seconds: float | None) -> None:
         """Work towards native code, keeping the caller for at most about `seconds` if given."""

@@ -66,7 +66,7 @@ def bars(rows: Sequence[tuple[str, Amount]], colour: str) -> Html:
     for name, amount in rows:
         bar = tag("div", style=f"width:{share(amount.number, max(numbers)).text}")
         cells += [
-            tag("span", name, class_="label", title=name),
+            tag("span", tag("bdi", name), class_="label", title=name),
             tag("div", bar, class_="bar"),
             tag("span", amount.text, class_="number"),
             tag("span", share(amount.number, sum(numbers)).text, class_="number note"),
@@ -110,3 +110,7 @@ def _cell(cell: str | Amount) -> Html:
     if isinstance(cell, Amount):
         return tag("td", cell.text, class_="number", data_value=cell.number)
     return tag("td", cell)
+
+
+def some(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

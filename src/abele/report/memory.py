@@ -1,4 +1,4 @@
-"""What a session's memory holds."""
+"""What a program's memory holds."""
 
 from collections import Counter
 from math import prod
@@ -7,29 +7,19 @@ from typing import NamedTuple
 
 from torch import fx
 
-from abele.ir.frame import Frame
 from abele.ir.graph import calls, tensors_of, value
-from abele.ir.slots import Role
-from abele.step import Step
-from abele.step.names import Kind
+from abele.ir.program import Program
+from abele.ir.slots import Role, Slot
 
-KINDS = WEIGHTS, OPTIMIZER, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (
+KINDS = WEIGHTS, OPTIMIZER, GRADIENTS, ACCUMULATORS, ACTIVATIONS, STREAMS, OTHER = (
     "Weights and buffers",
     "Optimizer state",
+    "Gradients",
     "Gradient accumulators",
     "Activations",
     "Inputs and outputs",
     "Constants and counters",
 )
-_BY_SLOT = {
-    Kind.VARIABLE: WEIGHTS,
-    Kind.COMMITTED: WEIGHTS,
-    Kind.MOMENT: OPTIMIZER,
-    Kind.HYPER: OPTIMIZER,
-    Kind.ACCUMULATOR: ACCUMULATORS,
-    Kind.INPUT: STREAMS,
-    Kind.OUTPUT: STREAMS,
-}
 
 
 class Block(NamedTuple):
@@ -40,23 +30,22 @@ class Block(NamedTuple):
     """The dtype and shape, for one replica and one micro-batch."""
 
 
-def blocks(step: Step, frame: Frame, arena_bytes: int | None) -> list[Block]:
-    """Everything in memory during a call. `arena_bytes` is native code's, or None on replay."""
-    found, named = [], {index: name for name, index in step.index.items()}
-    for index, (slot, stack) in enumerate(zip(frame.slots, frame.stacks, strict=True)):
-        if name := named.get(index):
-            kind = _BY_SLOT.get(name.kind, OTHER)
-            label = str(name.parts[0] if name.kind is Kind.VARIABLE else name)
-        else:
-            kind = ACTIVATIONS if slot.role is Role.SCRATCH else OTHER
-            label = f"({slot.role.name.lower()})"
-        size = _stream_bytes(step, index) if kind == STREAMS else stack.nbytes
-        dtype = str(slot.dtype).removeprefix("torch.")
-        found.append(Block(label, kind, size, f"{dtype} {list(slot.shape)}"))
+def block(name: str, kind: str, slot: Slot, pieces: int = 1) -> Block:
+    size, dtype = prod(slot.shape) * slot.dtype.itemsize, str(slot.dtype).removeprefix("torch.")
+    return Block(name, kind, pieces * size, f"{dtype} {list(slot.shape)}")
+
+
+def unnamed(slot: Slot, pieces: int = 1) -> Block:
+    kind = ACTIVATIONS if slot.role is Role.SCRATCH else OTHER
+    return block(f"({slot.role.name.lower()})", kind, slot, pieces)
+
+
+def working_memory(program: Program, arena_bytes: int | None) -> Block:
+    """`arena_bytes` is native code's, or None on replay."""
     if arena_bytes is not None:
-        return [*found, Block("Native code's working memory", ACTIVATIONS, arena_bytes)]
-    peak = max((peak_bytes(segment.graph) for segment in step.program.segments), default=0)
-    return [*found, Block("Values alive at once, estimated from the graph", ACTIVATIONS, peak)]
+        return Block("Native code's working memory", ACTIVATIONS, arena_bytes)
+    peak = max((peak_bytes(segment.graph) for segment in program.segments), default=0)
+    return Block("Values alive at once, estimated from the graph", ACTIVATIONS, peak)
 
 
 def peak_bytes(graph: fx.Graph) -> int:
@@ -81,8 +70,3 @@ def peak_bytes(graph: fx.Graph) -> int:
         peak = max(peak, alive)
         alive -= freed[node]
     return peak
-
-
-def _stream_bytes(step: Step, index: int) -> int:
-    slot, pieces = step.program.slots[index], step.program.pieces(index, step.layout.iterations)
-    return pieces * prod(slot.shape) * slot.dtype.itemsize

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import abele
 from abele.report import markup, memory
-from abele.report.markup import Amount, Html, count, duration, section, share, size, tag
+from abele.report.markup import Amount, Html, count, duration, section, share, size, some, tag
 from abele.report.profile import Profile, Span, Total, layer_of
 
 _MOST_BARS, _MOST_COLUMNS = 12, 120
@@ -37,22 +37,9 @@ def _asset(name: str) -> Html:
 
 
 def _header(profile: Profile) -> Html:
-    layout = profile.layout
-    facts = [
-        "Training" if profile.training else "Inference",
-        f"{_some(layout.iterations, 'iteration')} a call",
-        f"gradient accumulation {layout.accumulation}" if profile.training else "",
-        _some(layout.replicas, "replica"),
-        _some(profile.call_count, "call"),
-    ]
+    facts = [*profile.subject.facts, some(profile.call_count, "call")]
     product = tag("p", f"Abele {abele.__version__} profile", class_="product")
-    return tag(
-        "header", product, tag("h1", profile.name), tag("p", " · ".join(filter(None, facts)))
-    )
-
-
-def _some(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return tag("header", product, tag("h1", profile.name), tag("p", " · ".join(facts)))
 
 
 def _figures(profile: Profile) -> Html:
@@ -61,7 +48,7 @@ def _figures(profile: Profile) -> Html:
     in_kernels = share(sum(kernel.seconds for kernel in profile.kernels), timed.seconds).text
     mean = f"Mean of {timed.iterations:,}" if timed.iterations else ""
     mean += f", with {in_kernels} in kernels" if profile.kernels else ""
-    where = _some(profile.threads, "CPU thread") if profile.device == "cpu" else profile.device
+    where = some(profile.threads, "CPU thread") if profile.device == "cpu" else profile.device
     stages = [f"{span.name} {duration(span.seconds).text}" for span in profile.compilation]
     compiling = duration(sum(span.seconds for span in profile.compilation))
     held = size(sum(block.bytes for block in profile.memory))
@@ -75,11 +62,12 @@ def _figures(profile: Profile) -> Html:
 
 
 def _time_charts(profile: Profile) -> list[Html]:
+    by_layer = profile.totals(layer_of)
     by_kernel = profile.totals(lambda kernel: kernel.name)
-    note = "In one iteration, with the backward pass." if profile.training else "In one iteration."
+    note = "In one iteration, with any backward pass."
     fused = "A + joins fused operators." if profile.backend == "native" else "One operator each."
     return [
-        section("Time by layer", note, _largest(profile.totals(layer_of), profile.backend)),
+        section("Time by layer", note, _largest(by_layer, f"{profile.backend} paths")),
         section(
             "Time by kernel", f"In one iteration. {fused}", _largest(by_kernel, profile.backend)
         ),
@@ -119,7 +107,7 @@ def _between_calls(profile: Profile) -> str:
         return "The first iterations include warming up."
     whole = calls[-1].start + calls[-1].seconds - calls[0].start
     outside = share(whole - sum(call.seconds for call in calls), whole)
-    return f"{outside.text} of the time passed between calls, in the program's own code."
+    return f"{outside.text} of the time passed between calls, in {profile.subject.between_calls}."
 
 
 def _time_tables(profile: Profile) -> list[Html]:
@@ -153,12 +141,12 @@ def _memory_chart(profile: Profile) -> Html:
     for block in profile.memory:
         sizes[block.kind] += block.bytes
     rows = [(kind, size(sizes[kind])) for kind in memory.KINDS if sizes[kind]]
-    note = "For all replicas. Activations include gradients and temporaries."
+    note = "Activations include temporaries, and gradients that do not outlast a call."
     return section("Memory", note, markup.bars(rows, "memory"))
 
 
 def _memory_table(profile: Profile) -> Html:
     blocks = sorted(profile.memory, key=lambda block: -block.bytes)
     rows = ((x.name, x.kind, x.type, size(x.bytes)) for x in blocks)
-    note = "Sizes cover all replicas, and a whole call's inputs and outputs."
+    note = "Sizes cover any replicas, and a whole call's inputs and outputs."
     return section("Tensors", note, markup.table(("Name", "Kind", "Type", "Size"), rows))

@@ -1,4 +1,4 @@
-"""What has been measured of one session."""
+"""What has been measured of one program."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from abele.backends import Timing, Turn
+from abele.ir.program import Program
 from abele.report.memory import Block
-from abele.step import Layout
 
 NO_LAYER = "(no layer)"
 
@@ -21,6 +21,19 @@ class Span(NamedTuple):
     iterations: int = 0
 
 
+class Subject(NamedTuple):
+    """What a front end knows of the program that is profiled."""
+
+    program: Program
+    facts: Sequence[str]
+    """Short phrases for the top of the page."""
+    compilation: Sequence[Span]
+    """The capture, and any build that the program's own chooser did not make."""
+    slots: Sequence[Block]
+    between_calls: str
+    """What runs then."""
+
+
 class Total(NamedTuple):
     name: str
     seconds: float
@@ -30,8 +43,7 @@ class Total(NamedTuple):
 @dataclass(frozen=True)
 class Profile:
     name: str
-    layout: Layout
-    training: bool
+    subject: Subject
     backend: str
     device: str
     threads: int

@@ -1,4 +1,4 @@
-"""Times a session as it runs, and keeps the files of its profile up to date."""
+"""Times a program as it runs, and keeps the files of its profile up to date."""
 
 import logging
 import os
@@ -15,8 +15,7 @@ from abele.base.atomic import replacing
 from abele.errors import AbeleError
 from abele.ir.frame import Frame
 from abele.report import memory, page, trace
-from abele.report.profile import Profile, Span
-from abele.step import Step
+from abele.report.profile import Profile, Span, Subject
 
 logger = logging.getLogger("abele")
 
@@ -29,7 +28,7 @@ _REFRESH = 10.0
 class Profiler:
     """Kernel times are those of the latest backend, less its first stint if it has had others."""
 
-    def __init__(self, folder: Path, step: Step, frame: Frame, chooser: Chooser) -> None:
+    def __init__(self, folder: Path, subject: Subject, frame: Frame, chooser: Chooser) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -37,7 +36,7 @@ class Profiler:
                 f"Cannot make the folder '{folder}' for a profile: {error.strerror}. Name another."
             ) from None
         self.folder = folder
-        self._step, self._frame, self._chooser = step, frame, chooser
+        self._subject, self._frame, self._chooser = subject, frame, chooser
         self._process = os.getpid()
         self._executable: Executable | None = None
         self._warm = False
@@ -49,14 +48,14 @@ class Profiler:
         self._written: int | None = None
 
     def follow(self, frame: Frame, chooser: Chooser) -> None:
-        """Go on with a session that has moved to another device."""
+        """Go on with a program that has moved to another device."""
         if self._call_count:
             self.write()
         self._frame, self._chooser = frame, chooser
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Time one call of the session."""
+        """Time one call of the program."""
         start = time.perf_counter()
         try:
             yield
@@ -89,14 +88,14 @@ class Profiler:
 
     def profile(self) -> Profile:
         """What has been measured so far."""
-        step, build, native = self._step, self._chooser.build, self._chooser.native
-        compilation = [Span("Capture", *step.captured)]
+        subject, build, native = self._subject, self._chooser.build, self._chooser.native
+        compilation = list(subject.compilation)
         if build is not None and native is not None:
             compilation.append(Span("Native code", build.began, build.seconds))
+        working = memory.working_memory(subject.program, native.arena_bytes if native else None)
         return Profile(
             name=self.folder.name,
-            layout=step.layout,
-            training=step.optimizer is not None,
+            subject=subject,
             backend=self._chooser.backend,
             device=str(self._frame.device),
             threads=torch.get_num_threads(),
@@ -106,7 +105,7 @@ class Profiler:
             call_count=self._call_count,
             timed=self._timed,
             kernels=self._executable.profile() if self._executable else (),
-            memory=memory.blocks(step, self._frame, native.arena_bytes if native else None),
+            memory=[*subject.slots, working],
             turns=native.turns() if native else (),
         )
 

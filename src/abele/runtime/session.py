@@ -19,6 +19,7 @@ from abele.errors import AbeleError
 from abele.ir.frame import Frame
 from abele.report import Profiler
 from abele.runtime.peers import Peers
+from abele.runtime.profiling import subject_of
 from abele.runtime.runner import Runner
 from abele.step import Keep, Step, names
 from abele.step.assembly import Stream
@@ -92,7 +93,7 @@ class Session:
     def profile_into(self, folder: Path | None) -> None:
         """Keep a profile of the session in `folder`, if there is one."""
         if folder is not None:
-            self.profiler = Profiler(folder, self.step, self.frame, self.chooser)
+            self.profiler = Profiler(folder, subject_of(self.step), self.frame, self.chooser)
             weakref.finalize(self, self.profiler.write)
 
     def close(self) -> None:

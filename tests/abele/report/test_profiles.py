@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+import abele
 import popart
 import poptorch
 from abele.backends import auto
@@ -192,6 +193,55 @@ def test_popart(tmp_path, monkeypatch):
     session.run(popart.PyStepIO({x: np.ones(2, np.float32)}, session.initAnchorArrays()))
     kernels = slices(tmp_path / "inference" / "trace.json", "Mean iteration: kernels")
     assert "tanh" in [x["name"] for x in kernels]
+
+
+def test_a_compiled_step(tmp_path, backend, monkeypatch):
+    def trained(calls):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(8, 16), nn.ReLU())
+        net.add_module(AWKWARD, nn.Linear(16, 4))
+        optimizer = torch.optim.Adam(net.parameters())
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := net(x).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        step.__qualname__ = "step"
+        step, x = abele.compile(step, strict=True), torch.randn(3, 8)
+        return torch.cat([torch.stack([step(x) for _ in range(calls)]), step.repeat(6, x)])
+
+    monkeypatch.chdir(tmp_path)
+    expected = trained(7)
+    assert list(tmp_path.iterdir()) == []
+    monkeypatch.setenv("ABELE_PROFILE", "profiles")
+    assert torch.equal(trained(7), expected)
+    gc.collect()
+    page = Page((tmp_path / "profiles/step/profile.html").read_text())
+    names = {f"net.{AWKWARD}", "net.0.weight", "exp_avg of net.0.bias", "argument 0"}
+    assert names | {"update", backend, "Optimizer state", "Gradients"} <= set(page.texts)
+    assert "b" not in page.tags
+    calls = [x for path in tmp_path.glob("profiles/*/trace.json") for x in slices(path, "Calls")]
+    assert sum(x["args"]["iterations"] for x in calls if x["name"] != backend) == 11
+    stages = [x["name"] for x in slices(tmp_path / "profiles/step/trace.json", "Compilation")]
+    assert stages == ["Capture", "Native code"][: 1 + (backend == "native")]
+    path = tmp_path / "profiles/step/trace.json"
+    timed = [x for x in slices(path, "Calls") if x["name"] == backend][1:]
+    assert {x["args"]["calls"] for x in slices(path, "Mean iteration: kernels")} == {len(timed)}
+
+
+def test_each_variant_and_backward_pass_has_a_profile(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    monkeypatch.setenv("ABELE_PROFILE", str(tmp_path))
+    net = abele.compile(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), strict=True)
+    for rows in 1, 1, 1, 3, 3, 3, 5:
+        net(torch.ones(rows, 2)).sum().backward()
+    poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
+    folders = {"Sequential", "Sequential-2", "Sequential-backward", "Sequential-backward-2"}
+    assert {x.parent.name for x in tmp_path.glob("*/profile.html")} == folders | {"inference"}
+    layers = slices(tmp_path / "Sequential-backward/trace.json", "Mean iteration: layers")
+    assert {"0", "1"} <= {x["name"] for x in layers}
 
 
 def test_peak_memory_counts_a_view_with_its_base():

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from traceback import format_exception, walk_tb
 from typing import Any
 
@@ -13,7 +14,7 @@ from abele.base import settings, torch_private
 from abele.base.signals import signals_deferred
 from abele.ir.graph import value
 from abele.jit.plan import Args, Kwargs, Plan, Reason, Refused
-from abele.jit.tracing import context, memory, stack
+from abele.jit.tracing import context, memory, naming, stack
 from abele.jit.tracing.attempt import Attempt, History, Refusal, is_users
 from abele.jit.tracing.attributes import Attributes
 from abele.jit.tracing.backward import differentiate
@@ -105,6 +106,8 @@ def _plan(
         for name, item in kwargs.items()
     }
     recording, attempt.outermost = torch.is_grad_enabled(), sys._getframe()
+    if settings.profile_dir():
+        recorder.origins.layer_at = partial(naming.layer_at, heap)
     watcher = Watcher(Calls(Attributes(heap)))
     with recorder.recording(), torch.set_grad_enabled(recording), watcher.watching():
         unchanged = torch_private.settings_check()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from abele import ops
-from abele.base import torch_private
+from abele.base import settings, torch_private
 from abele.capture.shapes import geometry
 from abele.ir.graph import calls, has_effect, value
 from abele.ir.slots import Role
@@ -15,12 +15,14 @@ from abele.jit import places
 from abele.jit.places import VALUES, Place
 from abele.jit.plan import Backward, Loop, Plan, Reason, Refused
 from abele.jit.script import listed
+from abele.jit.tracing import naming
 from abele.jit.tracing.backward import Group, backward_routine
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.kinds import is_value
 from abele.jit.tracing.numbers import is_symbol
 from abele.jit.tracing.results import Results
 from abele.jit.tracing.routines import routine
+from abele.report.memory import ACTIVATIONS, GRADIENTS, STREAMS
 
 MODES = "grad mode, autocast or another of torch's modes"
 _WORTH_REUSING = 1 << 15
@@ -125,7 +127,15 @@ class Planner:
             positions=positions,
             autocast=(torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")),
             loop=None if groups or recorder.generators else self._loop(inputs, numbers),
+            slot_names=self._slot_names(len(inputs), len(saved)) if settings.profile_dir() else [],
         )
+
+    def _slot_names(self, first_output: int, saved: int) -> list[tuple[str, str]]:
+        names = naming.tensor_names(self._heap)
+        names += [("(random numbers)", ACTIVATIONS)] * (first_output - len(names))
+        for output in self._results.outputs:
+            names.append(("(gradient)", GRADIENTS) if output.replaces else ("(result)", STREAMS))
+        return names + [("(kept for the backward pass)", ACTIVATIONS)] * saved
 
     def _backward(
         self, group: Group, lasting: dict[fx.Node, int], saved: dict[fx.Node, int], first: int
