@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from threading import Lock, get_ident
@@ -559,6 +560,12 @@ def special_ddp_feature(model: Any) -> str:
         ),
     }
     return next(filter(features.get, features), "")
+
+
+def gloo_timeout(group: Any) -> timedelta | None:
+    """How long the group waits for a peer, if Gloo serves its tensors on the CPU."""
+    backend = group._get_backend(torch.device("cpu"))
+    return backend.options._timeout if backend.name() == "gloo" else None
 
 
 def reset_reducer(model: Any) -> None:

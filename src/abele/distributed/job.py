@@ -20,7 +20,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abele.base import system
 from abele.distributed.links import FOREVER, GlooLink, SharedLink, Terms
 from abele.distributed.native_sum import NativeSum
 from abele.errors import JobError
@@ -100,9 +99,8 @@ class Job:
             return
         if not dist.is_initialized():
             dist.init_process_group("gloo", _address(), FOREVER, self.size, self.rank)
-        self._gloo = GlooLink(self.rank, self.size)
-        x86_linux = (system.NAME, system.architecture()) == ("linux", "x86_64")
-        near = place.local_size == self.size and x86_linux
+        self._gloo = GlooLink(dist.new_group(backend="gloo", timeout=FOREVER))
+        near = place.local_size == self.size
         self._link = (near and SharedLink.over(self._gloo)) or self._gloo
         atexit.register(self._leave, os.getpid())
 

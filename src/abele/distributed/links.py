@@ -32,9 +32,8 @@ _SPINS = 20_000
 class GlooLink:
     """Works between any processes."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.group = dist.new_group(backend="gloo", timeout=FOREVER)
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
 
     def meet(self, tag: int, patience: timedelta = FOREVER) -> dict[int, int]:
         """Tell the others `tag`, and return that of at least one of them, by rank."""
@@ -121,16 +120,16 @@ class SharedLink:
                 self._wait(peer, meetings, time.monotonic() + patience.total_seconds())
         return {peer: counters[peer * STRIDE + 1 + meetings % 2] for peer in range(self.size)}
 
-    def sum(self, flat: Tensor, out: Tensor) -> None:
+    def sum(self, flat: Tensor, out: Tensor, patience: timedelta = FOREVER) -> None:
         """Sum through the buckets, one bucketful at a time."""
         step = _BUCKET // flat.itemsize
         for start in range(0, flat.numel(), step):
             part = flat[start : start + step]
             terms = self._split(part.numel(), part.dtype)
             terms.own.copy_(part)
-            self.meet(0)
+            self.meet(0, patience)
             terms.add_share()
-            self.meet(0)
+            self.meet(0, patience)
             out[start : start + step] = terms.total
 
     def _split(self, size: int, dtype: torch.dtype) -> Terms:
@@ -149,7 +148,9 @@ class SharedLink:
             time.sleep(0.0005)
             late = time.monotonic() > deadline
             if (late or not self._is_alive(peer)) and self.counters[peer * STRIDE] < meetings:
-                raise JobError(f"Instance {peer} has ended.")
+                raise JobError(
+                    f"Instance {peer} has {'not answered in time' if late else 'ended'}."
+                )
 
     def _is_alive(self, peer: int) -> bool:
         return system.is_record_locked(self._descriptor, 1, peer)
@@ -159,7 +160,7 @@ def _shared(link: GlooLink, size: int, make: Callable[[int], Made]) -> Made | No
     """What `make` makes of the descriptor of one new file, if every process can open that."""
     path: list[str | None] = [_new_file(size) if link.rank == 0 else None]
     try:
-        dist.broadcast_object_list(path, 0, link.group)
+        dist.broadcast_object_list(path, group=link.group, group_src=0)
         try:
             made = make(os.open(path[0] or "", os.O_RDWR))
         except OSError:
@@ -174,6 +175,8 @@ def _shared(link: GlooLink, size: int, make: Callable[[int], Made]) -> Made | No
 
 def _new_file(size: int) -> str | None:
     """A private file in memory, with its pages reserved so that using them cannot fail."""
+    if (system.NAME, system.architecture()) != ("linux", "x86_64"):
+        return None
     try:
         descriptor, path = tempfile.mkstemp(prefix="abele-job-", dir="/dev/shm")
     except OSError:

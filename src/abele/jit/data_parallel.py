@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from abele.base import torch_private
+from abele.distributed.groups import sum_over
 from abele.jit.wrappers import trained_parameters
 
 Collective = Callable[[Tensor, Tensor], None]
@@ -87,7 +88,7 @@ def _average(parameters: Sequence[Tensor], group: Any, exchange: Exchange) -> No
         # With one element more than torch's bucket, which has another order, a peer that lacks the
         # decorator meets an error rather than a wrong sum.
         flat = _packed([*grads, grads[0].new_zeros(1)]) / group.size()
-        _unpack(exchange(partial(reduce, dist.ReduceOp.SUM, group), flat)[:-1], grads)
+        _unpack(exchange(partial(sum_over, group), flat)[:-1], grads)
 
 
 def awaits_gradients(model: DistributedDataParallel) -> bool:

@@ -40,6 +40,13 @@ def buffers(wrap):
     return model, step, lambda n: step(torch.randn(8, 4))
 
 
+def large(wrap):
+    """Its gradients take two buckets of shared memory, and it has no buffers to broadcast."""
+    model, update = training(nn.Linear(6, 90_000), nn.Linear(90_000, 6))
+    step = wrap(lambda x: update(model(x).square().mean()))
+    return model, step, lambda n: step(torch.randn(2, 4))
+
+
 def accumulation(wrap):
     model, update = training(nn.BatchNorm1d(6))
 
@@ -176,8 +183,8 @@ def compare(case):
     return {"gap": gap, "compiled": abele.explain(step).compiled_calls, "said": said}
 
 
-def dead_peer(calls):
-    _, step, call = buffers(abele.compile)
+def dead_peer(case, calls):
+    _, step, call = case(abele.compile)
     for n in range(calls):
         call(n)
     if dist.get_rank():
@@ -189,13 +196,38 @@ def dead_peer(calls):
     return {}
 
 
+def silent_peer():
+    """The peer lives on, but makes no more calls."""
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    group.set_timeout(timedelta(seconds=5))
+    model, update = training(process_group=group)
+    step, errors = abele.compile(lambda x: update(model(x).sum())), []
+    dist.barrier()
+    for _ in range(1 if dist.get_rank() else 3):
+        try:
+            step(torch.ones(2, 4))
+        except RuntimeError as error:
+            errors.append(str(error))
+    dist.barrier()
+    return {"errors": errors}
+
+
+def outcome_of(name):
+    if name == "silent_peer":
+        return silent_peer()
+    if name.endswith("_then_death"):
+        case, calls, *_ = name.rsplit("_", 3)
+        return dead_peer(globals()[case], int(calls))
+    return compare(globals()[name])
+
+
 if __name__ == "__main__":
-    store, rank, *names = sys.argv[1:]
-    dist.init_process_group("gloo", store, timedelta(seconds=60), 2, int(rank))
+    store, *names = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", store, timedelta(seconds=60), 2, rank)
     for name in names:
         if name == "one_decorated":
-            run(buffers, abele.compile if int(rank) else lambda step: step)
+            run(buffers, abele.compile if rank else lambda step: step)
         else:
-            outcome = dead_peer(int(name)) if name.isdigit() else compare(globals()[name])
-            print(json.dumps(outcome), flush=True)
+            os.write(1, f"{json.dumps(outcome_of(name) | {'rank': rank})}\n".encode())
     os._exit(0)
