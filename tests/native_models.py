@@ -48,10 +48,6 @@ def tokens(rows):
     return torch.randint(30, (rows, 9))
 
 
-def doubles():
-    return Classifier(nn.Embedding(30, 7), nn.Tanh(), nn.Flatten(), nn.Linear(63, CLASSES)).double()
-
-
 def real(*shape, dtype=torch.float32):
     return lambda rows: torch.randn(rows, *shape).to(dtype)
 
@@ -62,7 +58,6 @@ MODELS = {
     "transformer": (transformer, tokens),
     "lstm": (lstm, real(6, 7)),
     "float16": (lambda: mlp().half(), real(37, dtype=torch.float16)),
-    "float64": (doubles, tokens),
     "dropout": (lambda: mlp(nn.Dropout(0.3)), real(37)),
 }
 

@@ -1,16 +1,21 @@
 """Denormal numbers count where zero would give infinity or NaN, and not in moments that decay."""
 
-import platform
-
 import pytest
 import torch
 from native_support import plan, run, with_gradients
+from native_targets import ARM, HOST, building_for, parameters
 
 from abele.backends import native
 from abele.ir.graph import tensors_of
 
 LOGITS = torch.tensor([0.0, -200.0, 1.0, -90.0]).repeat(3, 5)
 LOW = torch.linspace(-91, -89, 60).view(3, 20)
+
+
+@pytest.fixture(params=parameters(HOST, *ARM))
+def target(request):
+    with building_for(request.param):
+        yield
 
 
 def entropy(logits, eps):
@@ -23,7 +28,7 @@ def adam(weight, mean, square, grad, eps):
     return weight - mean / (square.sqrt() + eps), mean, square, grad
 
 
-def test_what_is_finite_in_eager_is_finite():
+def test_what_is_finite_in_eager_is_finite(target):
     wide = torch.randn(20, 20, generator=torch.Generator().manual_seed(0))
     cases = [
         (lambda x: entropy(x, 1e-45), [LOGITS]),
@@ -53,8 +58,7 @@ def test_what_is_finite_in_eager_is_finite():
         )
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 flushes.")
-def test_moments_decay_to_zero_unless_epsilon_is_tiny():
+def test_moments_decay_to_zero_unless_epsilon_is_tiny(target):
     def with_given_epsilon(*xs):
         return *adam(*xs), xs[-1]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from native_support import assert_matches_eager, run, with_gradients
+from native_targets import HOST, building_for, parameters
 
 from abele import ops
 
@@ -344,11 +345,12 @@ LEFT_TO_TORCH = {
 }
 
 
-@pytest.fixture(scope="module")
-def outcomes():
+@pytest.fixture(scope="module", params=parameters(HOST, "clang-AVX2", "gcc-NEON"))
+def outcomes(request):
     cases = CASES | LEFT_TO_TORCH
     prepared = [(with_gradients(function), arguments) for function, *arguments in cases.values()]
-    return dict(zip(cases, run(prepared), strict=True))
+    with building_for(request.param):
+        return dict(zip(cases, run(prepared), strict=True))
 
 
 @pytest.mark.parametrize("name", CASES | LEFT_TO_TORCH)

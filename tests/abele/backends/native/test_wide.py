@@ -1,14 +1,12 @@
-"""Float64 and int64 in vectors, against eager PyTorch, for each width of register."""
+"""Float64 and int64 in vectors, against eager PyTorch, for each instruction set."""
 
 import math
-import platform
 
 import pytest
 import torch
 import torch.nn.functional as F
 from native_support import assert_matches_eager, run, with_gradients
-
-from abele.backends.native import toolchain
+from native_targets import ARM, HOST, building_for, parameters
 
 random = torch.Generator().manual_seed(0)
 
@@ -82,19 +80,14 @@ CASES = {
     "second order": (second_order, real(50, 2), real(20, 2), real(20), real(20, 20), real(1, 20)),
 }
 SAMPLES = samples()
-NARROWER = {"AVX2": ("-mno-avx512f",), "SSE": ("-mno-avx",)}
 
 
-@pytest.fixture(scope="module", params=["native", *NARROWER])
+@pytest.fixture(scope="module", params=parameters(HOST, "gcc-AVX2", "gcc-SSE2", "clang-AVX2", *ARM))
 def outcomes(request):
-    if request.param in NARROWER and platform.machine() != "x86_64":
-        pytest.skip("These instruction sets are x86's.")
-    flags = (*toolchain.target_flags(), *NARROWER.get(request.param, ()))
     cases = {name: (with_gradients(f), arguments) for name, (f, *arguments) in CASES.items()}
     cases["functions"] = FUNCTIONS, [SAMPLES]
     cases["scalars"] = FUNCTIONS, [SAMPLES[7]]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(toolchain, "target_flags", lambda: flags)
+    with building_for(request.param):
         return dict(zip(cases, run(list(cases.values())), strict=True))
 
 

@@ -13,8 +13,8 @@ extern const char kDigest[];
 ABELE_DEFAULT unsigned float_mode() { return 0; }
 ABELE_DEFAULT void set_float_mode(unsigned) {}
 
-// While one lives, its thread keeps denormal numbers, or takes them as 0 if the processor is slow
-// with them.
+// While one lives, its thread keeps denormal numbers, or takes them as 0 if the processor's block
+// says how.
 class Denormals {
  public:
   explicit Denormals(bool kept)

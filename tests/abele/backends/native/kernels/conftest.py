@@ -1,64 +1,56 @@
 import ctypes
-import os
-import platform
 import re
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from native_targets import ARM, EXHAUSTIVE, HOST, building_for, emulator, parameters
 
+from abele.backends.native import toolchain
 from abele.backends.native.kernels import library
 from abele.ir import interface
 
-TARGETS = {"native": ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]}
-if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512":
-    TARGETS["avx2"] = ["-march=haswell"]
+_LARGEST_EMULATED = 600_000
 
 
 class Call(ctypes.Structure):
     _fields_ = (
-        ("sizes", ctypes.POINTER(ctypes.c_int64)),
-        ("tensors", ctypes.POINTER(ctypes.c_void_p)),
+        ("sizes", ctypes.c_void_p),
+        ("tensors", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
-        ("threads", ctypes.c_int),
-        ("repeats", ctypes.c_int),
+        ("threads", ctypes.c_int64),
     )
 
 
 class Kernels:
-    """The kernel library, built with `flags` behind harness.cpp."""
+    """The kernel library, built for `target` behind harness.cpp. CXX can add a sanitizer."""
 
-    def __init__(self, folder, flags):
-        # CXXFLAGS can add a sanitizer, or name another processor.
-        flags = [*library.FLAGS, *flags, *os.environ.get("CXXFLAGS", "").split(), "-fopenmp"]
-        command = [os.environ.get("CXX", "c++"), *flags, "-I", library.DIRECTORY]
-
-        def build(source):
-            target = folder / f"{source.stem}.o"
-            subprocess.run([*command, "-Wall", "-c", source, "-o", target], check=True)
-            return target
-
+    def __init__(self, folder, target):
         harness = Path(__file__).with_name("harness.cpp")
         names = re.findall(r"\nKERNEL\((\w+)", harness.read_text())
         sources = [harness, *library.sources([*names, library.DEPTHWISE])]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(build, sources))
-        subprocess.run([*command, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
-        self.library = ctypes.CDLL(folder / "kernels.so")
+        objects = {source: folder / f"{source.stem}.o" for source in sources}
+        self.path, self.emulated = folder / "kernels.so", target in ARM
+        with building_for(target):
+            flags = [*library.FLAGS, *toolchain.target_flags(), "-I", library.DIRECTORY]
+            toolchain.run([[*flags, "-c", x, "-o", objects[x]] for x in sources], folder, None)
+            toolchain.link(["-O2", *objects.values(), "-o", self.path], folder, None)
+        self.library = None if self.emulated else ctypes.CDLL(self.path)
 
     def __call__(self, name, sizes, tensors, threads):
+        size = sum(x.numel() for x in tensors if x is not None)
+        if self.emulated and size > _LARGEST_EMULATED and not EXHAUSTIVE:
+            pytest.skip("This is slow to emulate. Set TEST_TARGETS=all.")
         scratch = torch.full((threads, interface.THREAD_SCRATCH), torch.nan)
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        call = Call(
-            (ctypes.c_int64 * len(sizes))(*sizes),
-            (ctypes.c_void_p * len(pointers))(*pointers),
-            scratch.data_ptr(),
-            threads,
-            1,
-        )
-        getattr(self.library, f"call_{name}")(ctypes.byref(call))
+        sizes = np.array(sizes, np.int64)
+        pointers = np.array([0 if x is None else x.data_ptr() for x in tensors], np.uint64)
+        call = Call(sizes.ctypes.data, pointers.ctypes.data, scratch.data_ptr(), threads)
+        if self.emulated:
+            memory = [call, sizes, pointers, scratch, tensors]
+            emulator().call(self.path, f"call_{name}", [ctypes.addressof(call)], memory)
+        else:
+            getattr(self.library, f"call_{name}")(ctypes.byref(call))
 
     def agreed(self, name, sizes, tensors, outputs, threads):
         """Call a kernel, checking that one thread and `threads` put the same bits in `outputs`."""
@@ -73,8 +65,7 @@ class Kernels:
 
 
 @pytest.fixture(
-    scope="session",
-    params=[pytest.param(name, marks=[pytest.mark.long] * (name != "native")) for name in TARGETS],
+    scope="session", params=parameters(HOST, "gcc-AVX2", "clang-SSE2", "clang-AVX-512", "gcc-NEON")
 )
 def kernels(request, tmp_path_factory):
-    return Kernels(tmp_path_factory.mktemp("kernels"), TARGETS[request.param])
+    return Kernels(tmp_path_factory.mktemp("kernels"), request.param)

@@ -1,5 +1,5 @@
 // Calls the kernels from Python. Every function takes the same arguments, which conftest.py fills.
-#include <omp.h>
+#include <pthread.h>
 
 #include "kernels.h"
 
@@ -11,18 +11,26 @@ struct Call {
   const i64* sizes;
   float* const* tensors;
   float* scratch;
-  int threads, repeats;
+  i64 threads;
 };
 
 template <class Body>
 void run(const Call& call, Body body) {
+  struct Member {
+    Body* body;
+    Team team;
+    pthread_t thread;
+  } members[call.threads];
+  const auto work = [](void* member) -> void* {
+    (*((Member*)member)->body)(((Member*)member)->team);
+    return nullptr;
+  };
   Barrier barrier;
-#pragma omp parallel num_threads(call.threads)
-  {
-    const int rank = omp_get_thread_num();
-    const Team team{rank, omp_get_num_threads(), &barrier, call.scratch + rank * kThreadScratch};
-    for (int i = 0; i < call.repeats; ++i) body(team), team.barrier();
+  for (int rank = 0; rank < call.threads; ++rank) {
+    members[rank] = {&body, {rank, int(call.threads), &barrier, call.scratch + rank * kThreadScratch}};
+    pthread_create(&members[rank].thread, nullptr, work, members + rank);
   }
+  for (Member& member : members) pthread_join(member.thread, nullptr);
 }
 
 // An epilogue that adds each block to a dense matrix, so that a block seen twice shows.
@@ -37,7 +45,6 @@ struct Collector {
     for (i64 i = 0; i < block.rows; ++i) {
       float* to = self.total + (block.batch * self.rows + block.row + i) * self.columns +
                   block.column;
-#pragma omp simd
       for (i64 j = 0; j < block.columns; ++j) to[j] += block.data[i * block.stride + j];
     }
   }

@@ -17,8 +17,17 @@ namespace abele {
 
 ABELE_INLINE void relax() { asm volatile("isb"); }
 
-// Denormal numbers are kept, as PyTorch keeps them.
-constexpr unsigned kFlushDenormals = 0;
+// The bit of the mode that makes denormal numbers count as zero, as they do on x86.
+constexpr unsigned kFlushDenormals = 1 << 24;
+ABELE_INLINE unsigned float_mode() {
+  u64 mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+// No load or store may cross it, and so no arithmetic between them does.
+ABELE_INLINE void set_float_mode(unsigned mode) {
+  asm volatile("msr fpcr, %0" : : "r"(u64(mode)) : "memory");
+}
 
 ABELE_INLINE vf from_halves(Shorts x) { return (vf)vcvt_f32_f16((float16x4_t)x); }
 ABELE_INLINE Shorts to_halves(vf x) { return (Shorts)vcvt_f16_f32((float32x4_t)x); }
