@@ -46,7 +46,7 @@ def test_training_in_float64_and_int64_gives_the_hosts_results(shared, target):
     def step(table, weight, seen, tokens, labels):
         scores = F.linear(F.embedding(tokens, table).tanh().flatten(1), weight)
         slopes = torch.autograd.grad(F.cross_entropy(scores, labels), [table, weight])
-        return table - slopes[0], weight - slopes[1], seen * 3 + scores.argmax(1)
+        return table - slopes[0], weight - slopes[1], seen * 3 + scores.argmax(1), tokens, labels
 
     weights = [torch.randn(size, dtype=torch.float64) for size in ((30, 7), (19, 63))]
     integers = torch.randint(1 << 60, (13,)), torch.randint(30, (13, 9)), torch.randint(19, (13,))
