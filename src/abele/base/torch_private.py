@@ -475,6 +475,12 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return apply
 
 
+def is_unused(storage: Any) -> bool:
+    """Whether no tensor, array or process can see the memory of a storage."""
+    alone = torch._C._storage_Use_Count(storage._cdata) == 1
+    return alone and storage.resizable() and not storage.is_shared()
+
+
 def is_only_gradient(grad: Any) -> bool:
     """Whether no other tensor, array or process can see the memory of a tensor's `.grad`."""
     storage = grad.untyped_storage()

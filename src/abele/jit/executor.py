@@ -18,6 +18,7 @@ from abele.base import torch_private
 from abele.errors import Fault
 from abele.ir.graph import calls
 from abele.jit.plan import Routine
+from abele.jit.recycling import Recycler
 from abele.report import Profiler, Span, Subject, memory
 from abele.runtime.runner import Runner
 
@@ -31,6 +32,7 @@ class Workspace:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.arena = pages(0)
+        self.recycler = Recycler()
         self.user: object = None
         """A token for the routine that has left its constants there."""
 

@@ -1,6 +1,5 @@
 """One captured way through a function, ready to run on the tensors of any call that matches it."""
 
-import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
@@ -82,6 +81,7 @@ class Variant(Candidate):
         self.executor = Executor(plan.routine, workspace, mode)
         self.backwards = [Executor(each.routine, workspace, mode) for each in plan.backwards]
         self.ready, self.loops = self.executor.ready, plan.loop is not None
+        self._gradient_for = workspace.recycler.gradient_for
         self.repeated = 0
         """How many backward passes have had to make the call again."""
         self.profile: dict[str, float] = {}
@@ -145,9 +145,8 @@ class Variant(Candidate):
         if self._overlaps is not None and self._overlaps.are_new(addresses):
             raise Stopped("which tensors share memory", True)
         outputs = list(starmap(_empty, plan.outputs))
-        for number, variable in plan.reusable:
-            if (unused := _unused_gradient(variables[variable], outputs[number])) is not None:
-                outputs[number] = unused
+        for order, (number, variable) in enumerate(plan.reusable):
+            outputs[number] = self._gradient_for(order, variables[variable], outputs[number])
         draws: list[Tensor] = []
         states = [generator.get_state() for generator in plan.generators] if plan.generators else ()
         executor.finished[0] = 0
@@ -181,24 +180,6 @@ def _is_from_a_signal(error: Exception) -> bool:
         if any(type(item) is FrameType for item in values):
             return True
     return False
-
-
-def _unused_gradient(owner: Tensor, like: Tensor) -> Tensor | None:
-    """The old gradient of `owner`, if nothing else can see it."""
-    grad = owner.grad if _references(owner) == _UNSHARED else None
-    if type(grad) is not Tensor:
-        return None
-    fits = grad.stride() == like.stride() and grad.dtype == like.dtype and grad.shape == like.shape
-    return grad if fits and torch_private.is_only_gradient(grad) else None
-
-
-def _references(owner: Tensor) -> int:
-    return sys.getrefcount(owner.grad)
-
-
-with torch.inference_mode(False):
-    _ANCHOR.grad = torch.zeros_like(_ANCHOR)
-    _UNSHARED = _references(_ANCHOR)
 
 
 class _Overlaps:
