@@ -10,6 +10,7 @@ from native_targets import HOST, building_for, parameters
 
 from abele import ops
 
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 random = torch.Generator().manual_seed(0)
 
 
@@ -308,6 +309,88 @@ CASES = {
         ],
         *(real(5, 3), whole(0, 4, 5, 3)),
     ),
+    "windows": (
+        lambda x: [
+            columns := F.unfold(x, (3, 2), (1, 2), (1, 0), (2, 1)),
+            F.fold(columns.sin(), x.shape[2:], (3, 2), (1, 2), (1, 0), (2, 1)),
+            F.fold(F.unfold(x[0], 6).sin(), x.shape[2:], 6),
+            *(x.unfold(dim, 3, step) * 2 for dim, step in ((2, 2), (-1, 1), (3, 4))),
+            *(F.adaptive_avg_pool2d(x, size) for size in ((3, 5), (9, 2), (7, 4))),
+            F.adaptive_avg_pool3d(x, (3, 2, 4)),
+        ],
+        real(2, 4, 7, 19),
+    ),
+    "uneven resizing": (
+        lambda x: [
+            *(F.interpolate(x, size) for size in ((11, 4), (5, 13))),
+            F.interpolate(x, scale_factor=1.5),
+            F.interpolate(x, (11, 4), mode="bicubic"),
+            F.interpolate(x, (6, 21), mode="bicubic", align_corners=True),
+            F.interpolate(x, scale_factor=2, mode="bicubic"),
+        ],
+        real(2, 3, 6, 8),
+    ),
+    "shuffles": (
+        lambda x: [
+            F.pixel_unshuffle(x, 2),
+            F.channel_shuffle(x, 2),
+            *(x.rot90(turns, (3, 1)) for turns in (1, 2, -1)),
+            torch.linalg.cross(x[:, :3], x[:1, 3:], dim=1),
+        ],
+        real(2, 6, 4, 8),
+    ),
+    "rarer indexing": (
+        lambda x, i: [
+            x.take(i - 2),
+            x.put(torch.tensor([7, 2]), x[0, :2]),
+            x.put(i, x.flatten()[:5], accumulate=True),
+            x.detach().index_reduce(0, i, x.detach() + 1, "amax", include_self=False),
+            torch.repeat_interleave(torch.stack([i[0], i[0] * 0, 5 - i[0]]), output_size=5),
+        ],
+        *(real(5, 3), whole(0, 4, 5)),
+    ),
+    "histograms and ranges": (
+        lambda x, i: [
+            x.histc(7, -1, 2.5),
+            i.float().histc(6, 0, 5),
+            *x.aminmax(),
+            *i.aminmax(dim=0),
+        ],
+        *(extremes(), whole(0, 6, 40, 3)),
+    ),
+    "rarer formulas": (
+        lambda x: [x.deg2rad(), x.rad2deg(), torch.special.entr(x), torch.special.xlog1py(x, -x)],
+        extremes(),
+    ),
+    "distances": (lambda x: [F.pairwise_distance(x, x.flip(0), p) for p in (1, 2)], real(4, 9)),
+    "experts": (
+        lambda x, w: F.grouped_mm(x, w.mT, offs=torch.tensor([5, 5, 21, 24], dtype=torch.int32)),
+        *(real(24, 8), real(4, 20, 8)),
+    ),
+    **{
+        f"triangles of {dtype}": (
+            lambda a, b: [
+                *(
+                    torch.linalg.cholesky(a @ a.mT + 4 * torch.eye(5), upper=up)
+                    for up in (False, True)
+                ),
+                torch.linalg.cholesky_ex(a.detach() + 1).info,
+                torch.linalg.solve_triangular(a + 5 * torch.eye(5), b, upper=False),
+                torch.linalg.solve_triangular(a / 4, b, upper=True, unitriangular=True),
+                torch.linalg.solve_triangular(a + 5 * torch.eye(5), b.mT, upper=True, left=False),
+            ],
+            *(real(3, 5, 5, dtype=dtype), real(2, 1, 5, 19, dtype=dtype)),
+        )
+        for dtype in (torch.float32, torch.float64)
+    },
+    "empty": (
+        lambda x, y: [
+            torch.cat([x, y, x[2:]]) + 1,
+            *(y.sum(0), y * 2, y.T @ y),
+            x.index_add(0, torch.arange(0), y),
+        ],
+        *(real(2, 3), real(0, 3)),
+    ),
     "filling": (lambda x, i: x.index_fill(1, i, 2.0), real(4, 5), whole(-5, 5, 3)),
     "second derivatives of convolutions": (
         lambda x, w: [
@@ -341,7 +424,7 @@ LEFT_TO_TORCH = {
     "median": (lambda x: (x + 1).median(1).values * 2, real(4, 5)),
     "inexact upsampling": (lambda x: F.interpolate(x, scale_factor=41), real(1, 2, 3)),
     "complex": (lambda x: [torch.fft.rfft(x + 1), torch.fft.rfft(x).abs()], real(3, 8).detach()),
-    "empty": (lambda x, y: [torch.cat([x, y]) + 1, y.sum(0), y * 2], real(2, 3), real(0, 3)),
+    "a mean of nothing": (lambda x: x.mean(0), real(0, 3).detach()),
 }
 
 

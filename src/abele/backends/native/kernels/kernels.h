@@ -54,6 +54,12 @@ void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, c
 void gemm_double(const Team& team, const Gemm& shape, const double* a, const double* b,
                  const double* bias, double* c, const EpilogueOf<double>& epilogue = {});
 
+// `batch` products, each of a stretch that stops at its element of `ends`. Those are stretches of the
+// rows of a and c, with a matrix of b for each; or if `inner` of k, with a matrix of c for each.
+// c is dense, and what no product writes is zero.
+void gemm_grouped(const Team& team, const Gemm& shape, bool inner, const int* ends, const float* a,
+                  const float* b, float* c);
+
 // Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
 void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
 
@@ -187,6 +193,21 @@ struct Search {
 // to the `right` of them.
 template <class T>
 void search_rows(const Team& team, const Search& shape, const T* sorted, const T* x, i64* places);
+
+// ---- Triangular matrices, which are dense and small ---------------------------------------------
+
+struct System {
+  i64 batch, size, columns;
+  bool unit;  // The diagonal is taken to be ones.
+};
+
+// x[batch, size, columns], such that the lower triangle of a times x is b.
+template <class T>
+void solve_lower(const Team& team, const System& shape, const T* a, const T* b, T* x);
+
+// The lower factor of each matrix, from its lower triangle. `failures` is LAPACK's `info`.
+template <class T>
+void cholesky(const Team& team, i64 batch, i64 size, const T* a, T* l, int* failures);
 
 // ---- Recurrent layers ---------------------------------------------------------------------------
 

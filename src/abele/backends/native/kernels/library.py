@@ -24,6 +24,7 @@ _GEMM = ("tile", "pack", "gemm")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
+    "gemm_grouped": (*_GEMM, "grouped"),
     "gemm_double": ("gemm_double",),
     "round_in_pairs": (*_GEMM, "bfloat16"),
     "gemm_of_pairs": (*_GEMM, "bfloat16"),
@@ -38,6 +39,7 @@ _SOURCES = {
     "attention_forward": (*_GEMM, "attention"),
     "attention_backward": (*_GEMM, "attention"),
     **dict.fromkeys(("scan", "sort_rows", "search_rows"), ("ordered",)),
+    **dict.fromkeys(("solve_lower", "cholesky"), ("triangular",)),
     "recurrent_forward": (*_GEMM, "recurrent"),
     "recurrent_backward": (*_GEMM, "recurrent"),
 }

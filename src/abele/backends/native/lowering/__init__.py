@@ -28,11 +28,22 @@ from abele.backends.native.lowering import (
     reductions,
     resizing,
     shapes,
+    triangular,
+    windows,
 )
 from abele.backends.native.lowering.table import lowering_of
 from abele.backends.native.tasks import Dense, Fallback, Task
 from abele.backends.native.values import Strided, Value
-from abele.ir.graph import calls, has_effect, inputs, outputs, tensors_of, value
+from abele.ir.graph import (
+    calls,
+    has_effect,
+    inputs,
+    is_pure,
+    map_tensors,
+    outputs,
+    tensors_of,
+    value,
+)
 from abele.ir.program import Segment
 from abele.ir.slots import Role, Slot
 from abele.rules.bfloat16 import bfloat16_product
@@ -52,11 +63,15 @@ FAMILIES = (
     reductions,
     resizing,
     shapes,
+    triangular,
+    windows,
 )
 """Importing these fills the table."""
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, bfloat16_product)
+_SUMS = (aten.sum, aten.mm, aten.bmm, aten.slice_backward)
+_CHANGES = (aten.slice_scatter, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter_add)
 
 
 def lower(
@@ -120,7 +135,22 @@ def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:
     if rule and all(t.dtype in REGISTERS and (t.numel() or rule.takes_empty) for t in tensors):
         with suppress(Unsupported):
             return rule.lower(builder, *args, **kwargs)
+    if is_pure(node, ("aten",)) and (results := [*tensors_of(value(node))]):
+        if not any(tensor.numel() for tensor in results):
+            return map_tensors(lambda x: builder.empty(x.shape, x.dtype), value(node))
+        if (result := _of_nothing(builder, args)) is not None:
+            return result
     return _fall_back(builder, args, kwargs)
+
+
+def _of_nothing(builder: Builder, args: Any) -> Value | None:
+    """The result of a sum of no terms, or of a change to no elements, if the node is one."""
+    packet, like = getattr(builder.node.target, "overloadpacket", None), builder.result
+    if all(x.size for x in args if isinstance(x, Value)):
+        return None
+    if packet in _SUMS and like.dtype in REGISTERS:
+        return builder.full(like.shape, 0, like.dtype)
+    return args[0] if packet in _CHANGES else None
 
 
 def _fall_back(builder: Builder, args: Any, kwargs: Any) -> Any:

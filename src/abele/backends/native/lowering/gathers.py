@@ -6,7 +6,16 @@ from typing import Any
 import torch
 
 from abele.backends.native.builder import Builder, Placing, broadcast
-from abele.backends.native.expressions import Number, call, cast, identity, lookup, where
+from abele.backends.native.expressions import (
+    Expr,
+    Number,
+    call,
+    cast,
+    constant,
+    identity,
+    lookup,
+    where,
+)
 from abele.backends.native.indexing import Index, Position
 from abele.backends.native.lowering import patches
 from abele.backends.native.lowering.table import lowers, require
@@ -149,6 +158,40 @@ def _scatter_reduce(
         counts = _scattered(builder, own, dim, index, ones, "add")
         total = builder.map(lambda y, n: y / cast(call("maximum", n, 1), y.dtype), total, counts)
     return builder.convert(total, x.dtype)
+
+
+@lowers("index_reduce.default")
+def _index_reduce(
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, how: str, **options: bool
+) -> Value:
+    spread = _spread(index, dim, source.shape)
+    return _scatter_reduce(builder, x, dim, spread, source, how, **options)
+
+
+@lowers("take.default")
+def _take(builder: Builder, x: Value, index: Value) -> Value:
+    return _index(builder, x.reshape([x.size]), [index])
+
+
+@lowers("put.default")
+def _put(builder: Builder, x: Value, index: Value, source: Value, add: bool = False) -> Value:
+    flat, places, source = (each.reshape([each.size]) for each in (x, index, source))
+    return _index_put(builder, flat, [places], source, add).reshape(x.shape)
+
+
+@lowers("histc.default")
+def _histc(builder: Builder, x: Value, bins: int = 100, low: Number = 0, high: Number = 0) -> Value:
+    require(low < high and x.dtype in (torch.float32, torch.float64) and x.size < 1 << 24)
+
+    def place(y: Expr) -> Expr:
+        """The bin, or one past the last for what no bin holds."""
+        found = (y - low) * bins / (constant(high, y.dtype) - low)
+        inside = (y >= low) & (y <= high)
+        return cast(where(inside, call("minimum", found, bins - 1), bins), torch.int32)
+
+    places = builder.map(place, x.reshape([x.size]))
+    zeros, ones = builder.full([bins + 1], 0, x.dtype), builder.full([x.size], 1, x.dtype)
+    return _scattered(builder, zeros, 0, places, ones, "add").narrow(0, 0, bins)
 
 
 @lowers("index_add")

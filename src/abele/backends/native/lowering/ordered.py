@@ -10,7 +10,7 @@ from abele.backends.native.expressions import Expr, Number, cast, where
 from abele.backends.native.indexing import dense_strides
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import reading, writing
-from abele.backends.native.lowering.gathers import gather
+from abele.backends.native.lowering.gathers import check, gather
 from abele.backends.native.lowering.reductions import finish, numeric
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -121,3 +121,13 @@ def _nonzero_static(builder: Builder, x: Value, *, size: int, fill_value: Number
         return result
 
     return builder.map(coordinate, flat.reshape([size, 1]), positions([x.rank], 0))
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeat_interleave(builder: Builder, counts: Value, *, output_size: int) -> Value:
+    ends = _scan(builder, builder.convert(builder.share(counts), torch.int64), 0)
+    check(builder, builder.map(lambda n: n >= 0, counts), "repeats can not be negative")
+    fits = builder.map(lambda n: n.eq(output_size), ends.narrow(0, ends.size - 1, 1))
+    check(builder, fits, "allocated size does not match required size")
+    places = builder.convert(positions([output_size], 0), torch.int64)
+    return finish(builder, _search(builder, ends, places, right=True))

@@ -165,6 +165,10 @@ formula("log10")(lambda x: call("log10", x))
 formula("exp2")(lambda x: call("pow", 2, x))
 formula("fmax")(lambda x, y: where(x.ne(x) | (y > x), y, x))
 formula("fmin")(lambda x, y: where(x.ne(x) | (y < x), y, x))
+formula("deg2rad")(lambda x: x * (math.pi / 180))
+formula("rad2deg")(lambda x: x * (180 / math.pi))
+formula("special_entr")(lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * log(x))))
+formula("native_dropout_backward")(lambda grad, kept, scale: grad * kept * scale)
 formula("frac")(lambda x: x - call("trunc", x))
 formula("addcdiv")(lambda x, y, z, value=1: x + y * value / z)
 
@@ -173,6 +177,12 @@ formula("addcdiv")(lambda x, y, z, value=1: x + y * value / z)
 def _xlogy(x: Operand, y: Operand) -> Expr:
     x, y = _like(x, y), _like(y, x)
     return where(x.eq(0) & y.eq(y), 0, x * log(y))
+
+
+@formula("special_xlog1py")
+def _xlog1py(x: Operand, y: Operand) -> Expr:
+    x, y = _like(x, y), _like(y, x)
+    return where(x.eq(0) & y.eq(y), 0, x * call("log1p", y))
 
 
 @formula("logaddexp")

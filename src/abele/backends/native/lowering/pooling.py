@@ -17,6 +17,7 @@ from abele.backends.native.expressions import Expr, cast, constant, number_of, w
 from abele.backends.native.indexing import Index, Position, dense_strides, dot
 from abele.backends.native.lowering.reductions import finish, mean
 from abele.backends.native.lowering.table import lowers, per_axis, require
+from abele.backends.native.lowering.windows import uneven_means, uneven_means_backward
 from abele.backends.native.values import Value
 
 _MOST_TAPS = 64
@@ -169,9 +170,13 @@ def _divisor(
     return cast(reduce(Expr.__mul__, counts), dtype)
 
 
+def _divides(x: Sequence[int], y: Sequence[int]) -> bool:
+    return all(big % small == 0 for big, small in zip(x, y, strict=True))
+
+
 def _tiles(x: Sequence[int], y: Sequence[int]) -> tuple[list[int], range]:
     """A shape for the input of pooling that tiles it exactly, and the dimensions within a tile."""
-    require(all(big % small == 0 for big, small in zip(x, y, strict=True)))
+    require(_divides(x, y))
     pairs = [(small, big // small) for big, small in zip(x, y, strict=True)]
     return [n for pair in pairs for n in pair], range(1, 2 * len(x), 2)
 
@@ -208,13 +213,17 @@ def _tile_maxima_backward(
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def _tile_means(builder: Builder, x: Value, *_: Any) -> Value:
-    shape, dims = _tiles(x.shape, builder.result.shape)
     require(x.dtype.is_floating_point)
+    if not _divides(x.shape, builder.result.shape):
+        return uneven_means(builder, x)
+    shape, dims = _tiles(x.shape, builder.result.shape)
     return finish(builder, mean(builder, x.reshape(shape), dims))
 
 
 @lowers("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def _tile_means_backward(builder: Builder, grad: Value, x: Value) -> Value:
+    if not _divides(x.shape, grad.shape):
+        return uneven_means_backward(builder, grad)
     sizes = _tiles(x.shape, grad.shape)[0][1::2]
     shares = builder.map(lambda grad: grad / math.prod(sizes), grad, dtype=grad.dtype)
     return shares.view(x.shape, lambda at: [i // n for i, n in zip(at, sizes, strict=True)])

@@ -1,14 +1,16 @@
 """Matrix products, as calls of the kernel library, or as loops for integers."""
 
 from math import prod
+from typing import Any
 
 import torch
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import REGISTERS, Expr, Number
 from abele.backends.native.kernels import library
-from abele.backends.native.lowering.calls import packed, reading, writing
+from abele.backends.native.lowering.calls import packed, reading, single, writing
 from abele.backends.native.lowering.reductions import finish
+from abele.backends.native.lowering.shapes import concatenate
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call, Matrix
 from abele.backends.native.values import Value
@@ -141,3 +143,26 @@ def _addr(
     dtype = builder.result.dtype
     operands = (builder.convert(each, dtype) for each in (c, x.reshape([x.size, 1]), y))
     return builder.map(element, *operands, dtype=dtype)
+
+
+@lowers("_grouped_mm")
+def _grouped_mm(builder: Builder, a: Value, b: Value, ends: Any = None, *others: Any) -> Value:
+    require(a.rank == 2 and ends is not None and ends.dtype == torch.int32 and not any(others))
+    left, right = (builder.strided(single(builder, x)) for x in (a, b))
+    (m, k), n = a.shape, b.shape[-1]
+    shape = [ends.size, m, n, k, 0, *left.strides, *(0, *right.strides)[-3:], m * n, n]
+    result = builder.empty(builder.result.shape, torch.float32)
+    operands = map(reading, (builder.dense(ends), left, right))
+    builder.add(Call("gemm_grouped", [shape, b.rank == 2, *operands, writing(result)], m * n * k))
+    return finish(builder, result)
+
+
+@lowers("linalg_cross.default")
+def _cross(builder: Builder, x: Value, y: Value, *, dim: int = -1) -> Value:
+    shape, dtype = builder.result.shape, builder.result.dtype
+    xs, ys = ([builder.share(z).expand(shape).narrow(dim, i, 1) for i in range(3)] for z in (x, y))
+    parts = [
+        builder.map(lambda a, b, c, d: a * b - c * d, xs[i - 2], ys[i - 1], xs[i - 1], ys[i - 2])
+        for i in range(3)
+    ]
+    return concatenate(builder, parts, dim, dtype)

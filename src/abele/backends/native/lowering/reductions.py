@@ -146,6 +146,12 @@ _extremes("maximum", "max", "any")
 _extremes("minimum", "min", "all")
 
 
+@lowers("aminmax.default")
+def _aminmax(builder: Builder, x: Value, *, dim: Dims = None, keepdim: bool = False) -> list[Value]:
+    x, dims = builder.share(numeric(builder, x)), dims_of(x, dim)
+    return [finish(builder, builder.reduce(how, x, dims), 0) for how in ("minimum", "maximum")]
+
+
 def _spread(name: str, root: bool, with_mean: bool) -> None:
     @lowers(f"{name}.correction")
     def lower(
@@ -165,10 +171,11 @@ _spread("var_mean", root=False, with_mean=True)
 _spread("std_mean", root=True, with_mean=True)
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm", "norm.ScalarOpt_dim")
 def _norm(
-    builder: Builder, x: Value, order: Number = 2, dims: Dims = None, keep: bool = False, **_: Any
+    builder: Builder, x: Value, order: Any = 2, dims: Dims = None, keep: bool = False, **_: Any
 ) -> Value:
+    order = 2 if order is None else order
     combine = {math.inf: "maximum", -math.inf: "minimum"}.get(order, "add")
     exponent = order if order and combine == "add" else 1
 
@@ -182,7 +189,7 @@ def _norm(
     return finish(builder, builder.map(lambda total: power(total, 1 / exponent), total))
 
 
-@lowers("dot")
+@lowers("dot", "vdot")
 def _dot(builder: Builder, x: Value, y: Value) -> Value:
     return _sum(builder, builder.map(lambda x, y: x * y, x, y))
 

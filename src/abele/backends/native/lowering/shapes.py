@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -164,6 +165,26 @@ def _pixel_shuffle(builder: Builder, x: Value, factor: int) -> Value:
     *_, channels, height, width = shape = builder.result.shape
     blocks = (x.size // (channels * height * width), channels, factor, factor, *x.shape[-2:])
     return x.reshape(blocks).permute([0, 1, 4, 2, 5, 3]).reshape(shape)
+
+
+@lowers("pixel_unshuffle")
+def _pixel_unshuffle(builder: Builder, x: Value, factor: int) -> Value:
+    *_, height, width = shape = builder.result.shape
+    blocks = x.reshape([prod(x.shape[:-2]), height, factor, width, factor])
+    return blocks.permute([0, 2, 4, 1, 3]).reshape(shape)
+
+
+@lowers("channel_shuffle")
+def _channel_shuffle(builder: Builder, x: Value, groups: int) -> Value:
+    batch, channels, *others = x.shape
+    return x.reshape([batch, groups, channels // groups, *others]).transpose(1, 2).reshape(x.shape)
+
+
+@lowers("rot90")
+def _rot90(builder: Builder, x: Value, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
+    for _ in range(turns % 4):
+        x = _flip(builder, x, dims[1:]).transpose(*dims)
+    return x
 
 
 @lowers("abele::strided")

@@ -39,6 +39,11 @@ def lowering_of(target: Any) -> Rule | None:
     return _TABLE.get(f"{namespace}::{name}.{overload}") or _TABLE.get(f"{namespace}::{name}")
 
 
+def rule_names(namespace: str) -> list[str]:
+    """The names that functions were entered for, without their namespace."""
+    return [name.partition("::")[2] for name in _TABLE if name.startswith(f"{namespace}::")]
+
+
 def require(condition: object) -> None:
     """Leave the operator to PyTorch unless `condition` holds."""
     if not condition:
