@@ -36,6 +36,7 @@ bench: setup
 	$(BIN)/python benchmarks/dynamo.py
 	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/cliffs.py
+	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/ddp.py

@@ -34,6 +34,12 @@ class Graph(fx.Graph):
         torch_private.set_arguments(node, args or (), kwargs or {})
         return node
 
+    def node_copy(self, node: fx.Node, arg_transform: Any = lambda x: x) -> fx.Node:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), arg_transform)
+        copy = self.create_node(node.op, node.target, args, kwargs, node.name)
+        copy.meta.update(node.meta)  # Assigning to it would index the node again.
+        return copy
+
 
 class Opaque:
     """A node target that is not a torch operator. Calling it computes the node."""
@@ -176,10 +182,15 @@ def describe(tensors: Sequence[Tensor]) -> str:
     return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in tensors)})"
 
 
+_HASHED_AS_THEY_ARE = {int, fx.Node, type(None), torch.dtype}
+
+
 def frozen(item: Any, leaf: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
     """A hashable form of operator arguments, in which 1, 1.0 and True differ, as do 0.0, -0.0."""
+    if type(item) in _HASHED_AS_THEY_ARE:
+        return item
     if isinstance(item, list | tuple):
-        return tuple(frozen(part, leaf) for part in item)
+        return tuple([frozen(part, leaf) for part in item])
     if isinstance(item, dict):
         return tuple((key, frozen(part, leaf)) for key, part in item.items())
     if isinstance(item, Tensor):

@@ -19,7 +19,7 @@ _SINGULAR = {
     **dict.fromkeys(("div", "fmod"), 1),
 }
 """For each operation that may not be finite at zero, the operand that matters."""
-_FLAT = ("exp", "cos", "cosh", "sigmoid", "erfc")
+_FLAT = ("exp", "exp2", "cos", "cosh", "sigmoid", "erfc")
 """These give the same for a denormal number as for zero."""
 _NO_SMALLER = ("sqrt", "abs", "neg", "cast", "where")
 """These are tiny only if an operand is under float32's least normal number."""

@@ -309,7 +309,7 @@ CASES = {
         ],
         *(real(5, 3), whole(0, 4, 5, 3)),
     ),
-    "windows": (
+    "folding and uneven pooling": (
         lambda x: [
             columns := F.unfold(x, (3, 2), (1, 2), (1, 0), (2, 1)),
             F.fold(columns.sin(), x.shape[2:], (3, 2), (1, 2), (1, 0), (2, 1)),

@@ -287,14 +287,18 @@ ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
     for (int i = 0; i < W; ++i) x[i] = name(+x[i]);                         \
     return x;                                                               \
   }
-ABELE_BY_LANE(tan) ABELE_BY_LANE(erfc)
-ABELE_BY_LANE(asin) ABELE_BY_LANE(acos) ABELE_BY_LANE(atan) ABELE_BY_LANE(sinh) ABELE_BY_LANE(cosh)
-ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh) ABELE_BY_LANE(atanh)
-ABELE_BY_LANE(log2) ABELE_BY_LANE(log10) ABELE_BY_LANE(lgamma)
+ABELE_BY_LANE(erfc) ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh)
 
-ABELE_OUTLINE float erf(float x) { return erf(splat(x))[0]; }
-ABELE_INLINE double erf(double x) { return __builtin_erf(x); }
-ABELE_DOUBLES_BY_LANE(erf)
+#include "functions.h"
+
+// Only float32 has a vector form of its own.
+#define ABELE_IN_FLOAT(name)                                                \
+  ABELE_OUTLINE float name(float x) { return name(splat(x))[0]; }           \
+  ABELE_INLINE double name(double x) { return __builtin_##name(x); }        \
+  ABELE_DOUBLES_BY_LANE(name)
+ABELE_IN_FLOAT(tan) ABELE_IN_FLOAT(asin) ABELE_IN_FLOAT(acos) ABELE_IN_FLOAT(atan)
+ABELE_IN_FLOAT(sinh) ABELE_IN_FLOAT(cosh) ABELE_IN_FLOAT(atanh) ABELE_IN_FLOAT(exp2)
+ABELE_IN_FLOAT(log2) ABELE_IN_FLOAT(log10) ABELE_IN_FLOAT(lgamma) ABELE_IN_FLOAT(erf)
 
 #define ABELE_PAIRS_OF(Vector, lanes, name)                                         \
   ABELE_OUTLINE Vector name(Vector x, Vector y) {                                   \
@@ -316,10 +320,10 @@ ABELE_INLINE i64 pow(i64 x, i64 n) {
 ABELE_INLINE int pow(int x, int n) { return pow(i64(x), i64(n)); }
 ABELE_PAIRS_OF(vi, W, pow)
 
-#define ABELE_PAIR_BY_LANE(name)                                                    \
-  ABELE_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }   \
-  ABELE_INLINE double name(double x, double y) { return __builtin_##name(x, y); }   \
-  ABELE_PAIRS_OF(vf, W, name) ABELE_PAIRS_OF(hd, H, name) ABELE_WIDE_PAIR(name, name(a, b))
-ABELE_PAIR_BY_LANE(pow) ABELE_PAIR_BY_LANE(fmod) ABELE_PAIR_BY_LANE(atan2) ABELE_PAIR_BY_LANE(hypot)
+#define ABELE_PAIR_IN_FLOAT(name)                                                     \
+  ABELE_OUTLINE float name(float x, float y) { return name(splat(x), splat(y))[0]; }  \
+  ABELE_INLINE double name(double x, double y) { return __builtin_##name(x, y); }     \
+  ABELE_PAIRS_OF(hd, H, name) ABELE_WIDE_PAIR(name, name(a, b))
+ABELE_PAIR_IN_FLOAT(pow) ABELE_PAIR_IN_FLOAT(fmod) ABELE_PAIR_IN_FLOAT(atan2) ABELE_PAIR_IN_FLOAT(hypot)
 
 }  // namespace abele

@@ -91,7 +91,7 @@ def _embedding(builder: Builder, weight: Value, index: Value, *_: Any) -> Value:
     )
 
 
-def _scattered(
+def scattered(
     builder: Builder, x: Value, dim: int, index: Value, source: Value, combine: str | None
 ) -> Value:
     placing = _along(builder, x, dim, index)
@@ -121,15 +121,13 @@ def _changed(
 def _scatter(builder: Builder, x: Value, dim: int, index: Value, source: Value | Number) -> Value:
     if not isinstance(source, Value):
         source = builder.full(index.shape, source, x.dtype)
-    return _scattered(builder, x, dim, index, source, None)
+    return scattered(builder, x, dim, index, source, None)
 
 
 @lowers("scatter_add")
 def _scatter_add(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
     require(x.dtype != torch.bool)
-    return builder.convert(
-        _scattered(builder, builder.widen(x), dim, index, source, "add"), x.dtype
-    )
+    return builder.convert(scattered(builder, builder.widen(x), dim, index, source, "add"), x.dtype)
 
 
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -150,12 +148,12 @@ def _scatter_reduce(
     total, combine = builder.widen(x), _COMBINES[how]
     if not include_self:
         total = _scatter(builder, total, dim, index, identity(combine, total.dtype).detail)
-    total = _scattered(builder, total, dim, index, source, combine)
+    total = scattered(builder, total, dim, index, source, combine)
     if how == "mean":
         own, ones = (
             builder.full(*each, torch.int32) for each in ((x.shape, include_self), (index.shape, 1))
         )
-        counts = _scattered(builder, own, dim, index, ones, "add")
+        counts = scattered(builder, own, dim, index, ones, "add")
         total = builder.map(lambda y, n: y / cast(call("maximum", n, 1), y.dtype), total, counts)
     return builder.convert(total, x.dtype)
 
@@ -191,7 +189,7 @@ def _histc(builder: Builder, x: Value, bins: int = 100, low: Number = 0, high: N
 
     places = builder.map(place, x.reshape([x.size]))
     zeros, ones = builder.full([bins + 1], 0, x.dtype), builder.full([x.size], 1, x.dtype)
-    return _scattered(builder, zeros, 0, places, ones, "add").narrow(0, 0, bins)
+    return scattered(builder, zeros, 0, places, ones, "add").narrow(0, 0, bins)
 
 
 @lowers("index_add")
@@ -204,7 +202,7 @@ def _index_add(
 
 @lowers("index_copy")
 def _index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _scattered(builder, x, dim, _spread(index, dim, source.shape), source, None)
+    return scattered(builder, x, dim, _spread(index, dim, source.shape), source, None)
 
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")

@@ -1,7 +1,7 @@
 """Maximum and average pooling over any number of axes, and their gradients.
 
 A window is written out element by element. A gradient gathers from the windows that cover its
-element, so it needs no scatter and fuses with what follows.
+element, so it needs no scatter and fuses with what follows, unless channels are not last.
 """
 
 import math
@@ -15,6 +15,7 @@ import torch
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, cast, constant, number_of, where
 from abele.backends.native.indexing import Index, Position, dense_strides, dot
+from abele.backends.native.lowering.gathers import scattered
 from abele.backends.native.lowering.reductions import finish, mean
 from abele.backends.native.lowering.table import lowers, per_axis, require
 from abele.backends.native.lowering.windows import uneven_means, uneven_means_backward
@@ -145,6 +146,8 @@ def _max_pool_backward(builder: Builder, axes: int, grad: Value, x: Value, *sett
     *sliding, _, places = settings
     windows = _windows(axes, x.shape, grad.shape, *sliding)
     require(x.size < 1 << 31)
+    if builder.order_of(places)[-1] >= x.rank - axes and not _is_tiling(windows, None):
+        return _scattered_back(builder, axes, grad, x, places)
 
     def element(at: Position) -> Expr:
         terms = []
@@ -154,6 +157,14 @@ def _max_pool_backward(builder: Builder, axes: int, grad: Value, x: Value, *sett
         return reduce(Expr.__add__, terms)
 
     return _lazy(builder, x.shape, x.dtype, element, math.prod(map(_reach, windows)), grad)
+
+
+def _scattered_back(builder: Builder, axes: int, grad: Value, x: Value, places: Value) -> Value:
+    """The gradient of maxima where vectors would run along windows, and so could not gather it."""
+    planes, grad = math.prod(x.shape[:-axes]), builder.widen(grad)
+    zeros = builder.full([planes, x.size // planes], 0, grad.dtype)
+    places, grad = (each.reshape([planes, each.size // planes]) for each in (places, grad))
+    return finish(builder, scattered(builder, zeros, 1, places, grad, "add"))
 
 
 def _divisor(

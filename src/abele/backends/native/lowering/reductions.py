@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import Expr, Number, Operand, call, cast, where
+from abele.backends.native.expressions import Expr, Operand, call, cast, where
 from abele.backends.native.lowering.pointwise import exp, log, power
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require

@@ -1,0 +1,50 @@
+"""The rarer functions of float32, against float64, in units in the last place."""
+
+import math
+
+import pytest
+import torch
+from native_support import run
+
+EDGES = [0.0, 1e-30, 1e-4, 0.5, 1, 2, 2.5, 3, 8, 89.2, 1000, 2.0**24 + 2, 3e38, math.inf, math.nan]
+SINGLES = [
+    "log2",
+    "log10",
+    "exp2",
+    "tan",
+    "sinh",
+    "cosh",
+    "atanh",
+    "atan",
+    "asin",
+    "acos",
+    "lgamma",
+]
+PAIRS = ["atan2", "hypot", "pow", "fmod"]
+EXACT = {"log2", "log10", "hypot", "pow", "fmod"}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    generator = torch.Generator().manual_seed(0)
+    edges = torch.tensor([*EDGES, *(-x for x in EDGES)])
+    scales = torch.tensor([1e-3, 0.5, 3, 30, 1e9]).view(-1, 1)
+    drawn = (torch.randn(2, 5, 4001, generator=generator) * scales).flatten(1)
+    drawn[1] = drawn[1, torch.randperm(drawn.shape[1], generator=generator)]
+    pairs = torch.cat([torch.cartesian_prod(edges, edges).T, drawn], 1)
+    cases = {name: (getattr(torch, name), pairs[: 1 + (name in PAIRS)]) for name in SINGLES + PAIRS}
+    results = run([(function, [*arguments]) for function, arguments in cases.values()])
+    return {
+        name: (outcome.results[0], function(*arguments.double()).float())
+        for (name, (function, arguments)), outcome in zip(cases.items(), results, strict=True)
+    }
+
+
+@pytest.mark.parametrize("name", SINGLES + PAIRS)
+def test_results_are_within_a_few_roundings(outcomes, name):
+    ours, exact = outcomes[name]
+    units = 0.5 if name in EXACT else 3
+    tolerance = {"rtol": units * torch.finfo().eps, "atol": torch.finfo().tiny}
+    torch.testing.assert_close(ours, exact, equal_nan=True, **tolerance)
+    numbers = ~exact.isnan()
+    assert torch.equal(ours.signbit()[numbers], exact.signbit()[numbers])
