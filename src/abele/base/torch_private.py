@@ -363,7 +363,7 @@ STATELESS_CLASSES = (OpOverload, torch._ops.OpOverloadPacket)
 _SELF_CONTAINED = """_dynamo _compile _ops _library _jit_internal _guards _logging _VF compiler fx
     overrides accelerator cuda backends profiler amp.autocast_mode autograd.grad_mode jit._trace
     autograd.profiler utils._contextlib utils._python_dispatch utils._foreach_utils
-    utils._config_module"""
+    utils._config_module _subclasses.fake_impls"""
 SELF_CONTAINED_MODULES = tuple(f"torch.{name}" for name in _SELF_CONTAINED.split())
 """Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
 

@@ -621,3 +621,13 @@ def test_a_mask_with_the_backward_pass_outside():
         step(x, X > 0).backward()
         torch.testing.assert_close(x.grad, 2 * X.relu())
     assert abele.explain(step).compiled_calls == 2
+
+
+def test_a_closure_over_the_variable_of_a_comprehension_is_new_in_each_call():
+    def scaled(row):
+        return [sum(part * n for n in (1, 2)) for part in (row, -row)]
+
+    step = abele.compile(lambda x: torch.func.vmap(scaled)(x), strict=True)
+    for call in range(4):
+        torch.testing.assert_close(step(X + call), scaled(X + call))
+    assert abele.explain(step).compiled_calls == 2

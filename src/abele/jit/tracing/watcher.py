@@ -255,8 +255,11 @@ class Watcher:
         else:
             heap.write_attribute(known, "cell_contents")
 
-    def _made(self, operands: Operands) -> None:
-        self.heap.fresh[id(operands[1])] = operands[1]
+    def _made(self, operands: Operands, maker: Instruction) -> None:
+        # From Python 3.12 on, a comprehension makes its cells in the frame around it.
+        is_cell = maker.name == "MAKE_CELL"
+        item = stack.variable(operands.frame, maker.arg) if is_cell else operands[1]
+        self.heap.fresh[id(item)] = item
 
     def _load_attribute(self, operands: Operands) -> None:
         self.attributes.read(operands[1], operands.instruction.value, _is_trusted(operands.frame))
@@ -552,7 +555,7 @@ _POISONED += (Watcher._subscript, Watcher._load_special, Watcher._iterate, Watch
 @functools.lru_cache(maxsize=2048)
 def _plan(code: CodeType) -> Plan:
     plan: Plan = {}
-    made = False
+    maker = None
     for offset, instruction in stack.instructions(code).items():
         name = instruction.name
         handler = _BY_NAME.get(name)
@@ -562,17 +565,17 @@ def _plan(code: CodeType) -> Plan:
             handler is None and name != "MAKE_FUNCTION" and not name.startswith(_HARMLESS_PREFIXES)
         ):
             handler = Watcher._unknown
-        if made:
-            handler = _after_making(handler)
+        if maker:
+            handler = _after_making(maker, handler)
         if handler is not None:
             plan[offset] = handler, instruction
-        made = name == "MAKE_FUNCTION"
+        maker = instruction if name in ("MAKE_FUNCTION", "MAKE_CELL") else None
     return plan
 
 
-def _after_making(handler: Handler | None) -> Handler:
+def _after_making(maker: Instruction, handler: Handler | None) -> Handler:
     def note(watcher: Watcher, operands: Operands) -> None:
-        watcher._made(operands)
+        watcher._made(operands, maker)
         if handler is not None:
             handler(watcher, operands)
 
