@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -143,7 +144,7 @@ class SharedLink:
                 return
             if turn < _SPINS:
                 if turn % 64 == 63:
-                    os.sched_yield()
+                    system.give_way()
                 continue
             time.sleep(0.0005)
             late = time.monotonic() > deadline
@@ -175,7 +176,7 @@ def _shared(link: GlooLink, size: int, make: Callable[[int], Made]) -> Made | No
 
 def _new_file(size: int) -> str | None:
     """A private file in memory, with its pages reserved so that using them cannot fail."""
-    if (system.NAME, system.architecture()) != ("linux", "x86_64"):
+    if sys.platform != "linux" or system.architecture() != "x86_64":
         return None
     try:
         descriptor, path = tempfile.mkstemp(prefix="abele-job-", dir="/dev/shm")

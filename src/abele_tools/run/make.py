@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+from abele.base import system
 from abele_tools import poplar
 from abele_tools.run import COMMANDS
 
@@ -54,9 +54,7 @@ def main() -> None:
     if instead := stand_in(command, {}):
         print(f"[abele] {os.getcwd()} {SKIPPED}: it is skipped.", file=sys.stderr)
         command = instead
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(command[0], command)
+    system.become(command, os.environ)
 
 
 def _is_ours(folder: str) -> bool:

@@ -19,6 +19,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+assert sys.platform != "win32"
+
 NAME = "macos" if sys.platform == "darwin" else "linux"
 LIBRARY_NAME = "lib{}.dylib" if sys.platform == "darwin" else "lib{}.so"
 RENAMES_OPEN_FILES = True
@@ -118,7 +120,12 @@ def process_group() -> Iterator[Callable[..., subprocess.Popen]]:
 
 def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     """Let `command` take this process's place, with its console and its exit status."""
-    os.execve(command[0], list(command), variables)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), variables)
+
+
+give_way = os.sched_yield
 
 
 def lower_priority() -> None:

@@ -110,6 +110,10 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     sys.exit(subprocess.call(command, env=variables))
 
 
+def give_way() -> None:
+    time.sleep(0)
+
+
 def lower_priority() -> None:
     _thread.priority = subprocess.BELOW_NORMAL_PRIORITY_CLASS
 
