@@ -64,6 +64,7 @@ nav:
       - parallel.md
       - profiling.md
   - For everyone:
+      - platforms.md
       - performance.md
       - reliability.md
   - Reference:

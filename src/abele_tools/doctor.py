@@ -144,9 +144,7 @@ def _compiler() -> Outcome:
     from abele.backends.native import toolchain
 
     command = toolchain.compiler()
-    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
-    version = done.stdout.partition("\n")[0].strip()
-    if done.returncode or not version:
+    if not (version := toolchain.version()):
         return Outcome("problem", f"{command[0]} gives no version. Name another compiler in CXX.")
     return Outcome("ok", f"{' '.join(command)}: {version}")
 

@@ -37,7 +37,9 @@ def products() -> str:
 def cache_dir() -> Path:
     """Where compiled code is kept: ABELE_CACHE_DIR, or the user's own cache folder."""
     chosen = os.environ.get("ABELE_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("abele")
+    if chosen:
+        return Path(chosen).expanduser()
+    return platformdirs.user_cache_path("abele", appauthor=False)
 
 
 def compiler() -> list[str] | None:

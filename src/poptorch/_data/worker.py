@@ -28,8 +28,8 @@ _LIVENESS_CHECK_SECONDS = 0.1
 
 COULD_NOT_START = (
     "The dataset must be pickled and imported in a new process: define it at the top level of a "
-    'module and guard the script with `if __name__ == "__main__":`, or choose '
-    "sharing_strategy=poptorch.SharingStrategy.Fork."
+    'module and guard the script with `if __name__ == "__main__":`. Except on Windows, you can '
+    "choose sharing_strategy=poptorch.SharingStrategy.Fork instead."
 )
 
 

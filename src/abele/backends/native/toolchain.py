@@ -67,6 +67,20 @@ def compiler() -> list[str]:
     return zig.completed(command) if zig.parts(command) else command
 
 
+def version() -> str:
+    """The first line of what the compiler says it is, or nothing if it fails to."""
+    with tempfile.TemporaryDirectory(prefix="abele-") as folder:
+        command, variables = [*compiler(), "--version"], _variables(Path(folder))
+        done = subprocess.run(command, env=variables, capture_output=True)
+    lines = [] if done.returncode else done.stdout.decode(errors="replace").splitlines()
+    return lines[0] if lines else ""
+
+
+def _variables(folder: Path) -> dict[str, str]:
+    """Those with which the compiler leaves files nowhere but in `folder`."""
+    return os.environ | {"TMPDIR": str(folder)} | zig.variables(folder)
+
+
 def link(arguments: Arguments, folder: Path, cancel: threading.Event | None) -> None:
     """Make a shared library, without its names, from the objects and options in `arguments`."""
     command = compiler()
@@ -91,7 +105,6 @@ def run(
     No process outlives the call.
     """
     command, deadline = command or compiler(), time.monotonic() + TIME_LIMIT
-    variables = os.environ | {"TMPDIR": str(folder)} | zig.variables(folder)
     with ExitStack() as logs, system.process_group() as start:
         running = {}
         for number, job in enumerate(jobs):
@@ -102,7 +115,7 @@ def run(
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=variables,
+                    env=_variables(folder),
                 )
             except OSError as error:
                 raise _error(command[0], f"could not be started ({error})") from error
