@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -79,15 +79,19 @@ def building_for(target):
             # The cache tells options apart, but not compilers.
             patch.setenv("CXX", shlex.join([*_command_for(target), f"-DTEST_TARGET={target}"]))
         if target in ARM:
-            fields = {"parallel_for": emulator().parallel_for}
-            patch.setattr(executable, "torch_threads", lambda: fields)
-            patch.setattr(executable, "Library", _EmulatedLibrary)
-            patch.setattr(native, "NativeExecutable", _EmulatedExecutable)
+            run_in(patch, emulator())
         elif target != HOST:
             features = _PROCESSORS[target.split("-", 1)[1]][1]
             if missing := [x for x in features if not torch.cpu.get_capabilities()[x]]:
                 pytest.skip(f"This processor lacks {missing[0]}.")
         yield
+
+
+def run_in(patch, guest):
+    """Have the executables that are made under `patch` run their code in an emulator."""
+    patch.setattr(executable, "torch_threads", lambda: {"parallel_for": guest.parallel_for})
+    patch.setattr(executable, "Library", partial(_EmulatedLibrary, guest))
+    patch.setattr(native, "NativeExecutable", _EmulatedExecutable)
 
 
 @cache
@@ -171,11 +175,11 @@ def _holds_addresses(column):
 
 
 class _EmulatedLibrary:
-    def __init__(self, path, digest):
-        self.path, self.memory = path, {}
+    def __init__(self, guest, path, digest):
+        self.guest, self.path, self.memory = guest, path, {}
 
     def __getattr__(self, name):
-        return lambda *arguments: emulator().call(
+        return lambda *arguments: self.guest.call(
             self.path, f"abele_{name}", arguments, list(self.memory.values())
         )
 
