@@ -12,6 +12,8 @@ import torch
 
 import popart
 import poptorch
+from abele.runtime.portable import program_digest
+from abele.runtime.session import Session
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CONTINUATIONS = torch.load(FIXTURES / "continuations.pt")
@@ -55,3 +57,23 @@ def test_pickled_objects_open():
     }
     assert isinstance(saved["popart.Adam"], popart.Adam)
     assert saved["popart.DataFlow"].batchesPerStep() == 2
+
+
+class Repeated(torch.nn.Linear):
+    def forward(self, x):
+        (x,) = poptorch.for_loop(5, super().forward, [x])
+        (x,) = poptorch.cond(x.sum() > 0, torch.sin, [x], torch.cos, [x])
+        return x, poptorch.identity_loss(x, "sum")
+
+
+def test_a_program_with_cuts_has_the_digest_that_exports_hold(monkeypatch):
+    digests, run = [], Session.run
+
+    def noting(session, *args, **kwargs):
+        digests.append(program_digest(session.step))
+        return run(session, *args, **kwargs)
+
+    monkeypatch.setattr(Session, "run", noting)
+    options = poptorch.Options().deviceIterations(2).randomSeed(1)
+    poptorch.inferenceModel(Repeated(8, 8).eval(), options)(torch.randn(12, 8))
+    assert digests == ["7448b62d1510bd25efc614b3f8f57084c59b98c29ccf7f44e1ae5c8ab088a3c2"]

@@ -8,13 +8,13 @@ import torch
 
 
 class Role(Enum):
-    """Who fills a slot, and how long its contents last."""
+    """Who fills a slot, and how long its contents last. The numbers are a part of saved digests."""
 
     STATE = auto()  # Lasts from call to call: weights, moments, hyper-parameters, constants.
     INPUT = auto()  # Bound to the caller's tensor for one call.
     OUTPUT = auto()  # Bound to a fresh tensor for one call.
-    BORROWED = auto()  # The caller's own tensor for one call, which may be updated in place.
     SCRATCH = auto()  # Carries a value from one segment or cut to another.
+    BORROWED = auto()  # The caller's own tensor for one call, which may be updated in place.
 
 
 class Place(NamedTuple):

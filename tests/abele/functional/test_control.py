@@ -228,6 +228,14 @@ def test_weights_that_a_loop_reads_may_be_replaced(no_python):
         model.copyWeightsToDevice()
 
 
+def test_a_profile_counts_every_trip(no_python):
+    session = session_for(lambda x: repeat(7, lambda y: [y.sin()], x), torch.ones(3))
+    executable = session.chooser.executable()
+    executable.set_profiling(True)
+    run(session, torch.ones(3))
+    assert [timing.calls for timing in executable.profile() if "sin" in timing.name] == [7]
+
+
 def counting_to(limit):
     def body(index, carried, _):
         return [index + 1 < limit, carried[1] + index], []
