@@ -58,7 +58,7 @@ def test_training_in_float64_and_int64_gives_the_hosts_results(shared, target):
 
 
 @pytest.mark.parametrize("target", parameters(HOST, *X86, *ARM))
-def test_conversions_are_exact_and_leave_other_lanes_alone(target):
+def test_conversions_are_exact(target):
     halves = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
     ordered = halves[halves.isfinite()].float().unique()
     ties = (ordered[1:] + ordered[:-1]) / 2
@@ -123,4 +123,6 @@ def test_the_products_inner_loop_keeps_its_tile_in_registers(target, tmp_path):
     for loop in loops:
         assert len(list(filter(multiplies, loop))) == products, loop
         assert len(loop) <= most, loop
-        assert not [line for line in loop if re.search(r"\b(r?sp|x29)\b|-\d+\(%rbp\)", line)]
+        # x86 has so few registers for integers that a stride may be read from the stack.
+        spills = r"\b(sp|x29)\b|(?=.*%[xyz]mm).*(%rsp|-\d+\(%rbp\))"
+        assert not [line for line in loop if re.search(spills, line)]

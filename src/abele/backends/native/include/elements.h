@@ -85,17 +85,22 @@ struct Format<Half> {
   }
 };
 
-// The same for types of at most 16 bits, where the processor may have an instruction.
+// Each lane in twice the bits, or as it is if it has 16 already. A processor may have its own.
+ABELE_DEFAULT vi as_ints(Shorts x) { return __builtin_convertvector(x, vi); }
+template <class Vector>
+ABELE_INLINE Shorts as_shorts(Vector x) { return __builtin_convertvector(x, Shorts); }
+
+// Decoding and encoding for types of at most 16 bits, where the processor may have an instruction.
 template <class T>
 ABELE_INLINE typename Format<T>::Vector from_shorts(Shorts bits) {
-  return Format<T>::decode(__builtin_convertvector(bits, vi));
+  return Format<T>::decode(as_ints(bits));
 }
 template <class T>
 ABELE_INLINE Shorts to_shorts(typename Format<T>::Vector x) {
   return __builtin_convertvector(Format<T>::encode(x), Shorts);
 }
 
-ABELE_DEFAULT vf from_halves(Shorts x) { return Format<Half>::decode(__builtin_convertvector(x, vi)); }
+ABELE_DEFAULT vf from_halves(Shorts x) { return Format<Half>::decode(as_ints(x)); }
 ABELE_DEFAULT Shorts to_halves(vf x) {
   return __builtin_convertvector(Format<Half>::encode(x), Shorts);
 }
@@ -186,7 +191,7 @@ ABELE_INLINE auto get(const T* p, int n) {
     return Format<T>::decode((vi)x);
   } else {
     // Compilers do well only with one doubling at a time.
-    return from_shorts<T>(__builtin_convertvector(load_small((const Bits*)p, n), Shorts));
+    return from_shorts<T>(as_shorts(load_small((const Bits*)p, n)));
   }
 }
 

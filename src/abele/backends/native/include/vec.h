@@ -115,7 +115,7 @@ ABELE_DEFAULT vf scale(vf x, vf n) {
 }
 
 // A NaN stays a NaN.
-ABELE_INLINE vf clamp(vf x, float low, float high) {
+ABELE_DEFAULT vf clamp(vf x, float low, float high) {
   return smaller(splat(high), larger(splat(low), x));
 }
 

@@ -32,6 +32,15 @@ ABELE_INLINE void set_float_mode(unsigned mode) {
 ABELE_INLINE vf from_halves(Shorts x) { return (vf)vcvt_f32_f16((float16x4_t)x); }
 ABELE_INLINE Shorts to_halves(vf x) { return (Shorts)vcvt_f16_f32((float32x4_t)x); }
 
+// GCC would widen lane by lane.
+ABELE_INLINE vi as_ints(Shorts x) { return (vi)vmovl_s16((int16x4_t)x); }
+ABELE_INLINE Shorts as_shorts(Lanes<signed char>::Vector x) {
+  return (Shorts)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32((int)x)));
+}
+ABELE_INLINE Shorts as_shorts(Lanes<unsigned char>::Vector x) {
+  return (Shorts)vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32((int)x)));
+}
+
 #define ABELE_NEON(Vector, Neon, type)                                                           \
   ABELE_INLINE Vector fma(Vector a, Vector b, Vector c) {                                        \
     return (Vector)vfmaq_##type((Neon)c, (Neon)a, (Neon)b);                                      \
@@ -46,6 +55,10 @@ ABELE_INLINE Shorts to_halves(vf x) { return (Shorts)vcvt_f16_f32((float32x4_t)x
 ABELE_NEON(vf, float32x4_t, f32)
 ABELE_NEON(hd, float64x2_t, f64)
 #undef ABELE_NEON
+
+ABELE_INLINE vf clamp(vf x, float low, float high) {
+  return minimum(maximum(x, low - vf{}), high - vf{});
+}
 
 // A scalar gets the same sign of zero as it would in a vector.
 ABELE_INLINE float maximum(float a, float b) { return maximum(vf{a}, vf{b})[0]; }
