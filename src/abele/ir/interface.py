@@ -117,7 +117,7 @@ Program = _structure(
     scratch=_to("float"),
     timings=_to("Timing"),  # Null unless profiling.
     sums=_to("Sum* const"),
-    # PyTorch's threads are the only ones: through GNU's interface to OpenMP if it has that,
+    # PyTorch's threads are the only ones: through GNU's interface to OpenMP if these are given,
     parallel=_to("void(void (*)(void*), void*, unsigned threads, unsigned flags)"),
     thread_number=_to("int()"),
     thread_count=_to("int()"),

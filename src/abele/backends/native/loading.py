@@ -80,8 +80,9 @@ def torch_threads() -> dict[str, int]:
     handle = ctypes.CDLL(
         str(Path(torch.__file__).parent / "lib" / system.LIBRARY_NAME.format("torch_cpu"))
     )
-    # GNU's interface wakes only as many threads as are asked for.
-    if not (_has_openmp() and hasattr(handle, "GOMP_parallel")):
+    # `torch_parallel_for` wakes all the threads, and those with no work spin, which spends a quota.
+    # GNU's interface wakes only the team, but ends the others, for PyTorch to start again.
+    if not (system.cpu_quota() and _has_openmp() and hasattr(handle, "GOMP_parallel")):
         return {"parallel_for": address_of(handle.torch_parallel_for)}
     if hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
         handle = process  # PyTorch uses a preloaded runtime in place of its own.

@@ -1,6 +1,7 @@
 """Any number of threads gives the same bits, whichever way PyTorch starts them."""
 
 import ctypes
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from abele.ir.slots import Place
 Piece = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, Piece, ctypes.c_void_p)
 QUOTA = system.cpu_quota
+WAYS = ["usual", "under a quota", "taking turns"]
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +35,14 @@ def keen(monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture
-def without_openmp(monkeypatch):
-    """Start threads as on macOS and Windows, and take turns as in a build with no OpenMP."""
-    monkeypatch.setattr(loading, "_has_openmp", lambda: False)
+def use(way, monkeypatch):
+    """Start threads in one of the WAYS, and return the functions that do so."""
+    if way == "under a quota" and sys.platform != "linux":
+        pytest.skip("Only Linux has quotas.")
+    monkeypatch.setattr(system, "cpu_quota", lambda: 99 if way == "under a quota" else None)
+    monkeypatch.setattr(loading, "_has_openmp", lambda: way != "taking turns")
     fields = loading.torch_threads.__wrapped__()
-    assert list(fields) == ["parallel_for"]
+    assert ("parallel" in fields) == (way == "under a quota")
     monkeypatch.setattr(executable, "torch_threads", lambda: fields)
     return fields
 
@@ -69,19 +73,20 @@ class Product:
         pytest.param("lstm", marks=pytest.mark.long),
     ],
 )
-def test_training_gives_the_same_bits_on_1_3_and_16_threads(name, request):
+def test_training_gives_the_same_bits_on_1_3_and_16_threads(name, monkeypatch):
     def on(threads):
         torch.set_num_threads(threads)
         return trained(name)
 
+    use("usual", monkeypatch)
     alone, *others = on(1), on(3), on(16)
-    request.getfixturevalue("without_openmp")
+    use("under a quota" if sys.platform == "linux" else "taking turns", monkeypatch)
     torch.testing.assert_close([*others, on(3), on(16)], [alone] * 4, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("way", ["keen", "without_openmp"])
-def test_the_team_is_as_large_as_torch_and_the_quota_allow(way, request, monkeypatch):
-    request.getfixturevalue(way)
+@pytest.mark.parametrize("way", WAYS)
+def test_the_team_is_as_large_as_torch_and_the_quota_allow(way, monkeypatch):
+    use(way, monkeypatch)
     product = Product()
     for threads in (1, 3, 16, 2):
         torch.set_num_threads(threads)
@@ -91,16 +96,17 @@ def test_the_team_is_as_large_as_torch_and_the_quota_allow(way, request, monkeyp
     assert product.run() == 5
 
 
-@pytest.mark.parametrize("way", ["keen", "without_openmp"])
-def test_callers_on_several_threads_each_get_a_team(way, request):
-    request.getfixturevalue(way)
+@pytest.mark.parametrize("way", WAYS)
+def test_callers_on_several_threads_each_get_a_team(way, monkeypatch):
+    use(way, monkeypatch)
     torch.set_num_threads(3)
     with ThreadPoolExecutor(3) as pool:
         products = [Product() for _ in range(3)]
         assert list(pool.map(lambda p: {p.run() for _ in range(3)}, products)) == [{3}] * 3
 
 
-def test_a_team_may_get_fewer_threads_than_it_asks_for(without_openmp, monkeypatch):
+def test_a_team_may_get_fewer_threads_than_it_asks_for(monkeypatch):
+    use("usual", monkeypatch)
     product = Product()
     monkeypatch.setattr(executable, "most_threads", lambda: 7)
     for given in (1, 3, 5, 6):
@@ -108,12 +114,26 @@ def test_a_team_may_get_fewer_threads_than_it_asks_for(without_openmp, monkeypat
         assert product.run() == given
 
 
-def test_a_call_from_one_of_torchs_threads_runs_on_that_one(without_openmp):
+def test_a_call_from_one_of_torchs_threads_runs_on_that_one(monkeypatch):
+    parallel_for = ParallelFor(use("usual", monkeypatch)["parallel_for"])
     torch.set_num_threads(2)
     products, teams = [Product(), Product()], {}
     piece = Piece(lambda begin, *_: teams.update({threading.get_ident(): products[begin].run()}))
-    assert ParallelFor(without_openmp["parallel_for"])(0, 2, 1, piece, None) == 0
+    assert parallel_for(0, 2, 1, piece, None) == 0
     assert list(teams.values()) == [1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It lists threads in /proc.")
+def test_a_small_team_does_not_end_torchs_other_threads(monkeypatch):
+    use("usual", monkeypatch)
+    product, x = Product(), torch.zeros(1 << 17)
+    monkeypatch.setattr(executable, "most_threads", lambda: 2)
+    torch.set_num_threads(6)
+    x.add_(1)
+    before = set(os.listdir("/proc/self/task"))
+    assert product.run() == 2
+    x.add_(1)
+    assert set(os.listdir("/proc/self/task")) <= before
 
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
