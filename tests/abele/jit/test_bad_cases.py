@@ -1,5 +1,6 @@
 """Errors, interruptions, threads and strange tensors leave torch and the user's objects usable."""
 
+import contextlib
 import gc
 import signal
 import sys
@@ -315,3 +316,41 @@ def test_a_compiled_function_under_vmap_and_grad():
     for i in range(3):
         twins.do(lambda w, i=i: torch.func.vmap(torch.func.grad(w.step))(batch(i)[0]))
     twins.assert_settled(2, lambda i: batch(i)[0][:1])
+
+
+@pytest.mark.filterwarnings("ignore::abele.errors.EagerWarning")
+def test_another_thread_may_be_traced_during_and_after_a_capture():
+    """Python 3.12 crashes then, if a frame of an untraced thread still asks for instructions."""
+    tracing, over = threading.Event(), threading.Event()
+
+    def be_traced():
+        sys.settrace(lambda *_: None)
+        tracing.set()
+        over.wait()
+        sys.settrace(None)
+
+    def count():
+        yield from (1, 2)
+        yield 3
+
+    def leaves_a_generator(x):
+        return x + next(count())  # It is closed as it is dropped.
+
+    def resumes_a_generator(x):
+        return x + next(endless) * 0
+
+    def is_refused(x):
+        with contextlib.nullcontext():
+            return x + len(repr(x.sin()).encode())
+
+    endless = (n for n in range(99))
+    (other := threading.Thread(target=be_traced)).start()
+    tracing.wait()
+    try:
+        for function in (torch.sin, leaves_a_generator, resumes_a_generator, is_refused):
+            step = abele.compile(lambda x, function=function: function(x))
+            for x in torch.randn(4, 3):
+                assert_same(function(x), step(x))
+    finally:
+        over.set()
+        other.join()

@@ -94,6 +94,7 @@ def test_each_batch_of_a_sampler_is_collated_alone(mode, drop_last):
         batch_sampler=BatchSampler(SequentialSampler(range(10)), 2, drop_last=False),
         collate_fn=lambda items: torch.tensor([*items, -1]),
         num_workers=1,
+        multiprocessing_context="fork",
         mode=mode,
         drop_last=drop_last,
     )

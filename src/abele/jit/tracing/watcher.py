@@ -33,6 +33,9 @@ from abele.jit.tracing.stack import NULL, Instruction, Operands
 
 MOST_INSTRUCTIONS = 5_000_000
 
+_MUST_STOP_ASKING = sys.version_info[:2] == (3, 12)
+"""It crashes if a frame of an untraced thread asks for instructions while another is traced."""
+
 _HARMLESS = """
     NOP CACHE RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES MAKE_CELL COPY_FREE_VARS
     LOAD_CONST LOAD_SMALL_INT LOAD_CLOSURE LOAD_ASSERTION_ERROR LOAD_COMMON_CONSTANT LOAD_FAST
@@ -111,8 +114,10 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         earlier = sys.gettrace()
-        # Python 3.12 reports instructions only if a frame has asked for them by now.
-        sys._getframe().f_trace_opcodes = True
+        # Python 3.12 reports instructions only if a frame has ever asked for them, so one does.
+        idle: Any = (None for _ in ())
+        idle.gi_frame.f_trace_opcodes = True
+        idle.gi_frame.f_trace_opcodes = False
         sys.settrace(self._on_call)
         try:
             yield
@@ -123,6 +128,15 @@ class Watcher:
             self.attempt.refuse("A debugger has taken over from the capture", "")
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if _MUST_STOP_ASKING and frame.f_trace == self._on_instruction:
+            frame.f_trace_opcodes = True  # A generator goes on.
+        try:
+            return self._tracer_for(frame)
+        except BaseException:
+            _stop_asking(frame)
+            raise
+
+    def _tracer_for(self, frame: FrameType) -> Any:
         if self.attempt.unwatched:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -224,11 +238,17 @@ class Watcher:
             except Refusal as refusal:
                 # Raising here would end the watch, and leave `finally` blocks to run unseen.
                 if not _poison(operands, refusal):
+                    _stop_asking(frame)
                     raise
-            except Exception as error:
+            except BaseException as error:
+                _stop_asking(frame)
+                if not isinstance(error, Exception):
+                    raise
                 self.attempt.refuse(
                     f"Python's {instruction.name} cannot be followed ({error!r})", ""
                 )
+        elif _MUST_STOP_ASKING and event == "return":
+            frame.f_trace_opcodes = False  # A generator may go on when nothing watches.
         return self._on_instruction
 
     def _globals(self, frame: FrameType) -> Known:
@@ -571,6 +591,12 @@ def _plan(code: CodeType) -> Plan:
             plan[offset] = handler, instruction
         maker = instruction if name in ("MAKE_FUNCTION", "MAKE_CELL") else None
     return plan
+
+
+def _stop_asking(frame: FrameType | None) -> None:
+    """An exception from a trace function ends the tracing of `frame` and its callers."""
+    while _MUST_STOP_ASKING and frame is not None:
+        frame.f_trace_opcodes, frame = False, frame.f_back
 
 
 def _after_making(maker: Instruction, handler: Handler | None) -> Handler:
