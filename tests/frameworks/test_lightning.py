@@ -6,6 +6,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -183,3 +184,46 @@ def test_a_step_that_cannot_be_compiled_runs_eagerly_and_says_why():
     with pytest.warns(abele.EagerWarning, match=r"random.*test_lightning\.py"):
         ours = fit(abele.compile, Noisy, max_epochs=1, validate=False)
     assert_alike(fit(eagerly, Noisy, max_epochs=1, validate=False), ours)
+
+
+def test_a_collection_of_metrics_in_training_and_in_inference_mode():
+    class Measured(Regressor):
+        def __init__(self):
+            super().__init__()
+            kinds = torchmetrics.MeanSquaredError(), torchmetrics.R2Score()
+            self.scores = torchmetrics.MetricCollection(list(kinds))
+
+        def training_step(self, batch, batch_idx):
+            self.scores(self.net(batch[0]), batch[1])
+            self.log_dict(self.scores)
+            return super().training_step(batch, batch_idx)
+
+        def test_step(self, batch, batch_idx):
+            self.scores.update(self.net(batch[0]), batch[1])
+            self.log_dict(self.scores)
+
+    eager, ours = (fit(c, Measured, validate=False, max_epochs=2) for c in (eagerly, strictly))
+    assert_alike(eager, ours)
+    for _ in range(2):
+        torch.testing.assert_close(*(x.test(x.model, loader()) for x in (ours, eager)))
+    steps = abele.explain(ours)
+    assert all(step.compiled_calls >= 18 for step in steps.values()), steps
+
+
+def test_a_name_that_is_first_logged_late_is_no_reason_to_warn():
+    class Watching(Regressor):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("norm", self.net[0].weight.grad.norm())
+
+    steps = fit_both(Watching, validate=False, accumulate_grad_batches=2, max_epochs=2)
+    assert steps["automatic_optimization.run"].compiled_calls >= 16, steps
+
+
+def test_file_names_in_a_batch_make_no_variants():
+    rows = [{0: x, 1: y, "path": f"{n}.png"} for n, (x, y) in enumerate(loader().dataset)]
+    eager, ours = (
+        c(lightning.Trainer(accelerator="cpu", logger=False)) for c in (eagerly, strictly)
+    )
+    results = [x.validate(Regressor(), DataLoader(rows, batch_size=2)) for x in (ours, eager)]
+    torch.testing.assert_close(*results)
+    assert abele.explain(ours)["strategy.validation_step"].compiled_calls >= 20

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common import envs
 
 import abele
 
@@ -37,7 +38,7 @@ def assert_alike(eager, ours):
     logs = dict(eager.logger.name_to_value)
     assert "train/n_updates" in logs
     assert dict(ours.logger.name_to_value) == pytest.approx(logs, rel=1e-3, abs=1e-5)
-    np.testing.assert_allclose(ours._last_obs, eager._last_obs, atol=1e-4)
+    torch.testing.assert_close(ours._last_obs, eager._last_obs, rtol=1e-7, atol=1e-4)
 
 
 def learn_both(name, steps=48, **options):
@@ -128,3 +129,23 @@ def test_a_copy_of_the_policy_acts_with_its_own_weights():
         twin.value_net.bias += 1
         for _ in range(4):
             torch.testing.assert_close(twin(x)[1], policy(x)[1] + 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "task"),
+    [
+        ("CnnPolicy", lambda: envs.FakeImageEnv(screen_height=36, screen_width=36)),
+        ("MultiInputPolicy", lambda: envs.SimpleMultiObsEnv(random_start=False)),
+        ("MlpPolicy", lambda: envs.IdentityEnvMultiDiscrete(3)),
+    ],
+    ids=["images", "dict", "multi_discrete"],
+)
+def test_other_spaces(policy, task):
+    def learned(c):
+        np.random.seed(0)
+        (env := task()).observation_space.seed(0)
+        return c(A2C(policy, env, n_steps=4, seed=0, device="cpu")).learn(20)
+
+    eager, ours = learned(lambda x: x), learned(abele.compile(strict=True))
+    assert_alike(eager, ours)
+    assert all(step.compiled_calls >= 3 for step in abele.explain(ours).values())

@@ -238,3 +238,18 @@ def test_a_version_without_a_step_is_reported(monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "_clip_grad_norm")
     with pytest.warns(abele.EagerWarning, match="_clip_grad_norm runs eagerly.*this version"):
         abele.compile(trainer_for(classifier(), "ours"))
+
+
+def test_generate_in_inference_mode():
+    fast = abele.compile(model := llama(), strict=True)
+    with torch.inference_mode():
+        assert_same_tokens(model, fast, **STATIC)
+    assert abele.explain(fast).compiled_calls >= 34, abele.explain(fast)
+
+
+def test_predicting_with_generate_is_left_to_transformers():
+    arguments = transformers.Seq2SeqTrainingArguments(use_cpu=True, predict_with_generate=True)
+    trainer = abele.compile(transformers.Seq2SeqTrainer(llama(), arguments), strict=True)
+    rows = [{"input_ids": [n + 2, 3]} for n in range(24)]
+    assert trainer.predict(rows, max_new_tokens=2).predictions.shape[0] == 24
+    assert not abele.explain(trainer)

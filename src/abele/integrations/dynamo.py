@@ -16,6 +16,8 @@ from abele.errors import CaptureError, EagerWarning
 from abele.jit.function import Compiled
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_SAVED_DRAWS = {"run_and_save_rng_state", "run_with_rng_state"}
+"""What AOTAutograd puts in, so that a checkpoint's second run draws the same numbers."""
 
 
 class CompiledGraph(Compiled):
@@ -59,6 +61,8 @@ def _compile(graph: fx.GraphModule, name: str, strict: bool) -> Callable[..., An
     forward = fx.GraphModule(graph, graph.graph).forward  # Dynamo's own has no code until called.
     if operators := _higher_order_operators(graph):
         cause = f"It uses {', '.join(operators)}. Write that in plain Python and torch."
+        if _SAVED_DRAWS.issuperset(operators):
+            cause = "It has dropout or another draw inside a checkpoint. Turn one of the two off."
         if strict:
             raise CaptureError(f"{name} cannot be compiled. {cause}")
         warnings.warn(f"{name} runs eagerly. {cause}", EagerWarning, stacklevel=1)

@@ -14,8 +14,11 @@ _RATES = "argument 0[0]['lr']", "argument 0[1]['lr']"
 
 
 def adapt(trainer: Any, steps: Steps) -> None:
-    for name in ("training_step", "prediction_step", "_clip_grad_norm"):
+    for name in ("training_step", "_clip_grad_norm"):
         steps.replace(trainer, name)
+    # All of `generate` would be one program, and each length of answer a variant.
+    if not getattr(trainer.args, "predict_with_generate", False):
+        steps.replace(trainer, "prediction_step")
     if hasattr(trainer, "_run_epoch"):
         update = steps.add("optimizer.step", _update, _RATES)
         trainer._run_epoch = partial(_run_epoch, trainer, trainer._run_epoch, update)

@@ -10,7 +10,7 @@ from abele.jit.tracing import purity
 _EPOCH = "self.trainer.fit_loop.epoch_progress.current.completed"
 _BATCH = "self.trainer.fit_loop.epoch_loop.batch_progress.current.ready"
 _RATE = "argument 0.param_groups[0]['lr']"
-_METRIC = "trainer.connectors.logger_connector.result:_ResultMetric.to"
+_METRIC = "trainer.connectors.logger_connector.result:_ResultMetric"
 
 _wrappers: dict[tuple[type, ...], type] = {}
 
@@ -24,10 +24,13 @@ def adapt(trainer: Any, steps: Steps) -> None:
         steps.replace(trainer, f"strategy.{name}", ["argument 1"])
     strategy = trainer.strategy
     strategy.setup = partial(_set_up, strategy, strategy.setup)
-    # Each `self.log` moves its record to the value's device, by way of a deep copy.
     package = type(trainer.fit_loop).__module__.partition(".loops")[0]
     try:
-        purity.MOVES.add(pkgutil.resolve_name(f"{package}.{_METRIC}"))
+        record = pkgutil.resolve_name(f"{package}.{_METRIC}")
+        purity.MOVES.add(record.to)  # Each `self.log` does that, by way of a deep copy.
+        purity.SETTING_UP.add(record)  # The first `self.log` of each name makes one.
+        # It looks at all of a batch, so each file name in one would be a variant.
+        purity.QUESTIONS.add(pkgutil.resolve_name(f"{package}.utilities.data:extract_batch_size"))
     except (ImportError, AttributeError):
         steps.give_up("fit", "Abele cannot follow self.log in this version of Lightning")
 

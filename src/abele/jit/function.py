@@ -325,6 +325,8 @@ class Compiled:
 
     def _report(self, reason: Reason, subject: Any = None) -> None:
         """Warn, once for each subject or else for each reason."""
+        if reason.passing:
+            return
         if self.strict:
             raise CaptureError(f"{self.name} cannot be compiled. {reason.text}")
         if (subject or reason) not in self._warned:

@@ -57,6 +57,8 @@ class Reason(NamedTuple):
 
     text: str
     line: Line | None = None
+    passing: bool = False
+    """Whether it holds only for a call that sets something up, so that nobody need be told."""
 
 
 @dataclass(frozen=True)

@@ -195,3 +195,12 @@ def test_bad_data_raises_eagers_error_and_the_model_goes_on(graphs):
 def test_an_unknown_option_is_an_error(graphs):
     with pytest.raises(Exception, match='one option, "strict"'):
         torch.compile(lambda x: x + 1, backend=dynamo.backend, options={"a": 1})(torch.ones(1))
+
+
+@long
+def test_dropout_inside_a_checkpoint_is_named(graphs):
+    def body(net, x):
+        return checkpoint(lambda x: net.middle[1:](net.first(x)), x, use_reentrant=False)
+
+    with pytest.warns(abele.EagerWarning, match="dropout or another draw inside a checkpoint"):
+        train_both(body, [5] * 2)

@@ -6,8 +6,10 @@ import inspect
 import json
 import operator
 import weakref
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
+from typing import Literal, Protocol, runtime_checkable
 
+import numpy as np
 import pytest
 import torch
 from twins import Twins
@@ -213,3 +215,113 @@ def test_an_array_and_a_web_of_objects_are_kept_beside_a_result_with_a_gradient(
     for _ in range(4):
         twins.do(lambda w: w.step(X).backward())
     twins.assert_compiled()
+
+
+def test_a_read_only_view_of_a_dict_is_followed():
+    table = {"a": 1.0, "b": X}
+    view = MappingProxyType(table)
+    follows(
+        lambda x: x * view["a"] + sum(view.values()) + len(view) + ("c" in view) + view.get("c", 0),
+        lambda: table.update(a=2.0),
+        lambda: table.update(c=3.0),
+        lambda: table.update(b=-X),
+    )
+
+
+def test_a_protocol_is_asked_again():
+    @runtime_checkable
+    class Scaled(Protocol):
+        def scale(self): ...
+
+    owner = SimpleNamespace()
+    follows(
+        lambda x: x * 2 if isinstance(owner, Scaled) else x,
+        lambda: setattr(owner, "scale", len),
+        lambda: delattr(owner, "scale"),
+    )
+
+
+def test_an_annotation_is_made_while_the_cache_of_typing_is_full():
+    def step(x):
+        def inner(y: Literal["new"]):
+            return y + 1
+
+        return inner(x)
+
+    follows(step, lambda: [Literal[n] for n in range(200)])
+
+
+def test_the_elements_of_an_array_are_read_at_each_call():
+    sizes = np.array([2, 3, 4])
+    follows(
+        lambda x: x[: sizes[0]] * int(sizes[-1]) + sum(sizes),
+        lambda: sizes.__setitem__(0, 3),
+        lambda: sizes.__setitem__(1, 7),
+        lambda: sizes.__setitem__(2, 9),
+    )
+
+
+def test_a_schedule_in_an_array_needs_no_variant_for_each_rate(backend):
+    rates = np.linspace(1, 2, 30)
+    fast = abele.compile(lambda x, n: x * rates[n], strict=True)
+    for n in range(30):
+        torch.testing.assert_close(fast(X, n), X * rates[n])
+    assert abele.explain(fast).captures <= 2
+    with pytest.raises(IndexError):
+        abele.compile(fast.__wrapped__)(X, 30)
+
+
+@pytest.mark.parametrize("read", [sum, lambda array: array[0]])
+def test_an_array_that_a_tensor_has_changed_is_not_read_early(read):
+    array = np.ones(2)
+    is_refused(lambda x: (torch.from_numpy(array).add_(1), x * read(array)), "ndarray")
+
+
+def test_a_question_is_asked_again_unless_the_step_has_changed_its_subject(monkeypatch):
+    def rows(batch):
+        return len(next(x for x in batch.values() if isinstance(x, torch.Tensor)))
+
+    def shortening(x):
+        whole, batch["x"] = batch["x"], batch["x"][:1]
+        count, batch["x"] = rows(batch), whole
+        return x * count
+
+    monkeypatch.setattr(purity, "QUESTIONS", {rows})
+    batch = {"x": X}
+    for step in (lambda x: x * rows(batch)), shortening:
+        follows(step, lambda: batch.update(x=X[:3]), lambda: batch.update(x=X[:2]))
+
+
+def test_an_argument_may_be_listed_without_a_variant_for_each_value(backend):
+    seen, labels = [], torch.arange(60).view(20, 3)
+    fast = abele.compile(lambda y: seen.extend(y.tolist()), strict=True)
+    for row in labels:
+        fast(row)
+    assert seen == list(range(60)) and {*map(type, seen)} == {int}
+    assert abele.explain(fast).compiled_calls == 18
+
+
+def test_inference_tensors_are_changed_in_place_only_in_inference_mode(backend):
+    def step(x, owner):
+        owner.total += x
+        owner.cache[:, 1] = x * owner.total
+        x.mul_(2)
+        return owner.total, owner.cache[1]
+
+    fast = abele.compile(step)
+    with torch.inference_mode():
+        ours, eager = (SimpleNamespace(total=X * 0, cache=torch.ones(3, 4).t()) for _ in range(2))
+        for _ in range(5):
+            found, expected = fast(x := X + 1, ours), step(y := X + 1, eager)
+            torch.testing.assert_close((found, x, vars(ours)), (expected, y, vars(eager)))
+            assert found[0] is ours.total and found[1].data_ptr() == ours.cache[1].data_ptr()
+    assert abele.explain(fast).compiled_calls == 3
+    with torch.no_grad(), pytest.raises(RuntimeError, match="inference tensor"):
+        fast(x, ours)
+
+
+def test_changing_a_result_of_autograd_from_outside_is_named():
+    fast = abele.compile(lambda x: x.relu_(), strict=True)
+    with pytest.raises(abele.CaptureError, match="history of gradients is changed in place"):
+        for _ in range(3):
+            fast(X.clone().requires_grad_() * 2)

@@ -62,6 +62,8 @@ class Attempt:
         self.checks = Checks()
         self.refusal: Refusal | None = None
         self.retry = self.ran_backward = self.after_the_step = False
+        self.sets_up = False
+        """Whether the refusal is for work that later calls will not repeat."""
         self.signals: list[Any] = []
         """Those that have arrived, whose handlers wait until all is undone."""
         self.uncached: CodeType | None = None

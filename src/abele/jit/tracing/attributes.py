@@ -187,7 +187,7 @@ class Attributes:
             return
         heap.use(tensor)
         if name in _ABOUT_HISTORY or name == "grad":
-            if heap.recorder.outside[id(tensor)].real is not tensor:
+            if not heap.recorder.outside[id(tensor)].real.is_leaf:
                 self.attempt.refuse(f"{known.label}.{name} is read, and it has a history")
             if name != "grad":
                 self.checks.require(f"{known.name}.is_leaf", known.label)

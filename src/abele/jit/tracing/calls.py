@@ -23,7 +23,16 @@ from abele.base import torch_private
 from abele.functional.substitutes import call_substituted
 from abele.ir.graph import map_tensors
 from abele.jit.plan import Args
-from abele.jit.tracing import containers, context, kinds, purity, scalars, showing, substitutes
+from abele.jit.tracing import (
+    containers,
+    context,
+    kinds,
+    purity,
+    questions,
+    scalars,
+    showing,
+    substitutes,
+)
 from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.attributes import Attributes
 from abele.jit.tracing.distributed import Distributed
@@ -58,6 +67,11 @@ class Calls:
             return self._substituted(function, args, kwargs)
         if (stand_in := self.distributed.stand_ins.get(id(function))) is not None:
             return lambda: stand_in(*args, **kwargs)
+        if questions.is_question(function, args):
+            with self.attempt.aside():
+                answer = questions.answer(heap, function, args, kwargs)
+            if answer is not NotImplemented:
+                return lambda: answer
         if function is torch.utils.checkpoint.checkpoint:
             return lambda: substitutes.checkpointed(heap, call_watched, *args, **kwargs)
         if id(function) in _NUMPY or kind is np.ufunc:
@@ -163,6 +177,9 @@ class Calls:
         return self.numbers.exist and next(symbols_in((args, kwargs)), None) is not None
 
     def _construct(self, kind: type, args: Args, kwargs: dict[str, Any]) -> Thunk | None:
+        if kind in purity.SETTING_UP:
+            self.attempt.sets_up = self.attempt.refusal is None
+            self.attempt.refuse(f"A {kind.__name__} is set up", "")
         base = kinds.c_base(kind)
         if base is not kind:
             for name in ("__new__", "__init__"):
@@ -287,6 +304,8 @@ class Calls:
             return self._aside(context.call_method, heap, known, name, args)
         elif defined_by is Context and name == "run":
             self.attempt.refuse("A function is run in another context")
+        elif known and type(owner) is types.MappingProxyType:
+            heap.use((owner, args))
         elif isinstance(owner, torch.Generator) or (known and kind is Kind.OPAQUE):
             if defined_by is not torch_private.Engine:
                 label = known.label if known else "a generator"

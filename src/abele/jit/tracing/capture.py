@@ -67,7 +67,8 @@ def _capture(function: Any, args: Args, kwargs: Kwargs, history: History) -> Pla
                     break
                 if not (attempt.retry and left):
                     refusal = attempt.refusal or _refusal_for(error)
-                    return refused(heap, Reason(str(refusal), refusal.line), not attempt.refusal)
+                    reason = Reason(str(refusal), refusal.line, attempt.sets_up)
+                    return refused(heap, reason, not attempt.refusal)
     return None
 
 
@@ -146,4 +147,8 @@ def _refusal_for(error: BaseException) -> Refusal:
     lines = [(x.f_code.co_filename, n) for x, n in walk_tb(error.__traceback__) if is_users(x)]
     text = str(error).strip().partition("\n")[0]
     cause = f"Capture fails with {type(error).__name__} ({text})"
-    return Refusal(cause, "Move that out of the function.", lines[-1] if lines else None)
+    cure = "Move that out of the function."
+    if "leaf Variable that requires grad" in text:  # Had it been a leaf, eager would fail too.
+        cause = "A tensor from outside that has a history of gradients is changed in place"
+        cure = "Write to a new tensor, as with inplace=False."
+    return Refusal(cause, cure, lines[-1] if lines else None)

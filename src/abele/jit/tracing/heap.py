@@ -131,7 +131,7 @@ class Heap:
             checks.require(f"type({name}) is {checks.constant(type(item))}", label)
         known = self.known[id(item)] = Known(item, name, label, kind)
         if kind is Kind.TENSOR:
-            known.item = self.recorder.meet(item, name, label).tensor
+            known.item = self.recorder.meet(item, name, label, replace).tensor
             if known.item is not item and not replace:
                 self.attempt.refuse(f"{label} has a history of gradients")
         elif kind is Kind.TUPLE:
@@ -370,7 +370,10 @@ class Heap:
                 self.attempt.retry_exactly(self.numbers.texts[int(text[1])][1])
             return
         if known is not None:
-            if kind is Kind.OPAQUE:
+            if (table := kinds.proxied(item)) is not None:
+                self.meet(table, self.checks.call(kinds.proxied, known.name), known.label)
+                self.use(table, deep, seen)
+            elif kind is Kind.OPAQUE:
                 self.refuse_opaque(known)
             elif kind is Kind.CONTAINER:
                 self.read_all(known)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import gc
 import re
 import sys
 import threading
@@ -117,6 +118,14 @@ def referent(proxy: Any) -> Any:
         found = proxy.__sizeof__.__self__
         return found if any(each is proxy for each in weakref.getweakrefs(found)) else None
     return None
+
+
+def proxied(item: Any) -> Any:
+    """The dict behind a read-only view, unless it is a class's own."""
+    if type(item) is not types.MappingProxyType:
+        return None
+    table = gc.get_referents(item)[0]
+    return table if type(table) in (dict, OrderedDict) and "__module__" not in table else None
 
 
 def is_c_function(item: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 
@@ -31,6 +32,13 @@ def extent(tensor: Tensor) -> int:
 def span(tensor: Tensor) -> tuple[int, int]:
     """The addresses at which the elements begin and end."""
     return tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.element_size()
+
+
+def ordinary_alias(tensor: Tensor) -> Tensor:
+    """A tensor in the memory of an inference tensor, which is not one itself."""
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *place)
 
 
 def clashes(spans: Iterable[tuple[int, int, bool]]) -> list[tuple[int, int]]:

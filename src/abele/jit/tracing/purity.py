@@ -51,6 +51,10 @@ SEALED = {inspect.signature}
 """Python that depends only on its argument's code or on what is installed, and is not watched."""
 PARSING = {json.loads}
 """Python that makes new objects from a text alone."""
+QUESTIONS: set[Any] = set()
+"""Frameworks' functions that change nothing and return a value. The checks call them again."""
+SETTING_UP: set[Any] = set()
+"""Frameworks' classes that a step makes once, in a call that is eager with no warning."""
 MOVES: set[Any] = set()
 """Frameworks' methods that only move their object's tensors to a device, and return the object."""
 CALLS_BACK = {map, filter, functools.reduce, itertools.starmap, itertools.accumulate}

@@ -32,7 +32,8 @@ class Outside:
     """A tensor that was there before the call, and the variable of the checks that holds it."""
 
     tensor: Tensor
-    """What the step is given. If the real one has a history, this is a leaf in its memory."""
+    """What the step is given. If the real one has a history, or is an inference tensor, this is
+    an ordinary leaf in its memory."""
     real: Tensor
     name: str
     label: str
@@ -98,6 +99,7 @@ class StepRecorder(Recorder):
         self.copied_views: list[CopiedView] = []
         self.sparse = SparseTensors(self, attempt)
         self._shared = shared
+        self._in_inference_mode = torch.is_inference_mode_enabled()
         self._fresh: Tensor | None = None
         self._by_span: dict[tuple[int, int], Region] = {}
         self._values: dict[fx.Node, Any] = {}
@@ -112,7 +114,7 @@ class StepRecorder(Recorder):
         finally:
             self.attempt.unwatched -= 1
 
-    def meet(self, tensor: Tensor, name: str, label: str) -> Outside:
+    def meet(self, tensor: Tensor, name: str, label: str, replace: bool) -> Outside:
         """Note a tensor that the step has found outside."""
         with self.paused():
             # A step may drop a sparse gradient unseen.
@@ -120,7 +122,10 @@ class StepRecorder(Recorder):
             if not unseen:
                 self._require_ordinary(tensor, name, label)
             given = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
-            version = torch_private.version(tensor)
+            # Recording leaves inference mode, outside which such a tensor cannot be changed.
+            if replace and self._in_inference_mode and _is_plain_inference(tensor):
+                given = memory.ordinary_alias(tensor)
+            version = torch_private.version(given if tensor.is_leaf else tensor)
             outside = Outside(given, tensor, name, label, tensor.requires_grad, version, not unseen)
         self.outside[id(given)] = outside
         return outside
@@ -249,7 +254,8 @@ class StepRecorder(Recorder):
         for outside in self.outside.values():
             if outside.real.requires_grad != outside.required_grad:
                 outside.real.requires_grad_(outside.required_grad)
-            torch_private.set_version(outside.real, outside.version)
+            if not outside.real.is_inference():
+                torch_private.set_version(outside.real, outside.version)
         for generator, state in self.generators.values():
             generator.set_state(state)
 
@@ -363,6 +369,11 @@ class StepRecorder(Recorder):
         if any(size > 1 and not stride for size, stride in steps):
             self.attempt.refuse("An expanded tensor is changed in place", "Clone it first.")
         super()._assign(target, new)
+
+
+def _is_plain_inference(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_sparse)
+    return plain and tensor.is_inference()
 
 
 def _is_unusual(item: Any) -> bool:

@@ -83,7 +83,7 @@ class Results:
                 self.recorder.traced(tensor), outside.original
             ):
                 self._set(ATTRIBUTE, outside.label, name, "data", self.recorder.traced(tensor))
-            if tensor is not outside.real and (tensor.grad is not None or not tensor.requires_grad):
+            if not outside.real.is_leaf and (tensor.grad is not None or not tensor.requires_grad):
                 self.attempt.refuse(
                     f"A backward pass reaches {outside.label}, which was computed outside",
                     "Detach it, or compute it in the function.",

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from abele.base import torch_private
-from abele.capture import Traced, constant_value
+from abele.capture import Traced
 from abele.functional import layers
 from abele.functional.substitutes import eager_substitutes
 from abele.ir.graph import Rules, rule_table, tensors_of
@@ -64,7 +64,8 @@ SUBSTITUTES[float], SUBSTITUTES[int] = _conversion(float), _conversion(int)
 
 @_substitute(Tensor.tolist, Traced.tolist)
 def _tolist(heap: Heap, x: Tensor) -> Any:
-    if constant_value(x) is not None or x.dtype == torch.bool or x.numel() > _LONGEST_LIST:
+    fixed = x.dtype == torch.bool or x.numel() > _LONGEST_LIST
+    if fixed or heap.recorder.constant_value(x) is not None:
         values = heap.recorder.data_of(x, ".tolist()")
         with heap.recorder.paused():
             return values.tolist()
@@ -167,6 +168,9 @@ def _left_aligned(heap: Heap, *_: Any) -> Any:
 def cached_result(heap: Heap, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call through `functools.cache`, which the checks make again. Its result is from outside."""
     attempt, name = heap.attempt, function.__name__
+    if function.__module__ == "typing":  # As in `Optional[int]`. Its cache only saves time.
+        with attempt.aside():
+            return function(*args, **kwargs)
     call = functools.partial(with_keywords, function, tuple(kwargs))
     with attempt.aside():
         given = [heap.numbers.fix(item) for item in (*args, *kwargs.values())]

@@ -22,7 +22,7 @@ from abele.base import torch_private
 from abele.capture import Traced
 from abele.jit import wrappers
 from abele.jit.places import get_attribute
-from abele.jit.tracing import containers, kinds, scalars, showing, stack
+from abele.jit.tracing import containers, kinds, questions, scalars, showing, stack
 from abele.jit.tracing.attempt import Refusal
 from abele.jit.tracing.attributes import is_code
 from abele.jit.tracing.calls import Calls
@@ -450,6 +450,12 @@ class Watcher:
                 operands[number] = _StandIn(lambda *args: self._call_now(function, owner, *args))
         elif isinstance(class_attribute(type(owner), method)[1], types.FunctionType):
             pass
+        elif (
+            type(owner) is np.ndarray
+            and method == "__getitem__"
+            and (found := questions.element(heap, owner, key)) is not NotImplemented
+        ):
+            operands[number] = _StandIn(lambda _: found)
         elif known is None or known.kind is not Kind.CONTAINER:
             heap.use(owner, deep=False)
             heap.use_key(key)
