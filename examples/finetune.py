@@ -14,6 +14,7 @@ import itertools
 import math
 import random
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -127,6 +128,8 @@ def main() -> None:
     arguments = parse_arguments()
     try:
         examples = read_examples(arguments.data) if arguments.data else toy_examples()
+    except UnicodeDecodeError:
+        sys.exit(f'Cannot read {arguments.data}: it is not UTF-8. Save it as "CSV UTF-8".')
     except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"Cannot read {arguments.data}: {error}")
     random.Random(0).shuffle(examples)
@@ -137,6 +140,8 @@ def main() -> None:
         )
     source = arguments.data or "a template (toy data)"
     print(f"{len(examples)} examples from {source}, of which {held_out} are held out")
+    counts = Counter(label for _, label in examples)  # A misspelt label shows as a rare one.
+    print("Labels:", ", ".join(f"{name!r} ({counts[name]})" for name in names))
 
     import transformers  # This takes seconds, so mistakes in the arguments are reported first.
 
