@@ -325,3 +325,42 @@ def test_changing_a_result_of_autograd_from_outside_is_named():
     with pytest.raises(abele.CaptureError, match="history of gradients is changed in place"):
         for _ in range(3):
             fast(X.clone().requires_grad_() * 2)
+
+
+def test_a_batchs_names_that_are_only_passed_on_make_no_variants(backend):
+    def step(batch):
+        x, names = batch
+        kept.append(names)
+        return x * 2, names
+
+    fast, kept = abele.compile(step, strict=True), []
+    for n in range(20):
+        names = (str(n),) * (1 + n % 3)
+        assert fast([X, names])[1] is kept[-1] is names
+    assert abele.explain(fast).compiled_calls >= 16
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(len, list, sorted, repr, max, "".join, lambda t: type(t) is t.__class__ is tuple),
+        *(lambda t: t[0], lambda t: t[1:], lambda t: [*t], lambda t: t + t, lambda t: f"{t}"),
+        *(lambda t: "a" in t, lambda t: t in [("a", "b")], lambda t: t == ("a", "b")),
+        *(lambda t: [t] == [("a", "b")], lambda t: {("a", "b"): 1}.get(t), lambda t: t.count("a")),
+        *(lambda t: (t, 1) in {(("a", "b"), 1)}, lambda t: "a".startswith(t), lambda t: max(*t)),
+        *(lambda t: max(x for x in [t, ("b",)]), lambda t: max(x for x in [(t,), (("b",),)])),
+    ],
+)
+def test_names_that_change_are_followed_when_they_are_read(read):
+    fast = abele.compile(lambda x, names: (x + 1, read(names)), strict=True)
+    for names in ("c", "d"), ("a", "b"), ("b", "a", "a"), ("e", "f"), ("a", "b"):
+        for _ in range(3):
+            found, expected = fast(X, names)[1], read(names)
+            assert found == expected and type(found) is type(expected)
+
+
+def test_a_list_that_is_looked_for_is_read():
+    sizes = [1, 2]
+    follows(lambda x: x * (sizes in [[1, 2], [3]]), sizes.reverse, sizes.reverse)
+    options = {"sizes": sizes}
+    follows(lambda x: x * [{"sizes": [1, 2]}].count(options), sizes.reverse, sizes.reverse)

@@ -40,7 +40,7 @@ def call_method(heap: Heap, container: Any, name: str, args: Args, kwargs: Kwarg
     if (known := heap.find(container)) is not None:
         _call_outside(heap, known, name, args, kwargs)
     if name in ("sort", "index", "count", "remove", "__eq__", "__ne__", "__repr__"):
-        heap.use(container)
+        heap.use((container, args))
 
 
 def _call_outside(heap: Heap, known: Known, name: str, args: Args, kwargs: Kwargs) -> None:

@@ -18,7 +18,7 @@ from abele.jit import places
 from abele.jit.places import ATTRIBUTE, CONTENTS, ITEM, MISSING, Place, Saved
 from abele.jit.script import listed
 from abele.jit.tracing import kinds
-from abele.jit.tracing.kinds import NUMBERS, Kind, is_value, kind_of, same
+from abele.jit.tracing.kinds import NUMBERS, Kind, UnreadTexts, is_value, kind_of, same
 from abele.jit.tracing.numbers import MARK, TEXT, Array, Numbers, Symbol, is_symbol
 
 MOST_CHECKS = 200_000
@@ -101,7 +101,11 @@ class Heap:
             self.attempt.refuse("The function reads too many Python objects")
         if type(item) in NUMBERS and replace and self.attempt.history.varies(label, item):
             return self.numbers.early(item, expression, label)
-        if item is MISSING or item is None or type(item) is bool:
+        if replace and kinds.is_texts(item) and self.attempt.history.varies(label, item):
+            item, name = UnreadTexts(item), checks.bind(expression, label)
+            checks.require(f"type({name}) is tuple", label)
+            self.known[id(item)] = Known(item, name, label, kind)
+        elif item is MISSING or item is None or type(item) is bool:
             checks.require(f"{expression} is {checks.constant(item)}", label)
         elif kind is Kind.VALUE or (is_value(item) and not self._varies(item, label)):
             name, constant = checks.bind(expression, label), checks.constant(item)
@@ -373,6 +377,8 @@ class Heap:
             if (table := kinds.proxied(item)) is not None:
                 self.meet(table, self.checks.call(kinds.proxied, known.name), known.label)
                 self.use(table, deep, seen)
+            elif type(item) is UnreadTexts:
+                self.meet(tuple(item), known.name, known.label, replace=False)
             elif kind is Kind.OPAQUE:
                 self.refuse_opaque(known)
             elif kind is Kind.CONTAINER:
@@ -396,13 +402,13 @@ class Heap:
         """`key` is about to be hashed."""
         for part in key if type(key) is tuple else ():
             self.use_key(part)
-        if isinstance(key, str):
+        if isinstance(key, str | UnreadTexts):
             self.use(key)
 
     def compare(self, *items: Any) -> None:
         """The step tells these objects apart by their identity."""
         for item in items:
-            if isinstance(item, Tensor):
+            if isinstance(item, Tensor | UnreadTexts):
                 self.use(item)
             if (known := self.find(item)) and known.kind not in _TOLD_APART:
                 known.compared = True

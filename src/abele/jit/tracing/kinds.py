@@ -61,6 +61,17 @@ _DISPATCHED = type(np.mean)
 CACHED_FUNCTION = type(functools.cache(len))
 
 
+class UnreadTexts(tuple[str, ...]):
+    """Stands for a tuple of texts that changes, such as a batch's file names, until it is read."""
+
+    __slots__ = ()
+    __class__ = tuple  # type: ignore[assignment]
+
+
+def is_texts(item: Any) -> bool:
+    return type(item) is tuple and {*map(type, item)} == {str}
+
+
 def kind_of(item: Any) -> Kind:
     kind: Any = type(item)
     return _kind_of_type(kind)

@@ -20,7 +20,7 @@ from abele.functional.substitutes import eager_substitutes
 from abele.ir.graph import Rules, rule_table, tensors_of
 from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.heap import Heap
-from abele.jit.tracing.kinds import is_library
+from abele.jit.tracing.kinds import UnreadTexts, is_library
 from abele.jit.tracing.numbers import Array, Later, is_symbol
 from abele.jit.tracing.recorder import CopiedView
 from abele.jit.tracing.showing import with_keywords
@@ -93,7 +93,7 @@ def _type(heap: Heap, *args: Any) -> Any:
         return made
     if type(args[0]) is Traced:
         return torch.nn.Parameter if isinstance(args[0], torch.nn.Parameter) else Tensor
-    return args[0].__class__ if issubclass(type(args[0]), Later) else type(args[0])
+    return args[0].__class__ if issubclass(type(args[0]), Later | UnreadTexts) else type(args[0])
 
 
 def _from_array(function: Any, shares: bool) -> Callable[..., Any]:

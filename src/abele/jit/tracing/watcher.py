@@ -424,8 +424,10 @@ class Watcher:
                 operands[1] = _StandIn(lambda x: self.numbers.apply(operator.contains, members, x))
                 return
         heap.compare(item)
-        if not heap.find(item):
-            heap.use(item, deep=type(item) is tuple)
+        if kind_of(item) in (Kind.CONTAINER, Kind.TUPLE):  # Its contents are compared.
+            heap.use(item)
+        elif not heap.find(item):
+            heap.use(item, deep=False)
         if known and isinstance(container, dict):
             heap.read_item(known, item)
         elif known or not isinstance(container, dict | set):
