@@ -2,6 +2,8 @@
 
 Each test takes a few of the targets, or all of them with TEST_TARGETS=all. TEST_GCC and TEST_CLANG
 name other compilers for x86 than `g++` and Zig's Clang.
+
+`abele.compile` cannot be emulated, since it gives native code addresses without their tensors.
 """
 
 import atexit

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from native_support import run
+from native_targets import HOST, building_for, parameters
 
 EDGES = [0.0, 1e-30, 1e-4, 0.5, 1, 2, 2.5, 3, 8, 89.2, 1000, 2.0**24 + 2, 3e38, math.inf, math.nan]
 SINGLES = [
@@ -24,8 +25,8 @@ PAIRS = ["atan2", "hypot", "pow", "fmod"]
 EXACT = {"log2", "log10", "hypot", "pow", "fmod"}
 
 
-@pytest.fixture(scope="module")
-def outcomes():
+@pytest.fixture(scope="module", params=parameters(HOST, "gcc-SSE2", "clang-NEON"))
+def outcomes(request):
     generator = torch.Generator().manual_seed(0)
     edges = torch.tensor([*EDGES, *(-x for x in EDGES)])
     scales = torch.tensor([1e-3, 0.5, 3, 30, 1e9]).view(-1, 1)
@@ -33,7 +34,8 @@ def outcomes():
     drawn[1] = drawn[1, torch.randperm(drawn.shape[1], generator=generator)]
     pairs = torch.cat([torch.cartesian_prod(edges, edges).T, drawn], 1)
     cases = {name: (getattr(torch, name), pairs[: 1 + (name in PAIRS)]) for name in SINGLES + PAIRS}
-    results = run([(function, [*arguments]) for function, arguments in cases.values()])
+    with building_for(request.param):
+        results = run([(function, [*arguments]) for function, arguments in cases.values()])
     return {
         name: (outcome.results[0], function(*arguments.double()).float())
         for (name, (function, arguments)), outcome in zip(cases.items(), results, strict=True)
