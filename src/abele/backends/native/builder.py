@@ -21,7 +21,7 @@ from abele.backends.native.indexing import (
     flatten,
 )
 from abele.backends.native.loops import Loop, Origin, count, leaves, memory_order
-from abele.backends.native.tasks import Call, Task
+from abele.backends.native.tasks import Call, Pointer, Task
 from abele.backends.native.values import Strided, Value
 
 CHEAP = 8
@@ -43,6 +43,8 @@ class Builder:
         self.tasks: list[Task] = []
         self.node: fx.Node
         """The node being lowered."""
+        self.packings: dict[tuple[Strided, int, int, int], Pointer] = {}
+        """The matrices that have been laid out for products, by their memory and their shape."""
         self._written: set[Buffer] = set()
         self._extracts: dict[Buffer, list[Value]] = {}
 
@@ -191,6 +193,14 @@ class Builder:
             return False
         element = value.at(_axes(value.shape)[1])
         return element.op == "constant" and element.detail == 0
+
+    def repeats(self, value: Value, dim: int) -> bool:
+        """Whether `value` is plainly the same all along `dim`, which is longer than 1."""
+        if value.cost or value.shape[dim] == 1:
+            return False
+        axes, position = _axes(value.shape)
+        indices = [leaf.index for leaf in leaves([value.at(position)]) if leaf.index]
+        return not any(axes[dim] in part.terms for index in indices for part in index.sums())
 
     def order_of(self, value: Value) -> list[int]:
         """The layout in which `value` is cheapest to read."""

@@ -102,8 +102,11 @@ class _Emitter:
         part = Columns("block.column", "last", whole=False)
         before, lines = self._nest(self.kernel.nests[0], tiles, part)
         self.in_place = self.kernel.in_place(tiles)
+        whole = f"block.columns == {matrix.columns} && block.stride == {matrix.columns}"
+        joined = f"if ({whole}) block.columns *= block.rows, block.rows = 1;"
         body = [
-            "const auto block = given;",
+            "auto block = given;",
+            *[joined] * _is_flat(self.kernel.nests[0]),
             "char* const* const a = (char* const*)context;",
             *self._opening(),
             *before,
@@ -202,6 +205,12 @@ class _Emitter:
         number, kind = self._number(buffer), TYPES[buffer.dtype]
         self._declared[buffer] = f"{kind}* const p{number} = ({kind}*)a[{number}];"
         return f"p{number}"
+
+
+def _is_flat(nest: Nest) -> bool:
+    """Whether its indices step evenly from first to last, so that adjacent rows can run as one."""
+    indices = (index for loop in nest.loops for index in (loop.index, *loop.now.values()))
+    return len(nest.cuts) == 1 and not any(any(index.nested()) for index in indices)
 
 
 def _axes(cuts: set[int]) -> list[Axis]:

@@ -418,6 +418,31 @@ CASES = {
         *(real(2, 4, n, 8, dtype=torch.float64) for n in (5, 7)),
         real(5, 7, dtype=torch.float64).detach().index_fill(0, torch.tensor(2), -1),
     ),
+    "products with equal rows or columns": (
+        lambda x, w, b: [
+            F.linear(x[:1].expand(5, 19), w, b),
+            torch.addmm(b, x, w[:1].t().expand(19, 21)),
+            x[None, :1].expand(3, 4, 19) @ w.view(3, 19, 7),
+            x[torch.arange(7) // 2] @ w.t(),
+        ],
+        *(real(7, 19), real(21, 19), real(21)),
+    ),
+    "zeros times extremes": (
+        lambda x: [torch.zeros_like(x).t() @ x, x @ torch.zeros_like(x).t()],
+        extremes().view(6, 3),
+    ),
+    "narrow products": (
+        lambda x, y, b: [
+            torch.addmm(b, x.t(), y).tanh(),
+            y[:, :1] @ x[:1, :32],
+            y @ y.t() * x[:, :1],
+        ],
+        *(real(40, 35), real(40, 5), real(5)),
+    ),
+    "a weight in several products": (
+        lambda x, w, b: F.linear(F.linear(F.linear(x, w, b).tanh(), w).tanh(), w, b) * x,
+        *(real(70, 20), (real(20, 20).detach() / 4).requires_grad_(), real(20)),
+    ),
 }
 
 LEFT_TO_TORCH = {

@@ -44,6 +44,30 @@ def test_a_gradient_goes_straight_into_its_update():
     assert source.arena_bytes < 300 * 200
 
 
+def test_a_sum_of_gradients_is_made_in_the_weights_layout():
+    def step(weight, x):
+        x = x.clone()
+        (slope,) = torch.autograd.grad(F.linear(x, weight).tanh().sum(), x, create_graph=True)
+        return weight - torch.autograd.grad(slope.square().sum(), weight)[0]
+
+    assert ", 96);" not in source_of(step, (64, 96), (48, 96)).code  # No read has that stride.
+    assert ", 64);" not in source_of(step, (64, 96), (48, 96)).code
+
+
+def test_a_weight_that_several_products_transpose_is_packed_once():
+    def steps(x, weight):
+        return F.linear(F.linear(F.linear(x, weight).tanh(), weight).tanh(), weight)
+
+    source = source_of(steps, (64, 32), (32, 32))
+    bodies = list(source.functions)
+    assert sum("gemm_pack" in bodies[step.function] for step in source.steps) == 1
+
+
+def test_a_product_with_equal_rows_is_made_for_one():
+    source = source_of(lambda x, w: (x.expand(500, 40) @ w).sum(), (40,), (40, 64))
+    assert source.arena_bytes < 500 * 64
+
+
 @pytest.mark.parametrize(("replicas", "apart"), [(1, False), (2, True)])
 def test_replicas_do_not_hold_an_accumulator_through_a_long_product(replicas, apart):
     def accumulate(total, x):

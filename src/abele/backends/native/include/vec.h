@@ -169,7 +169,9 @@ ABELE_INLINE vf log1p(vf x) {
 ABELE_INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exp(-x)); }
 
 ABELE_INLINE vf tanh(vf x) {
-  const vf t = expm1(clamp(2.0f * abs(x), 0.0f, 20.0f));
+  vf n;
+  const vf f = exp_parts(smaller(splat(20.0f), 2.0f * abs(x)), n), power = scale(splat(1.0f), n);
+  const vf t = fma(power, f, power - 1.0f);
   return copysign(t / (t + 2.0f), x);
 }
 

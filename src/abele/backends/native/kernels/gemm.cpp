@@ -35,7 +35,9 @@ struct Product {
 
   Block block(i64 row, i64 rows, i64 column, i64 columns) const {
     if (c) return {batch, row, rows, column, columns, c + row * g.c_row + column, g.c_row};
-    return {batch, row, rows, column, columns, held(), round_up(columns, kLanes)};
+    // An epilogue can take short rows as one, if they have no gaps between them.
+    const i64 stride = columns < kPanel ? columns : round_up(columns, kLanes);
+    return {batch, row, rows, column, columns, held(), stride};
   }
   void finish(const Block& block) const {
     if (epilogue.run) epilogue.run(epilogue.context, block);

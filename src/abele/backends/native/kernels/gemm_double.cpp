@@ -7,7 +7,6 @@ namespace abele {
 namespace {
 
 using simd::min;
-using InMemory = HalfLanes<double>::InMemory;
 
 // A tile, which is held in registers.
 constexpr int kRows = 6, kVectors = simd::kRegisters / 8, kColumns = kVectors * H;
@@ -16,51 +15,69 @@ constexpr i64 kDepth = 128, kWidth = 128, kFewRows = 4 * kRows, kManyRows = 40 *
 constexpr i64 kStride = kWidth + 8;  // Rows a power of two apart would evict each other.
 static_assert(2 * (kDepth + kManyRows) * kStride <= kThreadScratch);
 
+// The first `count` elements, or all if there are more.
+ABELE_INLINE hd read(const double* p, i64 count) {
+  return (hd)load((const float*)p, 2 * min(count, H));
+}
+ABELE_INLINE void write(double* p, hd x, i64 count) {
+  store((float*)p, (vf)x, 2 * min(count, H));
+}
+
 // Copies b[depth, width] as panels of kColumns columns, with zeros up to a whole vector.
 void pack(const Gemm& s, const double* b, i64 depth, i64 width, double* to) {
+  const i64 b_row = s.b_row, b_column = s.b_column;
   for (i64 j = 0; j < width; j += kColumns) {
-    const i64 count = min(kColumns, width - j);
+    const i64 count = min(kColumns, width - j), whole = count / H * H;
     for (i64 p = 0; p < depth; ++p, to += kColumns) {
-      const double* from = b + p * s.b_row + j * s.b_column;
-      for (i64 i = 0; i < count; i += H) {
-        hd x{};
-        if (count - i < H) {
-          for (int lane = 0; lane < count - i; ++lane) x[lane] = from[(i + lane) * s.b_column];
-        } else if (s.b_column == 1) {
-          x = *(const InMemory*)(from + i);
-        } else {
-          ABELE_UNROLL for (int lane = 0; lane < H; ++lane) x[lane] = from[(i + lane) * s.b_column];
-        }
-        *(InMemory*)(to + i) = x;
+      const double* from = b + p * b_row + j * b_column;
+      if (b_column == 1) {
+        for (i64 i = 0; i < whole; i += H) write(to + i, read(from + i, H), H);
+        if (whole < count) write(to + whole, read(from + whole, count - whole), H);
+      } else {
+        if (whole < count) write(to + whole, hd{}, H);
+        for (i64 i = 0; i < count; ++i) to[i] = from[i * b_column];
       }
     }
   }
 }
 
-// Sets a tile of `c` to the product plus `start`. Rows after the last repeat it.
+// c[rows, columns] becomes a[rows, depth] times a packed panel, plus `start` if that is not null.
+struct Tiles {
+  i64 rows, columns, depth;
+  const double *a, *panel, *start;
+  i64 start_row;
+  double* c;
+  i64 c_row;
+};
+
+// In a tile, rows after the last repeat it.
 template <int Vectors>
-void multiply(const Gemm& s, const double* a, i64 rows, i64 depth, const double* panel,
-              const double* start, i64 start_row, double* c, int vectors) {
+void multiply(const Gemm& s, const Tiles t) {
   if constexpr (Vectors > 1) {
-    if (vectors < Vectors)
-      return multiply<Vectors - 1>(s, a, rows, depth, panel, start, start_row, c, vectors);
+    if (t.columns <= (Vectors - 1) * H) return multiply<Vectors - 1>(s, t);
   }
-  hd sums[kRows][Vectors] = {};
-  i64 offsets[kRows];
-  ABELE_UNROLL for (int i = 0; i < kRows; ++i) offsets[i] = min(i, rows - 1) * s.a_row;
-  const i64 step = s.a_column;
-  for (i64 p = 0; p < depth; ++p, simd::advance(a, step), panel += kColumns) {
-    hd row[Vectors];
-    ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = *(const InMemory*)(panel + j * H);
-    ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
-      const hd factor = all(a[offsets[i]]);
-      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
+  const i64 step = s.a_column, a_row = s.a_row;
+  const auto count = [&](int j) { return j < Vectors - 1 ? H : t.columns - j * H; };
+  for (i64 top = 0; top < t.rows; top += kRows) {
+    hd sums[kRows][Vectors] = {};
+    const double* a[kRows];
+    ABELE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = t.a + min(top + i, t.rows - 1) * a_row;
+    const double *panel = t.panel, *end = panel + t.depth * kColumns;
+    for (i64 at = 0; panel != end; at += step, panel += kColumns) {
+      hd row[Vectors];
+      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = read(panel + j * H, H);
+      ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
+        const hd factor = all(a[i][at]);
+        ABELE_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
+      }
+      asm("" : "+r"(at));  // One index serves all the rows.
     }
-  }
-  ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
-    ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
-      const hd before = *(const InMemory*)(start + i * start_row + j * H);
-      *(InMemory*)(c + i * kStride + j * H) = before + sums[i][j];
+    ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
+      if (top + i >= t.rows) break;
+      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
+        if (t.start) sums[i][j] += read(t.start + (top + i) * t.start_row + j * H, count(j));
+        write(t.c + (top + i) * t.c_row + j * H, sums[i][j], count(j));
+      }
     }
   }
 }
@@ -69,32 +86,25 @@ void multiply(const Gemm& s, const double* a, i64 rows, i64 depth, const double*
 void strip(const Team& team, const Gemm& s, i64 batch, Range rows, Range columns, const double* a,
            const double* b, const double* bias, double* c, const EpilogueOf<double>& epilogue) {
   double* const packed = (double*)team.scratch;
-  double* const block = packed + kDepth * kWidth;
   const i64 width = columns.size(), height = s.k <= kDepth ? kFewRows : kManyRows;
-  alignas(64) double first[kWidth] = {};
-  for (i64 j = 0; bias && j < width; ++j) first[j] = bias[columns.begin + j];
+  // An epilogue can take short rows as one, if they have no gaps between them.
+  const i64 stride = c ? s.c_row : width < kWidth / 2 ? width : kStride;
   for (i64 top = rows.begin; top < rows.end; top += height) {
     const i64 count = min(height, rows.end - top);
+    double* const block = c ? c + top * stride + columns.begin : packed + kDepth * kWidth;
     for (i64 p = 0; p < s.k; p += kDepth) {
       const i64 depth = min(kDepth, s.k - p);
       if (top == rows.begin || s.k > kDepth)
         pack(s, b + p * s.b_row + columns.begin * s.b_column, depth, width, packed);
       for (i64 j = 0; j < width; j += kColumns) {
-        for (i64 i = 0; i < count; i += kRows) {
-          double* tile = block + i * kStride + j;
-          multiply<kVectors>(s, a + (top + i) * s.a_row + p * s.a_column, count - i, depth,
-                             packed + j * depth, p ? tile : first + j, p ? kStride : 0, tile,
-                             simd::ceil_div(width - j, H));
-        }
+        const double* start = p ? block + j : bias ? bias + columns.begin + j : nullptr;
+        multiply<kVectors>(s, {count, min(kColumns, width - j), depth,
+                               a + top * s.a_row + p * s.a_column, packed + j * depth, start,
+                               p ? stride : 0, block + j, stride});
       }
     }
     if (epilogue.run)
-      epilogue.run(epilogue.context, {batch, top, count, columns.begin, width, block, kStride});
-    for (i64 i = 0; c && i < count; ++i) {
-      float* to = (float*)(c + (top + i) * s.c_row + columns.begin);
-      const float* from = (const float*)(block + i * kStride);
-      simd::along(2 * width, [&](i64 j, int n) { store(to + j, load(from + j), n); });
-    }
+      epilogue.run(epilogue.context, {batch, top, count, columns.begin, width, block, stride});
   }
 }
 

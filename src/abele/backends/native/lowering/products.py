@@ -1,9 +1,10 @@
 """Matrix products, as calls of the kernel library, or as loops for integers."""
 
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import fx
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import REGISTERS, Expr, Number
@@ -14,11 +15,18 @@ from abele.backends.native.lowering.shapes import concatenate
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call, Matrix
 from abele.backends.native.values import Value
+from abele.ir.graph import value
 
 aten = torch.ops.aten
+_PLAIN = (aten.mm.default, aten.addmm.default)
+_PASSED_THROUGH = (aten.t.default, aten.add.Tensor)
 
 _THIN = 2
-"""A float64 product with a side this short is faster as loops."""
+"""A float64 product with this few rows or columns is faster as loops."""
+_NARROW = 16
+"""A row that is shorter than this leaves most of a tile's registers idle."""
+_KEPT_PACKED = 1 << 16
+"""The most elements of a matrix that stay in the cache from one product to the next."""
 
 
 def product(
@@ -33,9 +41,18 @@ def product(
     *batch, m, k = a.shape
     n, count = b.shape[-1], prod(batch)
     is_double = a.dtype == torch.float64
-    if not a.dtype.is_floating_point or (is_double and min(m, n, k) <= _THIN):
-        result = _by_loops(builder, a, b)
+
+    def biased(result: Value) -> Value:
         return builder.map(Expr.__add__, result, builder.widen(bias)) if bias else result
+
+    # Gradients of sums have equal rows, and second derivatives bring factors that are all zero.
+    if builder.repeats(a, -2):
+        return product(builder, a.narrow(-2, 0, 1), b, bias, rounds).expand([*batch, m, n])
+    if builder.repeats(b, -1):
+        return biased(product(builder, a, b.narrow(-1, 0, 1), None, rounds).expand([*batch, m, n]))
+    is_outer = k == 1 and not rounds and (is_double or n % _NARROW == 0)
+    if not a.dtype.is_floating_point or is_outer or (is_double and min(m, n) <= _THIN):
+        return biased(_by_loops(builder, a, b))
     if batch and not builder.strided(b).strides[0]:
         matrix = b.narrow(0, 0, 1).reshape([k, n])
         return product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
@@ -45,11 +62,18 @@ def product(
         a, b = _in_pairs(builder, a), _in_pairs(builder, b.transpose()).transpose()
         k = a.shape[-1]
     left, right = builder.strided(a), builder.strided(b)
+    if n < _NARROW and min(m, k) >= 2 * _NARROW and left.strides[-2] == 1 and not rounds:
+        result = product(builder, b.transpose(), a.transpose()).transpose()
+        builder.dense(result)
+        return biased(result)
     shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
     operand = reading(right)
-    if right.buffer.constant and not left.buffer.constant and not is_double:
-        operand = packed(builder, "gemm_pack", shape, right, library.gemm_packed_size(count, k, n))
-        shape = [*shape, True]
+    fixed = right.buffer.constant and not left.buffer.constant
+    if not is_double and (fixed or (right.strides[-1] != 1 and _repays_packing(builder, m, n, k))):
+        if (key := (right, count, k, n)) not in builder.packings:
+            size = library.gemm_packed_size(count, k, n)
+            builder.packings[key] = packed(builder, "gemm_pack", shape, right, size)
+        operand, shape = builder.packings[key], [*shape, True]
     result = builder.empty([*batch, m, n], a.dtype)
     target = writing(result)
     added = bias and reading(builder.dense(builder.convert(bias, a.dtype)))
@@ -58,6 +82,16 @@ def product(
     work = result.size * k * (1 + is_double)
     builder.add(Call(function, arguments, work, Matrix(target.buffer, m, n, True)))
     return result
+
+
+def _repays_packing(builder: Builder, m: int, n: int, k: int) -> bool:
+    """Whether the node's last factor, [k, n], serves enough products to be packed for all."""
+    node = builder.node
+    if node.target not in _PLAIN or n < _NARROW or k * n > _KEPT_PACKED:
+        return False
+    factor = cast(fx.Node, node.args[-1])
+    uses = sum(user.target in _PLAIN and user.args[-1] is factor for user in factor.users)
+    return uses > 1 and uses * m >= 128 and value(factor).shape == (k, n)
 
 
 def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
@@ -88,10 +122,10 @@ def _in_pairs(builder: Builder, x: Value) -> Value:
 
 
 def _is_wanted_transposed(builder: Builder) -> bool:
-    """Whether the result is transposed before any other use, as a weight's gradient may be."""
+    """Whether the result is transposed before any use but a sum, as a weight's gradient may be."""
     node, flips = builder.node, 0
-    while len(node.users) == 1 and (node := next(iter(node.users))).target is aten.t.default:
-        flips += 1
+    while len(node.users) == 1 and (node := next(iter(node.users))).target in _PASSED_THROUGH:
+        flips += node.target is aten.t.default
     return flips % 2 == 1
 
 
