@@ -55,7 +55,7 @@ class Executor:
         self._frame = self._runner.frame
         formats = ("d" if slot.dtype.is_floating_point else "q" for slot in slots)
         self._put_numbers = struct.Struct("".join(formats)).pack_into
-        self._put_addresses = struct.Struct(f"Q{self._frame.table.itemsize - 8}x" * count).pack_into
+        self._put_addresses = struct.Struct(f"P{self._frame.table.itemsize - 8}x" * count).pack_into
         self._table, self.finished = self._frame.table.data.cast("B"), self._frame.finished.data
         self._viewed = [-1] * count
         self._code: tuple[native.Source, Path] | None = None

@@ -18,6 +18,7 @@ import torch
 from torch import Generator, Tensor
 
 from abele.backends import native
+from abele.base import torch_private
 from abele.errors import CompilerError
 
 LEAST = 2048
@@ -62,10 +63,10 @@ def uniform_(
 
 
 def fast(operator: Any) -> Any:
-    """What draws as `operator` does, only faster, or else `operator`."""
-    aten = torch.ops.aten
+    """What fills a tensor as `operator` does, only faster. Even its method is the quicker call."""
+    aten, method = torch.ops.aten, getattr(Tensor, torch_private.operator_name(operator))
     return {aten.bernoulli_.float: bernoulli_, aten.uniform_.default: uniform_}.get(
-        operator, operator
+        operator, method
     )
 
 

@@ -12,6 +12,16 @@ DRAWS = {
     "rand": lambda x: torch.rand(3),
     "randn_like": torch.randn_like,
     "many normals": lambda x: torch.randn(40),
+    "many uniforms": lambda x: torch.rand(50, 60),
+    "other types": lambda x: (
+        torch.randn(17, dtype=torch.float64) + torch.rand(17, dtype=torch.half)
+    ),
+    "transposed": lambda x: torch.randn_like(x.t()) + torch.rand_like(x.t(), dtype=torch.float64),
+    "with a gradient": lambda x: torch.randn(3, requires_grad=True).detach(),
+    "random_": lambda x: x.long().random_(7) + x.long().random_(-3, 4) + x.byte().random_(),
+    "other fills": lambda x: (
+        x.clone().cauchy_(1, 2) + x.log_normal_(0, 0.1).clone().geometric_(0.3)
+    ),
     "randint": lambda x: x[torch.randint(5, (3,))],
     "randperm": lambda x: x[torch.randperm(5)],
     "bernoulli": lambda x: x.sigmoid().bernoulli(),

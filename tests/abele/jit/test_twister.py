@@ -79,7 +79,7 @@ def test_what_does_not_suit_is_left_to_torch():
         twister.bernoulli_(torch.empty(3000, dtype=torch.bool), 1.5)
     with pytest.raises(RuntimeError, match="from"):
         twister.uniform_(torch.empty(3000), 1, 0)
-    assert twister.fast(aten.normal_.default) is aten.normal_.default
+    assert twister.fast(aten.normal_.default) is torch.Tensor.normal_
 
 
 def test_a_draw_in_the_meantime_is_not_repeated(monkeypatch):

@@ -63,19 +63,15 @@ def _drawn(draw: Callable[[], Tensor], options: dict[str, Any]) -> Tensor:
     return traced
 
 
-def _blank(like: Geometry) -> Tensor:
-    return torch_private.empty_strided(*like)
-
-
 def _filled(fill: Callable[..., Tensor], like: Geometry, *args: Any, **options: Any) -> Tensor:
-    return fill(_blank(like), *args, **options)
+    return fill(torch_private.empty_strided(*like), *args, **options)
 
 
 def _fill_rule(operator: Any) -> Callable[..., Any]:
     def rule(x: Tensor, *args: Any, **options: Any) -> Tensor:
         with recorder().paused():
             like = geometry(x)
-        fill = torch_private.fast_callable(twister.fast(operator))
+        fill = twister.fast(operator)
         if operator is aten.bernoulli_.float:
             like = like._replace(dtype=torch.bool)
         draw = partial(_filled, fill, like, *args, **options)
@@ -94,6 +90,20 @@ def _factory_rule(operator: Any) -> Callable[..., Any]:
         with recorder().paused():
             like = geometry(torch.empty_like(recorder().traced(args[0]).view_record.layout))
         return _drawn(partial(_filled, make, like, *args[1:], **options), options)
+
+    return rule
+
+
+def _fresh_rule(operator: Any, fill: Callable[..., Tensor]) -> Callable[..., Any]:
+    """For a factory that torch defines as `fill` of an empty tensor, which is quicker to call."""
+    general = _factory_rule(operator)
+
+    def rule(first: Any, **options: Any) -> Any:
+        layout = {key: x for key, x in options.items() if key != "generator"}
+        if options.get("pin_memory") or torch.device(options.get("device") or "cpu").type != "cpu":
+            return general(first, **options)
+        x = (torch.empty_like if isinstance(first, Tensor) else torch.empty)(first, **layout)
+        return fill(x, generator=options.get("generator"))
 
     return rule
 
@@ -129,8 +139,12 @@ def _overloads(names: str) -> list[Any]:
 
 for _operator in _overloads("normal_ uniform_ random_ exponential_ cauchy_ log_normal_ geometric_"):
     VALUE_RULES[_operator] = _fill_rule(_operator)
-for _operator in _overloads("rand randn randint randperm rand_like randn_like randint_like"):
+for _operator in _overloads("randint randperm randint_like"):
     VALUE_RULES[_operator] = _factory_rule(_operator)
+for _operator in _overloads("rand rand_like"):
+    VALUE_RULES[_operator] = _fresh_rule(_operator, Tensor.uniform_)
+for _operator in _overloads("randn randn_like"):
+    VALUE_RULES[_operator] = _fresh_rule(_operator, Tensor.normal_)
 for _operator in _overloads("poisson _standard_gamma _sample_dirichlet binomial"):
     VALUE_RULES[_operator] = _sampler_rule(_operator)
 VALUE_RULES[aten.bernoulli_.float] = _fill_rule(aten.bernoulli_.float)
