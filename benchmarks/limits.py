@@ -3,17 +3,29 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from step_workloads import Job
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import Workload
 
 import poptorch
 
 _SIZE = 1024
+
+
+class Work(NamedTuple):
+    flops: float
+    """The operations in matrix products and convolutions. One in float64 counts as two."""
+    traffic: float
+    """The bytes of reading and writing each weight and moment once an update."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +35,11 @@ class Limits:
     bandwidth: float
     """Bytes read and written per second by a pass over 32 MB."""
 
-    def share(self, workload: Workload, seconds: float) -> str:
-        """The least time that one update could take, as a share of `seconds`."""
+    def share(self, work: Work, seconds: float) -> str:
+        """The least time that `work` could take, as a share of `seconds`."""
         shares = {
-            "arithmetic": _products(workload) / self.flops / seconds,
-            "memory": _state_traffic(workload) / self.bandwidth / seconds,
+            "arithmetic": work.flops / self.flops / seconds,
+            "memory": work.traffic / self.bandwidth / seconds,
         }
         name = max(shares, key=shares.__getitem__)
         return f"{shares[name]:.0%} of {name}"
@@ -59,23 +71,44 @@ def _best_time(call: Callable[[], object]) -> float:
     return min(times)
 
 
-def _products(workload: Workload) -> int:
-    """The floating-point operations in one update's matrix products and convolutions."""
+def work_of_update(workload: Workload) -> Work:
     batch = [tensor[: workload.micro_batch] for tensor in workload.batch()]
+    tensors = 1 if workload.optimizer == "SGD" else 3
+    traffic = 2 * tensors * sum(weight.nbytes for weight in workload.model().parameters())
+    return Work(_products(lambda: workload.model()(*batch).backward()), traffic)
+
+
+def work_of_call(job: Job) -> Work:
+    """The mean for a call of its step, with the Python around it."""
+    updated: list[Tensor] = []
+
+    def note(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                updated.extend([weight, *optimizer.state[weight].values()])
+
+    with register_optimizer_step_post_hook(note):
+        flops = _products(lambda: list(islice(job.loop(job.step), job.calls)))
+    flops *= 1 + any(tensor.dtype == torch.float64 for tensor in updated)
+    return Work(flops / job.calls, 2 * sum(tensor.nbytes for tensor in updated) / job.calls)
+
+
+def _products(run: Callable[[], object]) -> int:
     plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     grouped = {torch.ops.aten.convolution_backward: _convolution_backward}
     counter = FlopCounterMode(display=False, custom_mapping=grouped)
+    counter.mod_tracker = _NoLayers()
     with plain, sdpa_kernel(SDPBackend.MATH), counter:
-        workload.model()(*batch).backward()
+        run()
     return counter.get_total_flops()
+
+
+class _NoLayers(nullcontext):
+    """Stands in for torch's tracker of modules, whose hooks fail under `autograd.grad`."""
+
+    parents = ("Global",)
 
 
 def _convolution_backward(grad, _input, weight, *rest, out_shape) -> int:
     # Torch's own count ignores groups.
     return 2 * grad.numel() * weight[1:].numel() * sum(rest[-1][:2])
-
-
-def _state_traffic(workload: Workload) -> int:
-    """The bytes of reading and writing each weight and moment once."""
-    tensors = 1 if workload.optimizer == "SGD" else 3
-    return 2 * tensors * sum(weight.nbytes for weight in workload.model().parameters())

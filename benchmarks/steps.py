@@ -106,8 +106,11 @@ def peers(options: argparse.Namespace) -> tuple[str, ...]:
 
 
 def report_speed(options: argparse.Namespace) -> None:
-    rows = [["Step", "Eager", "torch.compile", "Abele", "Speed-up", "Deviation"]]
-    gains = {}
+    # It loads poptorch, which would count towards the contenders' memory.
+    from limits import measure_limits, work_of_call
+
+    rows = [["Step", "Eager", "torch.compile", "Abele", "Speed-up", "Share of limit", "Deviation"]]
+    limits, gains = measure_limits(), {}
     for name in options.names:
         results = race(name, peers(options), options.rounds)
         times = microseconds(name, results)
@@ -117,10 +120,12 @@ def report_speed(options: argparse.Namespace) -> None:
             for key in ("eager", "torch.compile", "native")
         ]
         apart = deviation(name, results["eager"], results["native"])
-        rows.append([name, *cells, f"{gains[name]:.2f}x", f"{apart:.0e}"])
+        share = limits.share(work_of_call(make_job(name)), times["native"] / 1e6)
+        rows.append([name, *cells, f"{gains[name]:.2f}x", share, f"{apart:.0e}"])
     print_table("Microseconds per call, and the speed-up over the faster PyTorch", rows)
     mean, least = statistics.geometric_mean(gains.values()), min(gains.values())
     print(f"\nGeometric mean {mean:.2f}x, least {least:.2f}x.")
+    print(f"Limits: {limits.flops / 1e9:.0f} GFLOP/s, {limits.bandwidth / 1e9:.0f} GB/s.")
     print("The deviation from eager's weights is a share of how far the first calls moved them.")
     if options.json:
         options.json.write_text(json.dumps(gains))

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from arena import Call, Result, compete, describe_machine, print_table
-from limits import measure_limits
+from limits import measure_limits, work_of_update
 from workloads import FURTHER, MAIN, WORKLOADS
 
 import poptorch
@@ -112,7 +112,7 @@ def report_speed(measured: dict[str, dict[str, Result]], with_jax: bool) -> None
         ]
         rows.append([name, *times, f"{speed_up(results):.2f}x"])
         if limits:
-            rows[-1].append(limits.share(WORKLOADS[name], ours / count))
+            rows[-1].append(limits.share(work_of_update(WORKLOADS[name]), ours / count))
         if with_jax:
             theirs = best(results, "jit", "scan")
             rows[-1] += [f"{theirs / count * 1e6:,.1f}", f"{theirs / ours:.2f}x"]
