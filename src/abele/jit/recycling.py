@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abele.base import torch_private
+from abele.capture.shapes import Geometry
 
 _WORTH_KEEPING = 1 << 20
 """The bytes from which a gradient's memory is kept after the caller has cleared `.grad`."""
@@ -19,10 +20,11 @@ class Recycler:
         self._kept: dict[int, torch.UntypedStorage] = {}
         """The memory of the latest gradients, by their order in a call."""
 
-    def gradient_for(self, order: int, owner: Tensor, fresh: Tensor) -> Tensor:
-        """`fresh`, or its like in used memory."""
+    def gradient_for(self, order: int, owner: Tensor, like: Geometry) -> Tensor:
+        """A tensor for the program to fill, in used memory if that can be had."""
         if owner.grad is not None:
-            return _unused_gradient(owner, fresh)
+            return _unused_gradient(owner, like)
+        fresh = torch_private.empty_strided(*like)
         if fresh.nbytes < _WORTH_KEEPING:
             return fresh
         if order in self._kept and _references_in(self._kept, order) == _ONLY_KEPT:
@@ -33,12 +35,16 @@ class Recycler:
         return fresh
 
 
-def _unused_gradient(owner: Tensor, fresh: Tensor) -> Tensor:
+def _unused_gradient(owner: Tensor, like: Geometry) -> Tensor:
     grad = owner.grad if _references(owner) == _UNSHARED else None
-    if type(grad) is not Tensor:
-        return fresh
-    fits = (grad.stride(), grad.dtype, grad.shape) == (fresh.stride(), fresh.dtype, fresh.shape)
-    return grad if fits and torch_private.is_only_gradient(grad) else fresh
+    if (
+        type(grad) is Tensor
+        and grad.layout is torch.strided
+        and (grad.shape, grad.stride(), grad.dtype) == like
+        and torch_private.is_only_gradient(grad)
+    ):
+        return grad
+    return torch_private.empty_strided(*like)
 
 
 def _references(owner: Tensor) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property
 from inspect import getargvalues
 from itertools import starmap
 from math import prod
-from operator import itemgetter
+from operator import call, itemgetter
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from abele.report.memory import GRADIENTS, STREAMS
 Found = tuple[Sequence[Tensor], Sequence[float], Sequence[Any]]
 """A call's tensors, numbers and variables, as the checks find them."""
 
-_address, _empty = Tensor.data_ptr, torch_private.empty_strided
+_address, _empty, _state = Tensor.data_ptr, torch_private.empty_strided, torch.Generator.get_state
 
 
 class CompiledStep(torch.autograd.Function):
@@ -82,6 +82,12 @@ class Variant(Candidate):
         self.backwards = [Executor(each.routine, workspace, mode) for each in plan.backwards]
         self.ready, self.loops = self.executor.ready, plan.loop is not None
         self._gradient_for = workspace.recycler.gradient_for
+        self._reusable = [
+            (order, number, variable, plan.outputs[number])
+            for order, (number, variable) in enumerate(plan.reusable)
+        ]
+        reused = dict(plan.reusable)
+        self._fresh = [tuple(like) for n, like in enumerate(plan.outputs) if n not in reused]
         self.repeated = 0
         """How many backward passes have had to make the call again."""
         self.profile: dict[str, float] = {}
@@ -144,15 +150,15 @@ class Variant(Candidate):
         addresses = list(map(_address, tensors))
         if self._overlaps is not None and self._overlaps.are_new(addresses):
             raise Stopped("which tensors share memory", True)
-        outputs = list(starmap(_empty, plan.outputs))
-        for order, (number, variable) in enumerate(plan.reusable):
-            outputs[number] = self._gradient_for(order, variables[variable], outputs[number])
+        outputs = list(starmap(_empty, self._fresh))
+        for order, number, variable, like in self._reusable:
+            outputs.insert(number, self._gradient_for(order, variables[variable], like))
         draws: list[Tensor] = []
-        states = [generator.get_state() for generator in plan.generators] if plan.generators else ()
+        states = list(map(_state, plan.generators)) if plan.generators else ()
         executor.finished[0] = 0
         try:
             if states:
-                draws = [draw() for draw in plan.draws]
+                draws = list(map(call, plan.draws))
                 addresses += map(_address, draws)
             addresses += map(_address, outputs)
             executor.run(addresses, numbers)

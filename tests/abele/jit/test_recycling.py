@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import abele
+from abele.jit.variant import Stopped
 
 
 @pytest.fixture
@@ -42,6 +43,30 @@ def test_memory_that_can_still_be_seen_is_left_alone(gradient):
         kept = keep(gradient(number))
         gradient(0), gradient(1)
         assert (values(kept) == number).all()
+
+
+def test_a_tables_gradient_is_reused_and_survives_a_call_that_fails(backend):
+    table = torch.nn.Embedding(600, 16)
+
+    @abele.compile(strict=True)
+    def step(rows, others):
+        table.zero_grad()
+        table(rows).sum().backward()
+        return table.weight[others].detach()
+
+    for row in range(5):
+        step(torch.tensor([row, row, 9]), torch.tensor([1]))
+        expected = torch.zeros(600).index_add(0, torch.tensor([row, row, 9]), torch.ones(3))
+        assert table.weight.grad.equal(expected[:, None].expand(600, 16))
+    address = table.weight.grad.data_ptr()
+    step(torch.tensor([row, row, 9]), torch.tensor([1]))
+    assert table.weight.grad.data_ptr() == address
+
+    variant, arguments = step.latest, (torch.tensor([0, 0, 0]), torch.tensor([600]))
+    found = variant.match(step.__wrapped__, arguments, {})
+    with pytest.raises(Stopped):
+        variant.compute(found)
+    assert table.weight.grad.equal(expected[:, None].expand(600, 16))
 
 
 def test_the_memory_goes_with_the_function(backend):
