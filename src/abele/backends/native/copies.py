@@ -16,8 +16,11 @@ def without_copies(tasks: Sequence[Task]) -> list[Task]:
     """The slots end the same, and none is written before the last task that can fail."""
     tasks = _fill_outputs(_reuse_spent(tasks))
     origins = {task.writes[0]: source for task in tasks if (source := _copied(task))}
+    writers = Counter(buffer for task in tasks for buffer in task.writes)
+    read = {buffer for task in tasks for buffer in task.reads}
     for slot, changed in origins.items():
-        if slot.updated and not slot.contended and origins.get(changed) is slot:
+        pieced = slot not in read and writers[changed] > 1 and _is_temporary(changed)
+        if slot.updated and not slot.contended and (pieced or origins.get(changed) is slot):
             tasks = _change_slot(tasks, slot, changed) or tasks
     return tasks
 
@@ -72,13 +75,15 @@ def _is_temporary(buffer: Buffer) -> bool:
 
 
 def _change_slot(tasks: list[Task], slot: Buffer, changed: Buffer) -> list[Task] | None:
-    """`changed` starts as a copy of `slot` and ends by replacing it. Make those changes there.
+    """`changed` is made in several steps, and ends by replacing `slot`. Take those steps there.
 
-    What can fail, and what reads the old values, must be able to run before the first of them.
+    If it starts as a copy of `slot`, that one is left out. What can fail, and what reads the old
+    values, must be able to run before the first of the others.
     """
-    start, *changes = (task for task in tasks if changed in task.writes)
+    changes = [task for task in tasks if changed in task.writes]
+    start = changes.pop(0) if changes and _copied(changes[0]) is slot else None
     ends = [task for task in tasks if slot in task.writes]
-    if not changes or _copied(start) is not slot or [*map(_copied, ends)] != [changed]:
+    if not changes or [*map(_copied, ends)] != [changed]:
         return None
     tasks = [task for task in tasks if task is not start and task is not ends[0]]
     first = tasks.index(changes[0])
