@@ -77,6 +77,21 @@ def test_moments_decay_to_zero_unless_epsilon_is_tiny(target):
         torch.testing.assert_close(outcome.results[0], adam(*state, 1e-40)[0])
 
 
+def test_adams_correction_may_be_of_any_size(target):
+    def update(weight, mean, square, correction):
+        return weight.addcdiv(mean, square.sqrt() / correction + 1e-30), mean, square, correction
+
+    square = torch.tensor([0, 1e-30, 0.3, 7, 1e30, torch.inf]).repeat(5)
+    state = [torch.zeros(30), torch.ones(30), square]
+    sizes = 0.0, 1e-41, 1e-32, 0.03, -3.0, 1e32, 3e38, torch.inf
+    cases = [(update, [*state, torch.tensor(size)]) for size in sizes]
+    for (_, arguments), outcome in zip(cases, run(cases, updates=True), strict=True):
+        expected = update(*arguments)[0]
+        torch.testing.assert_close(
+            outcome.results[0], expected, rtol=1e-6, atol=1e-37, equal_nan=True
+        )
+
+
 def test_ordinary_layers_keep_no_denormals():
     def layers(x):
         x = torch.nn.functional.layer_norm(x, [20]).sigmoid().softmax(-1)

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch import fx
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import (
@@ -23,6 +24,8 @@ from abele.backends.native.expressions import (
 from abele.backends.native.lowering import patches
 from abele.backends.native.lowering.table import Function, lowers, require
 from abele.backends.native.values import Value
+
+aten = torch.ops.aten
 
 Formula = Callable[..., Operand]
 
@@ -237,6 +240,31 @@ def _rounding(op: str, name: str) -> None:
 for _name in ("floor", "ceil", "trunc"):
     _rounding(_name, _name)
 _rounding("round", "round.default")
+
+
+@lowers("div.Tensor")
+def _div_tensors(builder: Builder, x: Value | Number, y: Value | Number) -> Value:
+    quick = isinstance(y, Value) and y.size == 1 and _scales_a_root_for_addcdiv(builder.node)
+    return _computed(_by_reciprocal if quick else _div, builder, x, y)
+
+
+def _scales_a_root_for_addcdiv(node: fx.Node) -> bool:
+    """As in Adam, whose time goes in dividing. Nothing sees whether the quotient is exact."""
+    source, last = node.args[0], node
+    if not isinstance(source, fx.Node) or source.target is not aten.sqrt.default:
+        return False
+    for target in aten.add.Tensor, aten.addcdiv.default:
+        if len(last.users) != 1 or (last := next(iter(last.users))).target is not target:
+            return False
+    return bool(node.meta["val"].dtype == torch.float32)
+
+
+def _by_reciprocal(root: Expr, divisor: Expr) -> Expr:
+    """A power of two keeps the reciprocal of a tiny or a huge divisor in range."""
+    size = call("abs", divisor)
+    shift = where(size < 2**-100, constant(2**64, size.dtype), 1)
+    shift = where(size > 2**100, 2**-64, shift)
+    return root * (1 / where(shift.eq(1), divisor, divisor * shift)) * shift
 
 
 @formula("div")
