@@ -1,7 +1,7 @@
 """Removes the copy that a change to a part of a tensor starts with, where the old values can go."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from abele.backends.native.tasks import Check, Dense, Fallback, Task
 
 def without_copies(tasks: Sequence[Task]) -> list[Task]:
     """The slots end the same, and none is written before the last task that can fail."""
-    tasks = _fill_outputs(_reuse_spent(tasks))
+    tasks = _fail_early(_fill_outputs(_reuse_spent(tasks)))
     origins = {task.writes[0]: source for task in tasks if (source := _copied(task))}
     writers = Counter(buffer for task in tasks for buffer in task.writes)
     read = {buffer for task in tasks for buffer in task.reads}
@@ -88,19 +88,47 @@ def _change_slot(tasks: list[Task], slot: Buffer, changed: Buffer) -> list[Task]
     tasks = [task for task in tasks if task is not start and task is not ends[0]]
     first = tasks.index(changes[0])
     updates_itself = _reads_only_what_it_writes(changes[0], slot)
-    early: dict[Task, None] = {}
+
+    def reads_old(task: Task) -> bool:
+        return slot in task.reads and not (task is changes[0] and updates_itself)
+
+    early, late = _parted(tasks[first:], reads_old)
+    if any(changed in task.writes for task in early):
+        return None
+    return _renamed([*tasks[:first], *early, *late], {changed: slot})
+
+
+def _fail_early(tasks: list[Task]) -> list[Task]:
+    """Put what can fail first, since new state that is made before it must wait in a copy.
+
+    What is brought forward must take no more memory than those copies could.
+    """
+    if any(task.origin.stage for task in tasks):
+        return tasks
+    early, late = _parted(tasks)
+    moved = {
+        b for new, old in zip(early, tasks, strict=False) if new is not old for b in new.writes
+    }
+    state = {buffer for task in tasks for buffer in task.writes if buffer.updated}
+    fits = sum(buffer.bytes for buffer in moved) <= sum(buffer.bytes for buffer in state)
+    return early + late if fits else tasks
+
+
+def _parted(
+    tasks: Sequence[Task], is_wanted: Callable[[Task], bool] = lambda _: False
+) -> tuple[list[Task], list[Task]]:
+    """Those that can fail or are wanted, with all that must come before them; and the others."""
+    early, late = list[Task](), list[Task]()
     read, written = set[Buffer](), set[Buffer]()
-    for task in reversed(tasks[first:]):
+    for task in reversed(tasks):
         needed = not (read.isdisjoint(task.writes) and written.isdisjoint(_touched(task)))
-        reads_old = slot in task.reads and not (task is changes[0] and updates_itself)
-        if needed or reads_old or isinstance(task, Check | Fallback):
-            if changed in task.writes:
-                return None
-            early[task] = None
+        if needed or is_wanted(task) or isinstance(task, Check | Fallback):
+            early.append(task)
             read.update(task.reads)
             written.update(task.writes)
-    late = [task for task in tasks[first:] if task not in early]
-    return _renamed([*tasks[:first], *reversed(early), *late], {changed: slot})
+        else:
+            late.append(task)
+    return early[::-1], late[::-1]
 
 
 def _reads_only_what_it_writes(task: Task, buffer: Buffer) -> bool:

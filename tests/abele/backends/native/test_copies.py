@@ -99,6 +99,21 @@ def test_a_later_fault_leaves_the_state_as_it_was():
         assert not frame.stacks[program.segments[index].writes[0]].any()
 
 
+def test_a_later_check_that_needs_no_new_state_does_not_make_it_wait_in_a_copy():
+    def step(bank, row):
+        changed = bank.exp()
+        total = (changed @ row).sum()
+        return changed, ops.guard(row, row < 0, "late") + total
+
+    program, contents = plan([(step, [torch.zeros(900, WIDTH), torch.ones(WIDTH)])], updates=True)
+    names = [step.name for step in native.generate(program).steps]
+    assert sum("exp" in name for name in names) == 1
+    executable, frame, _ = load(program, contents)
+    with pytest.raises(Fault, match="late"):
+        executable.run_segment(0, Place(0, 0, 0))
+    assert not frame.stacks[program.segments[0].writes[0]].any()
+
+
 def random_changes(seed):
     """Reads and changes parts of two tensors, and of older versions of them."""
 
