@@ -120,6 +120,32 @@ def test_the_users_code_sees_only_eagers_entries():
     twins.run(2, ids)
 
 
+CHANGES = {
+    "mul_": lambda grad: grad.mul_(0.5),
+    "div_": lambda grad: grad.div_(2),
+    "add_": lambda grad: grad.add_(grad.clone()),
+    "values": lambda grad: grad._values().clamp_(-0.2, 0.2),
+    "coalesced": lambda grad: grad.coalesce().div_(2),
+}
+
+
+@pytest.mark.parametrize("count, padding", [(12, None), (12, 8), (1, None)])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_through_data_reaches_the_gradient_only_if_it_does_in_eager(name, count, padding):
+    def build(w):
+        w.table = nn.Embedding(200, 3, padding, sparse=True)
+
+        def step(x):
+            w.table.zero_grad()
+            w.table(x.flatten()[:count]).sin().sum().backward()
+            CHANGES[name](other := w.table.weight.grad.data)
+            return other.to_dense(), w.table.weight.grad.to_dense()
+
+        return step
+
+    Twins(build).run(4, lambda _: ids(0)).assert_compiled()
+
+
 def test_the_state_goes_on_in_eager():
     def go_on(w):
         saved = w.optimizer.state_dict()

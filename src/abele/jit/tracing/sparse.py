@@ -113,8 +113,10 @@ class SparseTensors:
             self.attempt.refuse("The entries of a sum of sparse tensors are read", "Coalesce it.")
         if entries.has_gaps:
             kept = entries.present.flatten().nonzero()[:, 0]
-            entries.indices, entries.values = entries.indices[:, kept], entries.values[kept]
-            entries.has_gaps = False
+            shared, indices, values = entries.values, entries.indices[:, kept], entries.values[kept]
+            for _, alias in self._known.values():
+                if alias.values is shared and alias.has_gaps:
+                    alias.indices, alias.values, alias.has_gaps = indices, values, False
         return entries
 
     def gradient(self, indices: Tensor, rows: Tensor, count: int, padding: int) -> Tensor:
@@ -149,8 +151,9 @@ _BAG_GRADIENT = aten._embedding_bag_backward.default
 def _construct(
     own: SparseTensors, dims: int, _: int, shape: Any, indices: Any, values: Any, **options: Any
 ) -> Tensor:
+    is_coalesced = options.get("is_coalesced")
     own.require(dims == 1 and values.shape == (indices.shape[1], *shape[1:]))
-    coalesced = bool(options.get("is_coalesced"))
+    coalesced = len(values) < 2 if is_coalesced is None else is_coalesced
     return own.make(shape, Entries(indices, values, coalesced, own.may_show_gaps()))
 
 
@@ -169,7 +172,8 @@ _rule(aten.is_coalesced.default)(lambda own, x: own[x].coalesced)
 _rule(aten._nnz.default)(lambda own, x: len(own.shown(x).values))
 _rule(aten._indices.default)(lambda own, x: own.shown(x).indices.detach())
 _rule(aten._values.default)(lambda own, x: own.shown(x).values.detach())
-_rule(aten.detach.default)(lambda own, x: own.make(x.shape, own[x]))
+# The two share their entries until `add_` or `mul_` gives one of them new ones.
+_rule(aten.detach.default)(lambda own, x: own.make(x.shape, replace(own[x])))
 
 
 def _if_coalesced(rule: Callable[..., Tensor], own: SparseTensors, x: Tensor) -> Tensor:
@@ -213,6 +217,9 @@ def _each_value(operator: Any, own: SparseTensors, x: Tensor, *args: Any, **opti
     own.require(x.is_sparse and not any(y.dim() for y in tensors_of(args)))
     own.require(not options or (operator is aten.clone.default and not any(options.values())))
     entries = own[x]
+    if operator is aten.mul_.Tensor:
+        entries.indices, entries.values = entries.indices.clone(), entries.values.clone()
+        entries.coalesced = False
     values = operator(entries.values, *args)
     if values is entries.values:
         return x
