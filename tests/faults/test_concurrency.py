@@ -11,6 +11,7 @@ import torch
 from small_models import WithLoss
 from tallies import ArtTally, TorchTally
 
+import abele
 import poptorch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -111,3 +112,23 @@ def test_a_forked_child_can_read_weights_and_moments_that_take_threads_to_copy()
         child.join(60)
         child.kill()
         assert child.exitcode == 0
+
+
+def test_a_forked_child_goes_on_with_a_compiled_function_that_took_threads(monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "native")
+    x, before = torch.linspace(-1, 1, 1 << 18), torch.get_num_threads()
+    step, expected = abele.compile(lambda x: x.tanh() * x, strict=True), x.tanh() * x
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: torch.testing.assert_close(step(x), expected)
+    )
+    torch.set_num_threads(2)
+    try:
+        for _ in range(4):
+            step(x)
+        child.start()
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

@@ -67,7 +67,18 @@ def _has_openmp() -> bool:
 def most_threads() -> int:
     """PyTorch's count, which ignores a container's quota. A team that waits would use that up."""
     threads = torch.get_num_threads()
+    if threads > 1:
+        _keep_forked_children_to_one_thread()
     return min(threads, system.cpu_quota() or threads)
+
+
+@cache
+def _keep_forked_children_to_one_thread() -> None:
+    """Once OpenMP has started threads, a forked child that asks for them waits forever.
+
+    Compiled code starts them for work that eager would have done on one thread.
+    """
+    system.at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def address_of(function: Any) -> int:
