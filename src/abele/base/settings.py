@@ -37,24 +37,31 @@ def products() -> str:
 def cache_dir() -> Path:
     """Where compiled code is kept: ABELE_CACHE_DIR, or the user's own cache folder."""
     chosen = os.environ.get("ABELE_CACHE_DIR")
-    if chosen:
-        return Path(chosen).expanduser()
-    return platformdirs.user_cache_path("abele", appauthor=False)
+    try:
+        return Path(chosen or platformdirs.user_cache_dir("abele", appauthor=False)).expanduser()
+    except RuntimeError:  # A container may run as a user who has neither a name nor a HOME.
+        return system.users_folder("abele-cache")
+
+
+def compiler_words() -> list[str]:
+    """CXX as a shell would split it, unless all of it names a program."""
+    chosen = os.environ.get("CXX", "").strip()
+    if not chosen:
+        return []
+    if not shutil.which(chosen):
+        with suppress(ValueError):
+            return shlex.split(chosen.replace(os.sep, "/"))
+    return [chosen]
 
 
 def compiler() -> list[str] | None:
     """The command in CXX, or else the system's usual compiler, if it has one."""
-    chosen = os.environ.get("CXX", "").strip()
-    if not chosen:
+    if not (command := compiler_words()):
         path = system.installed_compiler()
         return [path] if path else None
-    command = [chosen]
-    if not shutil.which(chosen):
-        with suppress(ValueError):
-            command = shlex.split(chosen.replace(os.sep, "/"))
     if not shutil.which(command[0]):
         raise CompilerError(
-            f"The C++ compiler {chosen!r}, which CXX names, was not found. "
+            f"The C++ compiler {os.environ['CXX']!r}, which CXX names, was not found. "
             "Install it, or correct or unset CXX."
         )
     return command

@@ -53,7 +53,7 @@ def target_flags() -> tuple[str, ...]:
 
 def chosen_flags() -> list[str]:
     """The options in CXX, whether or not the compiler that it names exists."""
-    return list(dropwhile(lambda word: word[0] != "-", os.environ.get("CXX", "").split()))
+    return list(dropwhile(lambda word: not word.startswith("-"), settings.compiler_words()))
 
 
 def compiler() -> list[str]:
