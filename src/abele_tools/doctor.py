@@ -16,7 +16,6 @@ from typing import Literal, NamedTuple
 import abele
 from abele import devices
 from abele.base import settings, system
-from abele.custom_ops import build
 from abele.errors import AbeleError
 
 _OP = """#include <abele/op.h>
@@ -169,10 +168,18 @@ def _native_code() -> Outcome:
             f"{text}. It asked for {asked} threads. Unset OMP_THREAD_LIMIT and "
             "OMP_DYNAMIC, or try again on an idle machine.",
         )
+    if threads > system.cores():
+        return Outcome(
+            "note",
+            f"{text}. This process may use only {_counted(system.cores(), 'core')}, so the "
+            "threads wait for each other. Lower OMP_NUM_THREADS.",
+        )
     return Outcome("ok", text)
 
 
 def _op_builder() -> Outcome:
+    from abele.custom_ops import build
+
     with tempfile.TemporaryDirectory(prefix="abele-") as folder:
         source = Path(folder, "op.cpp")
         source.write_text(_OP)
@@ -180,7 +187,7 @@ def _op_builder() -> Outcome:
             build.build([source], source.with_suffix(".so"))
         except (AbeleError, FileNotFoundError) as error:
             reason = str(error).partition("\n")[0]
-            return Outcome("note", f"{reason} Only ops in C++ need this, and they need C++20.")
+            return Outcome("note", f"Only ops in C++ are affected. They need C++20. {reason}")
     return Outcome("ok", "`abele build-op` built an op")
 
 

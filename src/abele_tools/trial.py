@@ -30,7 +30,10 @@ def _train() -> None:
     eager(x).backward()
     assert eager.weight.grad is not None
     if not torch.allclose(model.weight, eager.weight - 0.1 * eager.weight.grad, atol=1e-5):
-        sys.exit("The compiled code gave wrong numbers. Name another compiler in CXX.")
+        sys.exit(
+            "The compiled code gave wrong numbers. Name another compiler in CXX, and remove what "
+            "this one built with `abele cache --clear`."
+        )
     code = executor._executable and executor._executable.session.chooser.native
     assert isinstance(code, NativeExecutable)
     print(json.dumps(code.resources()))

@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import torch
 from click.testing import CliRunner
@@ -48,3 +51,21 @@ def test_each_fault_is_named_with_its_cure(monkeypatch, tmp_path):
         assert rows[subject][0] == "problem"
         assert cure in rows[subject][1]
     assert rows["C++ ops"][0] == "note"
+
+
+def test_a_torch_that_cannot_be_imported_is_a_problem_and_no_crash(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libgomp is missing')")
+    command = [sys.executable, "-c", "from abele_tools.cli import main; main(['doctor'])"]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert re.search("PyTorch +problem +libgomp is missing", done.stdout)
+    assert "C++ ops" in done.stdout
+
+
+def test_more_threads_than_cores_are_noted(monkeypatch):
+    trial = subprocess.CompletedProcess([], 0, '["AVX2", 3, 3]')
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: trial)
+    for cores, state in (2, "note"), (3, "ok"):
+        monkeypatch.setattr(system, "cores", lambda cores=cores: cores)
+        assert doctor._native_code().state == state
