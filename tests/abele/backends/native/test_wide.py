@@ -78,6 +78,10 @@ CASES = {
     "large product": (torch.mm, real(250, 300), real(300, 141)),
     "integer product": (torch.bmm, whole(-(1 << 40), 1 << 40, 2, 5, 7), whole(-99, 99, 2, 7, 3)),
     "second order": (second_order, real(50, 2), real(20, 2), real(20), real(20, 20), real(1, 20)),
+    "long products of narrow factors": (
+        lambda x, y, b: [torch.addmm(b[:n], x.t(), y[:, :n]).tanh() for n in (3, 8, 21, 33, 43)],
+        *((real(300, 7).detach() / 9).requires_grad_(), real(300, 43), real(43)),
+    ),
 }
 SAMPLES = samples()
 

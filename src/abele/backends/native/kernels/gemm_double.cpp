@@ -1,4 +1,4 @@
-// The matrix product in float64. Only b is copied, and a is read where it is.
+// The matrix product in float64. Only b is ever copied.
 #include "../include/doubles.h"
 #include "kernels.h"
 #include "simd.h"
@@ -41,13 +41,14 @@ void pack(const Gemm& s, const double* b, i64 depth, i64 width, double* to) {
   }
 }
 
-// c[rows, columns] becomes a[rows, depth] times a packed panel, plus `start` if that is not null.
+// c[rows, columns] becomes a[rows, depth] times a panel of b, plus `start` if that is not null.
 struct Tiles {
   i64 rows, columns, depth;
   const double *a, *panel, *start;
-  i64 start_row;
+  i64 panel_row, start_row;
   double* c;
   i64 c_row;
+  bool packed;  // If not, nothing past a row may be read, so its last vector overlaps another.
 };
 
 // In a tile, rows after the last repeat it.
@@ -57,15 +58,17 @@ void multiply(const Gemm& s, const Tiles t) {
     if (t.columns <= (Vectors - 1) * H) return multiply<Vectors - 1>(s, t);
   }
   const i64 step = s.a_column, a_row = s.a_row;
-  const auto count = [&](int j) { return j < Vectors - 1 ? H : t.columns - j * H; };
+  const i64 last = t.packed ? (Vectors - 1) * H : t.columns - H;
+  const auto place = [&](int j) { return j < Vectors - 1 ? j * H : last; };
+  const auto count = [&](int j) { return j < Vectors - 1 ? H : t.columns - last; };
   for (i64 top = 0; top < t.rows; top += kRows) {
     hd sums[kRows][Vectors] = {};
     const double* a[kRows];
     ABELE_UNROLL for (int i = 0; i < kRows; ++i) a[i] = t.a + min(top + i, t.rows - 1) * a_row;
-    const double *panel = t.panel, *end = panel + t.depth * kColumns;
-    for (i64 at = 0; panel != end; at += step, panel += kColumns) {
+    const double* panel = t.panel;
+    for (i64 at = 0, left = t.depth; left; --left, at += step, panel += t.panel_row) {
       hd row[Vectors];
-      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = read(panel + j * H, H);
+      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = read(panel + place(j), H);
       ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
         const hd factor = all(a[i][at]);
         ABELE_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
@@ -75,8 +78,10 @@ void multiply(const Gemm& s, const Tiles t) {
     ABELE_UNROLL for (int i = 0; i < kRows; ++i) {
       if (top + i >= t.rows) break;
       ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
-        if (t.start) sums[i][j] += read(t.start + (top + i) * t.start_row + j * H, count(j));
-        write(t.c + (top + i) * t.c_row + j * H, sums[i][j], count(j));
+        if (t.start) sums[i][j] += read(t.start + (top + i) * t.start_row + place(j), count(j));
+      }
+      ABELE_UNROLL for (int j = 0; j < Vectors; ++j) {
+        write(t.c + (top + i) * t.c_row + place(j), sums[i][j], count(j));
       }
     }
   }
@@ -89,18 +94,23 @@ void strip(const Team& team, const Gemm& s, i64 batch, Range rows, Range columns
   const i64 width = columns.size(), height = s.k <= kDepth ? kFewRows : kManyRows;
   // An epilogue can take short rows as one, if they have no gaps between them.
   const i64 stride = c ? s.c_row : width < kWidth / 2 ? width : kStride;
+  // A few rows of a would not repay copying a narrow b.
+  const bool ends_whole = (width - 1) % kColumns + 1 >= H;
+  const bool copies = !(s.b_column == 1 && s.b_row <= kWidth / 2 && ends_whole && s.m <= kWidth);
   for (i64 top = rows.begin; top < rows.end; top += height) {
     const i64 count = min(height, rows.end - top);
     double* const block = c ? c + top * stride + columns.begin : packed + kDepth * kWidth;
     for (i64 p = 0; p < s.k; p += kDepth) {
       const i64 depth = min(kDepth, s.k - p);
-      if (top == rows.begin || s.k > kDepth)
-        pack(s, b + p * s.b_row + columns.begin * s.b_column, depth, width, packed);
+      const double* part = b + p * s.b_row + columns.begin * s.b_column;
+      if (copies && (top == rows.begin || s.k > kDepth)) pack(s, part, depth, width, packed);
       for (i64 j = 0; j < width; j += kColumns) {
         const double* start = p ? block + j : bias ? bias + columns.begin + j : nullptr;
         multiply<kVectors>(s, {count, min(kColumns, width - j), depth,
-                               a + top * s.a_row + p * s.a_column, packed + j * depth, start,
-                               p ? stride : 0, block + j, stride});
+                               a + top * s.a_row + p * s.a_column,
+                               copies ? packed + j * depth : part + j, start,
+                               copies ? kColumns : s.b_row, p ? stride : 0, block + j, stride,
+                               copies});
       }
     }
     if (epilogue.run)

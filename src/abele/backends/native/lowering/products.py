@@ -22,7 +22,7 @@ _PLAIN = (aten.mm.default, aten.addmm.default)
 _PASSED_THROUGH = (aten.t.default, aten.add.Tensor)
 
 _THIN = 2
-"""A float64 product with this few rows or columns is faster as loops."""
+"""A float64 product with this few rows is faster as loops."""
 _NARROW = 16
 """A row that is shorter than this leaves most of a tile's registers idle."""
 _KEPT_PACKED = 1 << 16
@@ -51,7 +51,7 @@ def product(
     if builder.repeats(b, -1):
         return biased(product(builder, a, b.narrow(-1, 0, 1), None, rounds).expand([*batch, m, n]))
     is_outer = k == 1 and not rounds and (is_double or n % _NARROW == 0)
-    if not a.dtype.is_floating_point or is_outer or (is_double and min(m, n) <= _THIN):
+    if not a.dtype.is_floating_point or is_outer or (is_double and (m <= _THIN or n == 1)):
         return biased(_by_loops(builder, a, b))
     if batch and not builder.strided(b).strides[0]:
         matrix = b.narrow(0, 0, 1).reshape([k, n])
@@ -62,7 +62,8 @@ def product(
         a, b = _in_pairs(builder, a), _in_pairs(builder, b.transpose()).transpose()
         k = a.shape[-1]
     left, right = builder.strided(a), builder.strided(b)
-    if n < _NARROW and min(m, k) >= 2 * _NARROW and left.strides[-2] == 1 and not rounds:
+    is_narrow = n < _NARROW and m >= min(4 * n, 2 * _NARROW) and k >= 2 * _NARROW
+    if is_narrow and left.strides[-2] == 1 and not rounds:
         result = product(builder, b.transpose(), a.transpose()).transpose()
         builder.dense(result)
         return biased(result)
