@@ -69,7 +69,7 @@ def _has_changed(heap: Heap, item: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(item))
     if type(item) is np.ndarray:  # A tensor may share its memory.
-        low, high = np.lib.array_utils.byte_bounds(item)
+        low, high = getattr(np.lib, "array_utils", np).byte_bounds(item)  # NumPy 2 moved it.
         written = [x for x in heap.recorder.regions.values() if x.root.changes]
         return any(x.begin < high and low < x.begin + value(x.placeholder).nbytes for x in written)
     if known and known.changed and kind is not Kind.TENSOR:
