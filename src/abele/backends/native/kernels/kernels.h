@@ -133,6 +133,22 @@ void winograd(const Team& team, const Winograd& shape, const float* source, cons
 void winograd_weight_grad(const Team& team, const Winograd& shape, const float* x, const float* dy,
                           float* dw, float* shared, const Epilogue& epilogue = {});
 
+// A convolution with narrow groups, of the shapes that `slides` in library.py allows.
+struct Sliding {
+  Conv conv;
+  bool backward;  // As conv_input_grad rather than conv_forward.
+};
+
+void slide_pack(const Team& team, const Sliding& shape, const float* weight, float* packed);
+
+void slide(const Team& team, const Sliding& shape, const float* source, const float* packed,
+           const float* bias, float* result, const Epilogue& epilogue = {});
+
+// As conv_weight_grad, but `dw` is never null. Rows of dy are summed in `parts`, for each of which
+// `shared` has room for a packed weight.
+void slide_weight_grad(const Team& team, const Conv& shape, i64 parts, const float* x,
+                       const float* dy, float* dw, float* shared, const Epilogue& epilogue = {});
+
 // ---- Attention ----------------------------------------------------------------------------------
 
 // A tensor [batch, head, row, column] whose columns are adjacent. Other strides may be zero in

@@ -20,6 +20,9 @@ MAX_TAPS = 1024
 DEPTHWISE = "depthwise"
 """Counts as a kernel that a program calls, if a convolution has a group for each channel."""
 
+SLIDING_DEPTHWISE, SLIDING_MIXING = "sliding_depthwise", "sliding_mixing"
+"""One of these counts as called with the sliding kernels."""
+
 _GEMM = ("tile", "pack", "gemm")
 _SOURCES = {
     "gemm": _GEMM,
@@ -33,6 +36,8 @@ _SOURCES = {
     "conv_input_grad": (*_GEMM, "conv"),
     "conv_weight_grad": (*_GEMM, "conv_weight_grad"),
     DEPTHWISE: ("tile_lanewise",),
+    **dict.fromkeys(("slide", "slide_pack", "slide_weight_grad"), ("pack", "sliding")),
+    **{name: (name,) for name in (SLIDING_DEPTHWISE, SLIDING_MIXING)},
     "winograd": (*_GEMM, "winograd"),
     "winograd_pack": (*_GEMM, "winograd"),
     "winograd_weight_grad": (*_GEMM, "winograd"),
@@ -67,6 +72,41 @@ def conv_packed_size(weight_shape: Sequence[int], groups: int) -> int:
 def conv_weight_grad_shared_size(weight_shape: Sequence[int]) -> int:
     """The floats that `conv_weight_grad` needs as `shared`."""
     return min(16 * prod(weight_shape), 1 << 19)
+
+
+def slides(sources: int, results: int, groups: int, axes: Sequence[Sequence[int]]) -> str | None:
+    """The part of the library with which a convolution slides, if it can and that is faster.
+
+    `sources` and `results` are the channels of a group, and `axes` are as in kernels.h.
+    """
+    for _, _, kernel, stride, padding, dilation in axes:
+        if stride > 2 or dilation > 1 or not padding < kernel <= 7:
+            return None
+    width = axes[-1][2]
+    if results * groups < 16:
+        return None
+    if sources == results == 1:
+        return SLIDING_DEPTHWISE if width in (3, 5, 7) else None
+    exchanges = sources == results and results in (2, 4, 8)
+    broadcasts = 16 <= results <= 48 and sources <= (48 if groups > 1 else 4)
+    return SLIDING_MIXING if width == 3 and (exchanges or broadcasts) else None
+
+
+def slide_packed_size(sources: int, results: int, groups: int, taps: int) -> int:
+    """The floats that `slide_pack` may write."""
+    lanes = _whole_vectors(results * groups) if results < 16 else _whole_vectors(results) * groups
+    return lanes * sources * taps
+
+
+def slide_parts(packed_size: int, output: Sequence[int]) -> int:
+    """The parts for `slide_weight_grad`, for an `output` of batch, height and width."""
+    parts, lines = 1, output[0] * output[1]
+    # Each costs a pass over the weight, so it takes ever more pixels to earn further ones.
+    while 2 * parts <= min(lines, 16, (1 << 19) // packed_size) and 64 * parts * parts <= prod(
+        output
+    ):
+        parts *= 2
+    return parts
 
 
 def winograd_tile(weight_shape: Sequence[int], output: Sequence[int], *, packed_once: bool) -> int:

@@ -16,8 +16,8 @@ from abele.backends.native.lowering.unfolded import Unfolded
 from abele.backends.native.tasks import Call, Matrix, Pointer
 from abele.backends.native.values import Strided, Value, replaced
 
-_Kernel = tuple[str, list, Pointer]
-"""A function, with its shape and its weight."""
+_Kernel = tuple[str, list, Pointer, list[str]]
+"""A function, with its shape, its weight and the other parts of the library that it needs."""
 
 
 class _Convolution:
@@ -52,39 +52,46 @@ class _Convolution:
         weight = self.builder.dense(single(self.builder, self.weight))
         if tile := self._tile(self.y, weight.buffer.constant):
             call = self._winograd(tile, weight, backward=False)
+        elif sliding := self._sliding(weight, backward=False):
+            call = sliding
         elif weight.buffer.constant:
             size = library.conv_packed_size(self.weight.shape, self.groups)
-            call = (
-                "conv_forward",
-                [*self.shape, True],
-                packed(self.builder, "conv_pack", self.shape, weight, size),
-            )
+            taps = packed(self.builder, "conv_pack", self.shape, weight, size)
+            call = "conv_forward", [*self.shape, True], taps, self.extras
         else:
-            call = "conv_forward", self.shape, reading(weight)
+            call = "conv_forward", self.shape, reading(weight), self.extras
         return self._image(call, x, bias, self.y)
 
     def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
         weight = self.builder.dense(single(self.builder, self.weight))
         if tile := self._tile(self.x, weight.buffer.constant):
             call = self._winograd(tile, weight, backward=True)
+        elif sliding := self._sliding(weight, backward=True):
+            call = sliding
         else:
-            call = "conv_input_grad", self.shape, reading(weight)
+            call = "conv_input_grad", self.shape, reading(weight), self.extras
         return self._image(call, dy, bias, self.x)
 
     def weight_grad(self, x: Value, dy: Value) -> Value:
-        builder, size = self.builder, self.weight.shape
+        builder, size, extras = self.builder, self.weight.shape, self.extras
+        part, packed_size = self._slides(backward=False)
+        shapes: list
         if tile := self._tile(self.y, packed_once=False):
-            function, shape = "winograd_weight_grad", [self.shape, tile, False]
+            function, shapes = "winograd_weight_grad", [[self.shape, tile, False]]
             shared = library.winograd_shared_size(tile, size, _pixels(self.y))
+        elif part:
+            parts = library.slide_parts(packed_size, [self.y[0], *(a[1] for a in self.shape[4:])])
+            function, shapes, extras = "slide_weight_grad", [self.shape, parts], [part]
+            shared = parts * packed_size
         else:
-            function, shape = "conv_weight_grad", self.shape
+            function, shapes = "conv_weight_grad", [self.shape]
             shared = library.conv_weight_grad_shared_size(size)
         images = [dense(builder, image, self.order) for image in (x, dy)]
         result = builder.empty(size, torch.float32)
         target = writing(result)
-        arguments = [shape, *images, target, scratch(builder, shared)]
-        matrix = Matrix(target.buffer, size[0], prod(size[1:]), True)
-        builder.add(Call(function, arguments, self.work, matrix, self.extras))
+        arguments = [*shapes, *images, target, scratch(builder, shared)]
+        matrix = Matrix(target.buffer, size[0], prod(size[1:]), not part)
+        builder.add(Call(function, arguments, self.work, matrix, extras))
         return result
 
     def _tile(self, result: Sequence[int], packed_once: bool) -> int:
@@ -97,12 +104,25 @@ class _Convolution:
             [self.shape, tile, backward],
             library.winograd_packed_size(tile, self.weight.shape),
         )
-        return "winograd", shape, packed(self.builder, "winograd_pack", shape, weight, size)
+        return "winograd", shape, packed(self.builder, "winograd_pack", shape, weight, size), []
+
+    def _slides(self, backward: bool) -> tuple[str | None, int]:
+        """The part of the library that slides this way, if any, and the size of its weight."""
+        sources, results = (each[1] // self.groups for each in (self.x, self.y))
+        channels = (results, sources, self.groups) if backward else (sources, results, self.groups)
+        size = library.slide_packed_size(*channels, prod(self.weight.shape[2:]))
+        return library.slides(*channels, self.shape[4:]), size
+
+    def _sliding(self, weight: Strided, backward: bool) -> _Kernel | None:
+        (part, size), shape = self._slides(backward), [self.shape, backward]
+        if not part:
+            return None
+        return "slide", shape, packed(self.builder, "slide_pack", shape, weight, size), [part]
 
     def _image(
         self, call: _Kernel, source: Value, bias: Value | None, size: Sequence[int]
     ) -> Value:
-        builder, (function, shape, weight) = self.builder, call
+        builder, (function, shape, weight, extras) = self.builder, call
         result = builder.empty(size, torch.float32, self.order)
         target = writing(result)
         arguments = [
@@ -113,7 +133,7 @@ class _Convolution:
             target,
         ]
         matrix = Matrix(target.buffer, result.size // size[1], size[1], False)
-        builder.add(Call(function, arguments, self.work, matrix, self.extras))
+        builder.add(Call(function, arguments, self.work, matrix, extras))
         return result
 
 

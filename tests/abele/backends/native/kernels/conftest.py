@@ -29,7 +29,8 @@ class Kernels:
     def __init__(self, folder, target):
         harness = Path(__file__).with_name("harness.cpp")
         names = re.findall(r"\nKERNEL\((\w+)", harness.read_text())
-        sources = [harness, *library.sources([*names, library.DEPTHWISE])]
+        names += [library.DEPTHWISE, library.SLIDING_DEPTHWISE, library.SLIDING_MIXING]
+        sources = [harness, *library.sources(names)]
         objects = {source: folder / f"{source.stem}.o" for source in sources}
         self.path, self.emulated = folder / "kernels.so", target in ARM
         with building_for(target):

@@ -34,7 +34,7 @@ def channels_last(tensor):
     return tensor.detach().permute(0, 2, 3, 1).float().contiguous()
 
 
-def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0):
+def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0, slides=False):
     size, kernel, stride, padding, dilation = zip(height, width, strict=True)
     x = torch.randn(batch, inputs, *size, requires_grad=True)
     weight = torch.randn(outputs, inputs // groups, *kernel, requires_grad=True)
@@ -56,6 +56,20 @@ def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0):
         torch.testing.assert_close(seen, expected, rtol=1e-4, atol=tolerance)
         assert result is None or torch.equal(result, seen)
 
+    if slides:
+        channels, taps = [inputs // groups, outputs // groups], kernel[0] * kernel[1]
+        assert library.slides(*channels, groups, [sizes[4:10], sizes[10:]])
+        size, parts = library.slide_packed_size(*channels, groups, taps), draw.randint(1, 4)
+        shared = [torch.full((parts * size,), torch.nan)]
+        compare("slide_weight_grad", [x, dy], dw, options=[False, parts], shared=shared)
+        for backward, (source, start, expected) in enumerate([(x, bias, y), (dy, None, dx)]):
+            if library.slides(*channels, groups, [sizes[4:10], sizes[10:]]):
+                size = library.slide_packed_size(*channels, groups, taps)
+                packed = torch.full((size,), torch.nan)
+                kernels("slide_pack", [*sizes, False, backward], [weight, packed], threads)
+                compare("slide", [source, packed, start], expected, options=[False, backward])
+            channels.reverse()
+        return
     if tile:
         packed = torch.full((library.winograd_packed_size(tile, weight.shape),), torch.nan)
         for backward, (source, start, expected) in enumerate([(x, bias, y), (dy, None, dx)]):
@@ -97,6 +111,27 @@ def test_any_stride_padding_dilation_and_groups(kernels, seed):
 @pytest.mark.parametrize("name", LARGE)
 def test_convolutions_that_take_several_blocks(kernels, name):
     check(kernels, random.Random(name), *LARGE[name])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"),
+    [
+        *[(1, 1, groups) for groups in (16, 17, 40, 130, 1010)],
+        *[(2, 2, 11), (4, 4, 9), (8, 8, 2), (8, 8, 21), (16, 16, 9), (24, 40, 3), (3, 24, 1)],
+    ],
+)
+def test_sliding_along_rows(kernels, inputs, outputs, groups):
+    draw = random.Random(inputs * groups)
+
+    def axis(kernel, longest):
+        padding = draw.choice([kernel // 2, draw.randrange(kernel)])
+        size = max(1, kernel - 2 * padding) + draw.randint(0, draw.choice([4, longest]))
+        return size, kernel, draw.randint(1, 2), padding, 1
+
+    for _ in range(12):
+        axes = axis(draw.randint(1, 7), 6), axis(draw.choice([3, 5, 7]) if outputs == 1 else 3, 60)
+        channels = inputs * groups, outputs * groups, groups
+        check(kernels, draw, draw.randint(1, 2), *channels, *axes, slides=True)
 
 
 @pytest.mark.parametrize("tile", [2, 4])

@@ -15,11 +15,14 @@ static_assert(sizeof(0.1) == 8, "The compiler that CXX names rounds constants to
 // A function that gives way to a processor's own of the same name and parameters.
 #define ABELE_DEFAULT template <class = void> ABELE_INLINE
 
-// Lanes of a followed by b. The arguments after them number the source of each lane.
+// Lanes of a followed by b. The arguments after them number the source of each lane. To permute,
+// the numbers are a vector, which need not be constant.
 #if defined(__clang__)
 #define ABELE_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define ABELE_PERMUTE(a, lanes) __builtin_shufflevector(a, lanes)
 #else
 #define ABELE_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, vi{__VA_ARGS__})
+#define ABELE_PERMUTE(a, lanes) __builtin_shuffle(a, lanes)
 #endif
 
 #if __has_builtin(__builtin_bit_cast)
