@@ -18,6 +18,7 @@ struct Slice {
   i64 group;
   Range outputs, inputs;
   i64 stride() const { return round_up(outputs.size(), kLanes); }
+  i64 size(i64 taps) const { return inputs.size() * taps * stride(); }
 };
 
 class WeightGrad {
@@ -100,8 +101,7 @@ class WeightGrad {
                  Lookahead* ahead) const {
     const i64 column = slice.group * channels_.outputs + slice.outputs.begin;
     x += channels_.lanewise ? column : slice.group * channels_.inputs + slice.inputs.begin;
-    __builtin_memset(sums(), 0,
-                     slice.inputs.size() * channels_.taps * slice.stride() * sizeof(float));
+    __builtin_memset(sums(), 0, slice.size(channels_.taps) * sizeof(float));
     by_box(pixels, conv_.height.output, conv_.width.output, kBoxPixels, [&](const Box& box) {
       Panel panel{0,
                   slice.outputs.size(),
@@ -114,7 +114,14 @@ class WeightGrad {
                   sums(),
                   {},
                   true};
+      Lookahead next_box;
       panel.ahead = ahead;
+      if (const i64 after = box.first + box.size(); after < pixels.end) {
+        const i64 count = min(box.size(), pixels.end - after);
+        next_box.add({dy + after * conv_.out_channels + column, count, panel.columns, panel.b_step});
+        next_box.add(sources(x, slice, {after, after + count}));
+        panel.ahead = next_box.over(box.size() * slice.size(channels_.taps));
+      }
       if (!channels_.lanewise && conv_.out_channels > kPanel) {
         pack(panel.b, panel.b_step, 1, box.size(), panel.columns, packed_dy(), slice.stride());
         panel.b = packed_dy(), panel.b_step = slice.stride();
@@ -124,6 +131,14 @@ class WeightGrad {
                 [&](const Span& across) { sum_rectangle(panel, slice, box, y, across); });
       });
     });
+  }
+
+  // Roughly the part of x that some pixels of dy meet.
+  Region sources(const float* x, const Slice& slice, Range pixels) const {
+    const i64 inputs = conv_.height.input * conv_.width.input;
+    const i64 outputs = conv_.height.output * conv_.width.output;
+    return {x + pixels.begin * inputs / outputs * conv_.in_channels,
+            pixels.size() * inputs / outputs, slice.inputs.size(), conv_.in_channels};
   }
 
   // With few input channels, it takes several taps to fill a tile.

@@ -16,7 +16,6 @@ constexpr i64 kHeld = 1 << 16;  // Floats of a result that has no memory of its 
 constexpr i64 kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
 constexpr i64 kMaxWidth = 2048;
 constexpr i64 kCopiedRows = 96;  // Of a, at once.
-constexpr i64 kFetchedResult = 1 << 17;
 static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
 
 // One matrix of the batch.
@@ -201,14 +200,42 @@ Region part_of_b(const Product& p, const Pass& pass) {
   return {start, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column};
 }
 
-// What to fetch during the products of `strip`: its share of the next pass's b, and if the result
-// is too large for the cache, what its epilogue touches.
+Region part_of_a(const Product& p, const Pass& pass, Range rows) {
+  const Gemm& g = p.g;
+  const float* start = p.a + (pass.area.row + rows.begin) * g.a_row + pass.depth.begin * g.a_column;
+  const i64 count = min(rows.end, pass.area.rows) - rows.begin;
+  if (g.a_row == 1) return {start, pass.depth.size(), count, g.a_column};
+  return {start, g.a_column == 1 ? count : 0, pass.depth.size(), g.a_row};
+}
+
+// Whether a matrix of `size` floats is far enough away to repay fetching, which slows a thin
+// product more.
+bool is_far(const Gemm& g, i64 size) { return size >= (min(g.k, g.n) >= 64 ? 1 << 17 : 1 << 20); }
+
+// What to fetch during the products of `strip`: its share of the next pass's b, and of matrices too
+// large for the cache, what its epilogue touches and what the rows after it need.
 void plan_fetches(const Product& p, const Pass& pass, Range strip, const Pass& next,
                   Lookahead& ahead) {
   const Gemm& g = p.g;
-  if (pass.depth.end == g.k && g.k >= 64 && g.m * g.n >= kFetchedResult) {
-    const i64 top = p.batch * g.m + pass.area.row;
-    ahead.add(p.epilogue, {top + strip.begin, top + strip.end}, pass.columns(), g.n);
+  const Block& area = pass.area;
+  if (pass.depth.end == g.k && is_far(g, g.m * g.n)) {
+    const i64 top = p.batch * g.m + area.row;
+    ahead.add(p.epilogue, {top + strip.begin, top + strip.end}, pass.columns(), g.n, p.c);
+  }
+  if (is_far(g, g.m * g.k)) {
+    const i64 step = copies_a(g) ? kCopiedRows : strip.size();
+    const i64 first = copies_a(g) ? strip.begin / step * step : strip.begin;
+    const i64 last = min(first + step, area.rows);
+    const Pass& user = last < area.rows ? pass : next;
+    const i64 from = last < area.rows ? last : 0;
+    if (user.area.rows && (user.is_new_a || !copies_a(g))) {
+      const Range part{strip.begin - first, min(strip.end, last) - first};
+      ahead.add(part_of_a(p, user, {from, from + step}).portion(part, last - first));
+    }
+  }
+  if (p.c && is_far(g, g.m * g.n)) {
+    const i64 rows = min(strip.size(), area.rows - strip.end);
+    ahead.add({area.data + strip.end * area.stride, rows, area.columns, area.stride});
   }
   // Few rows use b as fast as it could be fetched, so the processor's own guesses are enough.
   const bool streams = pass.area.rows <= 32 && !copies_b(g, pass.area.rows);
@@ -270,10 +297,17 @@ bool streams_b(const Gemm& g) {
   return !g.packed && g.b_column == 1 && g.m <= 4 && g.n > 2 * kPanel && g.k * g.n >= 1 << 19;
 }
 
+// The most terms in a pass. Bands of a take more of the L2 cache's bandwidth than rows do, so with
+// them a panel of b should stay in the L1 cache.
+i64 deepest(const Product& p) {
+  constexpr i64 kHotDepth = (8 << 10) / kPanel;
+  if (copies_a(p.g) && kHotDepth < kMaxDepth) return p.g.k <= 2 * kHotDepth ? p.g.k : kHotDepth;
+  return !p.c && p.g.k <= 2 * kMaxDepth ? p.g.k : kMaxDepth;
+}
+
 void by_panels(const Product& p, Range rows, Range columns) {
   const bool streams = p.inner == multiply && streams_b(p.g);
-  const i64 k = p.g.k, deepest = streams ? 16 : !p.c && k <= 2 * kMaxDepth ? k : kMaxDepth;
-  const i64 depth = even_piece(k, deepest, kLanes);
+  const i64 k = p.g.k, depth = even_piece(k, streams ? 16 : deepest(p), kLanes);
   // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;
   const i64 widest = streams ? kMaxWidth : 256;

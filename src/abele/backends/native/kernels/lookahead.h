@@ -30,14 +30,17 @@ class Lookahead {
 
   void add(const Region& region) {
     if (region.count <= 0 || region.length <= 0) return;
-    queue_[size_++] = region;
-    lines_ += region.count * simd::ceil_div(region.length, kLine);
+    const bool dense = region.length == region.stride;
+    const Region& added = queue_[size_++] =
+        dense ? Region{region.start, 1, region.count * region.length, 0} : region;
+    lines_ += added.count * simd::ceil_div(added.length, kLine);
   }
 
   // Adds what an epilogue will touch for some rows and columns of a dense result that has `width`.
-  void add(const Epilogue& epilogue, Range rows, Range columns, i64 width) {
+  void add(const Epilogue& epilogue, Range rows, Range columns, i64 width,
+           const float* except = nullptr) {
     for (const float* stream : epilogue.streams) {
-      if (stream)
+      if (stream && stream != except)
         add({stream + rows.begin * width + columns.begin, rows.size(), columns.size(), width});
     }
   }
@@ -46,7 +49,7 @@ class Lookahead {
   Lookahead* over(i64 products) {
     if (!size_) return nullptr;
     const i64 steps = simd::max(products / (kInterval * kTileSize), 1);
-    lines_ = simd::min(simd::ceil_div(lines_, steps), kInterval);
+    lines_ = simd::min(simd::ceil_div(lines_, steps), 2 * kInterval);
     return this;
   }
 

@@ -47,7 +47,7 @@ ABELE_INLINE void add_products(const Panel& p, const float* const (&a)[Height],
         asm("" : "+r"(at));  // One index serves all the rows.
       } while (--left);
     };
-    if (Vectors == kPanelVectors && !Ragged && !Term::kLanewise && p.ahead && !p.ahead->is_done()) {
+    if (!Term::kLanewise && p.ahead && !p.ahead->is_done()) {
       for (i64 left = p.depth; left > 0; left -= Lookahead::kInterval) {
         p.ahead->step();
         add(min(left, Lookahead::kInterval));

@@ -19,9 +19,9 @@ formula("leaky_relu_backward")(lambda grad, x, slope, _: where(x > 0, grad, grad
 formula("_prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
 formula("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high))
 formula("hardtanh_backward")(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
-formula("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+formula("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) * (1 / 6))
 formula("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
-formula("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+formula("hardswish")(lambda x: x * (clamp(x + 3, 0, 6) * (1 / 6)))
 formula("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 formula("silu")(lambda x: x / (1 + exp(-x)))
@@ -84,7 +84,7 @@ def _glu_backward(builder: Builder, grad: Value, x: Value, dim: int) -> Value:
 
 @formula("hardswish_backward")
 def _hardswish_backward(grad: Expr, x: Expr) -> Expr:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x < 3, grad * (x * (1 / 3) + 0.5), grad))
 
 
 @formula("silu_backward")
