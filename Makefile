@@ -38,6 +38,7 @@ bench: setup
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/infer.py $(if $(MINILM),--minilm "$(MINILM)")
+	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/ddp.py
 	$(BIN)/python benchmarks/costs.py

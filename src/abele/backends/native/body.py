@@ -1,7 +1,7 @@
 """C++ for the loops and statements of one nest."""
 
 from collections.abc import Callable, Iterable, Sequence
-from math import isinf, isnan
+from math import isfinite, isinf, isnan
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from abele.backends.native.expressions import WIDE, Buffer, Expr, identity
 from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
 from abele.backends.native.loops import Loop
+from abele.backends.native.sharing import marked
 
 TYPES = {
     torch.float64: "double",
@@ -42,6 +43,9 @@ _INFIX = {
 }
 _VECTORS = {torch.float32: "vf", torch.float64: "vd", torch.int64: "vl"}
 _UNROLLED = 4
+_FETCHED = 1 << 20
+"""The bytes from which a buffer is unlikely to be in the second-level cache."""
+_LARGEST_BLOCK = 1 << 15
 _ROW = 1
 """The level inside the loop over rows."""
 _PREFIX = {"neg": "-", "not": "~"}
@@ -133,7 +137,7 @@ class Body:
 
     def _looped(self, axis: Axis, body: list[str]) -> list[str]:
         name = self._counters[axis].text
-        begin, end = self._bounds.get(axis, ("0", str(axis.extent)))
+        begin, end = self._bounds.get(axis, ("0", marked(axis.extent)))
 
         def loop(first: str, last: str, step: str, *opening: str) -> list[str]:
             header = f"for (i64 {name} = {first}; {name} < {last}; {name} += {step}) {{"
@@ -147,7 +151,7 @@ class Body:
         if axis in self._bounds or axis.extent < WIDEST:
             return loop(begin, end, "W", f"const int n = lanes_left({end} - {name});")
         whole = f"{end} / W * W"
-        tail = loop(whole, end, "W", f"constexpr int n = {end} % W;")
+        tail = loop(whole, end, "W", f"const int n = {end} % W;")
         return loop(begin, whole, "W", "constexpr int n = W;") + tail
 
     def _unrounded(self, loop: Loop) -> Term:
@@ -183,13 +187,32 @@ class Body:
         arguments += [self._count] * (stride != 0) + [str(stride)] * (stride not in (0, 1))
         return Term(f"{verb}({', '.join(arguments)})", offset.level, stride != 0)
 
+    def _fetch_ahead(self, buffer: Buffer, index: Index) -> None:
+        """While going down the columns of a block, fetch the next in the order of its memory."""
+        if len(self._axes) < 2 or buffer.bytes < _FETCHED or self._bounds:
+            return
+        columns, rows = self._axes[-2:]
+        terms, size = dict(index.terms), columns.extent * rows.extent
+        is_block = (terms.pop(columns, 0), terms.pop(rows, 0)) == (1, columns.extent)
+        if columns is not self._lanes or not is_block or size not in terms.values():
+            return
+        after = Index(terms | {columns: rows.extent}, index.constant + size)
+        if (
+            columns.extent > WIDEST
+            and size <= _LARGEST_BLOCK
+            and (place := self._address(buffer, after))
+        ):
+            at = f"{place[0]} + {self._index(place[1]).text} + {self._counters[rows].text} * W"
+            if (line := f"__builtin_prefetch({at}, 0, 2);") not in self._opening[-1]:
+                self._opening[-1].append(line)
+
     def _index(self, index: Index) -> Term:
         """The value of `index`, in the first lane if it has lanes."""
         atoms = [(self._atom(atom), coefficient) for atom, coefficient in index.terms.items()]
         atoms.sort(key=lambda pair: (pair[0].level, pair[0].text))
-        parts = [atom.text if c == 1 else f"{atom.text} * {c}" for atom, c in atoms]
+        parts = [atom.text if c == 1 else f"{atom.text} * {marked(c)}" for atom, c in atoms]
         if index.constant or not parts:
-            parts.append(str(index.constant))
+            parts.append(marked(index.constant))
         text = parts[0] if len(parts) == 1 else f"({' + '.join(parts)})"
         return Term(text, max((atom.level for atom, _ in atoms), default=0))
 
@@ -218,6 +241,7 @@ class Body:
             term = self._operation(expr)
         elif expr.op == "load":
             term = self._access("get", expr.detail, self._now[expr.index])
+            self._fetch_ahead(expr.detail, self._now[expr.index])
         else:
             term = self._counted(self._now[expr.index])
         return self._named(_type(expr.dtype, term.vector), term)
@@ -299,4 +323,6 @@ def number_text(number: bool | int | float) -> str:
 
 
 def _literal(expr: Expr) -> str:
+    if isinstance(expr.detail, float) and isfinite(expr.detail):
+        return f"{TYPES[expr.dtype]}({marked(expr.detail, least=0)})"
     return f"{TYPES[expr.dtype]}({number_text(expr.detail)})"

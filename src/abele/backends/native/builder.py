@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from abele.backends.native.expressions import REGISTERS, Buffer, Expr, Operand, cast, constant, load
+from abele.backends.native.expressions import (
+    HALVES,
+    REGISTERS,
+    Buffer,
+    Expr,
+    Operand,
+    cast,
+    constant,
+    load,
+)
 from abele.backends.native.indexing import (
     Axis,
     Index,
@@ -102,9 +111,17 @@ class Builder:
         )
 
     def convert(self, value: Value, dtype: torch.dtype) -> Value:
-        if dtype not in value.converted:
-            value.converted[dtype] = self.map(lambda x: x, value, dtype=dtype)
-        return value.converted[dtype]
+        if dtype in value.converted:
+            return value.converted[dtype]
+        widens = value.dtype in HALVES and dtype == torch.float32
+        if widens and value.parent and not value.memory:
+            # All views of a value then share one copy of it for the library.
+            result = self.convert(value.parent, dtype).view(value.shape, value.source)
+        else:
+            result = self.map(lambda x: x, value, dtype=dtype)
+            result.narrower = value if widens else None
+        value.converted[dtype] = result
+        return result
 
     def widen(self, value: Value) -> Value:
         """`value` in the type that it is computed in."""
@@ -115,9 +132,7 @@ class Builder:
     def share(self, value: Value) -> Value:
         """Prepare for `value` to be read more than once."""
         root = value.root
-        if root.cost > CHEAP or (
-            root.cost and sum(buffer.size for buffer in root.buffers()) > 1.5 * root.size
-        ):
+        if root.cost > CHEAP or (root.cost and _elements_read(root) > 1.5 * root.size):
             self.store(root)
         return value
 
@@ -139,6 +154,8 @@ class Builder:
         strides = dense_strides(value.shape, _order(axes, expr) if order is None else order)
         value.memory = Strided(Buffer(value.dtype, value.size), strides)
         self.add(Loop(axes, (), expr, value.memory.buffer, dot(position, strides)))
+        if value.narrower and not value.narrower.memory:
+            value.narrower.read_from(Value.stored(value.shape, value.memory))
         return value.memory
 
     def strided(
@@ -280,6 +297,15 @@ class Builder:
                 self.add(part.settled())
         partials = Value.stored((partial.size // size, size), Strided(partial, (size, 1)))
         return self.dense(self.reduce(combine, partials, [0])).buffer
+
+
+def _elements_read(value: Value) -> int:
+    """What computing `value` reads. For a 16-bit one, a float32 in the arena counts twice."""
+    halves = value.dtype in HALVES
+    return sum(
+        buffer.size * (1 + (halves and buffer.slot is None and buffer.dtype == torch.float32))
+        for buffer in value.buffers()
+    )
 
 
 def _axes(shape: Sequence[int]) -> tuple[list[Axis], Position]:

@@ -11,6 +11,8 @@ from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel, Nest
 from abele.backends.native.indexing import Axis, Index, counter, dense_strides
 from abele.backends.native.loops import Loop, count
+from abele.backends.native.memory import aligned
+from abele.backends.native.sharing import OPENING, marked
 from abele.backends.native.tasks import Call, Matrix, Pointer
 
 _TILE = 2048
@@ -37,7 +39,7 @@ def emit(kernel: Kernel, private: set[Buffer], denormals: Condition) -> Function
     """`private` are the buffers that nothing outside the kernel uses."""
     emitter = _Emitter(kernel, private, denormals)
     lines = emitter.call(kernel.head) if isinstance(kernel.head, Call) else emitter.loops()
-    body = "\n".join(indented(lines))
+    body = "\n".join(indented([OPENING, *lines]))
     return Function(body, list(emitter.arguments), emitter.in_place, emitter.starts)
 
 
@@ -65,7 +67,9 @@ class _Emitter:
         for buffer in self._passed_on:
             if buffer.bytes <= tiles * _LARGEST_LOCAL:
                 name = self._locals[buffer] = f"tile{len(self._locals)}"
-                arrays.append(f"alignas(64) {TYPES[buffer.dtype]} {name}[{buffer.size // tiles}];")
+                # Rounded up, so that kernels of other sizes can share the code.
+                size = aligned(buffer.size // tiles, _TILE // 4)
+                arrays.append(f"alignas(64) {TYPES[buffer.dtype]} {name}[{size}];")
         part = Columns("part.begin", "part.end", whole=True) if columns else None
         nests = [self._nest(nest, tiles, part) for nest in self.kernel.nests]
         if len(nests) == 1:
@@ -74,10 +78,15 @@ class _Emitter:
             before = arrays
             lines = [x for first, rest in nests for x in ("{", *indented(first + rest), "}")]
         if columns:
-            lines = [f"const Range part = team.share({columns}, {WIDEST});", *lines]
+            lines = [f"const Range part = team.share({marked(columns)}, {WIDEST});", *lines]
         elif tiles > 1 or self.kernel.shared:
             rows = "for (i64 row = part.begin; row < part.end; ++row) {"
-            lines = [f"const Range part = team.share({tiles});", rows, *indented(lines), "}"]
+            lines = [
+                f"const Range part = team.share({marked(tiles)});",
+                rows,
+                *indented(lines),
+                "}",
+            ]
         if (test := self.kernel.condition) and test.index is not None:
             offset = self._from_start(test.detail, test.index.constant)
             before = [f"if (!{self._pointer(test.detail)}[{offset}]) return;", *before]
@@ -102,15 +111,17 @@ class _Emitter:
         part = Columns("block.column", "last", whole=False)
         before, lines = self._nest(self.kernel.nests[0], tiles, part)
         self.in_place = self.kernel.in_place(tiles)
-        whole = f"block.columns == {matrix.columns} && block.stride == {matrix.columns}"
+        width = marked(matrix.columns)
+        whole = f"block.columns == {width} && block.stride == {width}"
         joined = f"if ({whole}) block.columns *= block.rows, block.rows = 1;"
         body = [
             "auto block = given;",
-            *[joined] * _is_flat(self.kernel.nests[0]),
             "char* const* const a = (char* const*)context;",
+            OPENING,
+            *[joined] * _is_flat(self.kernel.nests[0]),
             *self._opening(),
             *before,
-            f"const i64 first = block.batch * {matrix.rows} + block.row;",
+            f"const i64 first = block.batch * {marked(matrix.rows)} + block.row;",
             "const i64 last = block.column + block.columns;",
             f"const {kind}* result = block.data - block.column;",
             "for (i64 row = first; row < first + block.rows; ++row, result += block.stride) {",
@@ -147,12 +158,16 @@ class _Emitter:
     def _argument(self, argument: Any, stand_ins: dict[Buffer, Buffer | None]) -> str:
         if isinstance(argument, list):
             return f"{{{', '.join(self._argument(part, stand_ins) for part in argument)}}}"
+        if isinstance(argument, str):
+            return argument
+        if type(argument) is int:
+            return marked(argument, least=2)  # 0 and 1 may stand for a bool.
         if not isinstance(argument, Pointer):
             return "nullptr" if argument is None else number_text(argument)
         if (buffer := stand_ins.get(argument.buffer, argument.buffer)) is None:
             return "nullptr"
         offset = self._from_start(buffer, argument.offset)
-        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {offset}"
+        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {marked(offset)}"
 
     def _from_start(self, buffer: Buffer, offset: int) -> int:
         return offset - self.starts.setdefault(buffer, offset if 0 <= offset < buffer.size else 0)

@@ -28,6 +28,8 @@ REGISTERS = {
 }
 """For each type that generated code handles, the type that it computes in."""
 
+HALVES = (torch.float16, torch.bfloat16)
+
 WIDE = (torch.int64, torch.float64)
 """The types whose vectors take two registers."""
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from itertools import accumulate
 from typing import NamedTuple
 
 from abele.backends.native import denormals
@@ -17,6 +18,7 @@ from abele.backends.native.lowering import lower
 from abele.backends.native.memory import Use, aligned, allocate, barriers
 from abele.backends.native.moves import segments_within
 from abele.backends.native.schedule import schedule
+from abele.backends.native.sharing import Shared, share
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 from abele.base import settings
 from abele.ir.interface import ARENA, Flag
@@ -78,17 +80,27 @@ class Source:
     def code(self) -> str:
         return self.files(1)[0]
 
+    @cached_property
+    def _shared(self) -> Shared:
+        return share(list(self.functions))
+
     def files(self, most: int) -> list[str]:
         """The code as up to `most` files of about one length, which can be compiled at once."""
-        count = max(1, min(most, sum(map(len, self.functions)) // _LEAST_FILE))
+        bodies, kernels = self._shared
+        count = max(1, min(most, sum(map(len, bodies)) // _LEAST_FILE))
         files: list[list[str]] = [[] for _ in range(count)]
-        for body, number in self.functions.items():
+        for number, body in enumerate(bodies):
             shortest = min(files, key=lambda parts: sum(map(len, parts)))
             shortest.append(f"void k{number}{_SIGNATURE} {{\n{body}\n}}")
-        names = [f"k{number}" for number in self.functions.values()]
+        starts = accumulate((len(table) for _, table in kernels), initial=0)
+        entries = (
+            f"{{k{body}, kNumbers + {at}}}" for (body, _), at in zip(kernels, starts, strict=False)
+        )
+        numbers = (number for _, table in kernels for number in table)
         files[0] += [
-            "\n".join(f"void {name}{_SIGNATURE};" for name in names),
-            f"const Function kFunctions[] = {{{', '.join([*names, 'nullptr'])}}};",
+            "\n".join(f"void k{number}{_SIGNATURE};" for number in range(len(bodies))),
+            f"const double kNumbers[] = {{{', '.join([*numbers, '0'])}}};",
+            f"const Function kFunctions[] = {{{', '.join([*entries, '{}'])}}};",
             f'const char kDigest[] = "{self.digest}";',
         ]
         return ["\n\n".join([_OPENING, *parts, "}  // namespace abele\n"]) for parts in files]

@@ -37,7 +37,8 @@ class Matrix(NamedTuple):
 class Call:
     """A call of `function(team, *arguments)` in the kernel library.
 
-    An argument is a number, a `Pointer`, None for a null one, or a list for a struct.
+    An argument is a number, a `Pointer`, None for a null one, a function's name, or a list for a
+    struct.
     """
 
     function: str

@@ -50,6 +50,10 @@ class Value:
         """Where it has been stored, if it has."""
         self.parent: Value | None = None
         """The value whose elements it rearranges, if that is all that it does."""
+        self.source: Callable[[Position], Sequence]
+        """If it has a parent, where each element is in that."""
+        self.narrower: Value | None = None
+        """The 16-bit value that it is the same as, if any."""
         self.converted = {dtype: self}
         """Itself in other types, so that all who need one share its buffer."""
         self.unexpanded = self
@@ -102,6 +106,11 @@ class Value:
             self._elements[position] = self._element(position)
         return self._elements[position]
 
+    def read_from(self, wider: Value) -> None:
+        """From now on, take the elements of a stored value that has the same ones."""
+        self._element, self._inputs, self._elements = wider.at, (wider,), {}
+        self._cost, self._depth = 0, 1
+
     def strided(self) -> Strided | None:
         """Where its elements already are, if strides can say so."""
         if self.memory or not self.root.memory:
@@ -116,7 +125,7 @@ class Value:
     def view(self, shape: Sequence[int], source: Callable[[Position], Sequence]) -> Value:
         """A value of `shape` whose element at a position is this one's at `source(position)`."""
         view = Value(shape, self.dtype, lambda at: self.at(tuple(source(at))), (self,))
-        view.parent = self
+        view.parent, view.source = self, source
         return view
 
     def permute(self, order: Sequence[int]) -> Value:

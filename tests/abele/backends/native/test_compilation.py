@@ -15,7 +15,7 @@ from native_support import plan, run
 from waiting import eventually, is_running
 
 from abele.backends import native
-from abele.backends.native import cache, toolchain
+from abele.backends.native import cache, sharing, toolchain
 from abele.errors import CompilerError
 from abele_tools.cli import main
 
@@ -82,7 +82,8 @@ def test_code_in_several_files_has_each_function_once(source, monkeypatch):
     monkeypatch.setattr("abele.backends.native.source._LEAST_FILE", 1)
     files = source.files(3)
     assert len(files) == 3
-    assert all(sum(f"{{\n{body}\n}}" in file for file in files) == 1 for body in source.functions)
+    bodies = sharing.share(list(source.functions)).bodies
+    assert all(sum(f"{{\n{body}\n}}" in file for file in files) == 1 for body in bodies)
     assert native.build(source).exists()
 
 

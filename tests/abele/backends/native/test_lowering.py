@@ -221,6 +221,16 @@ CASES = {
         *(real(2, 7, 19), real(21, 19), real(21)),
     ),
     "half product": (torch.mm, real(5, 8, dtype=torch.bfloat16), real(8, 3, dtype=torch.bfloat16)),
+    "narrow groups": (
+        lambda x, w, b: [
+            F.conv2d(x, w[:, :1], b, 2, 1, groups=20),
+            F.conv2d(x, w, b, 1, 1, groups=5),
+            F.conv2d(x[:, :3], w[:, :3], None, 2),
+            F.conv1d(x[:, :, 0], w[:, :1, 0], b, groups=20),
+            F.conv_transpose2d(x, w, b, 2, 1, 1, groups=5),
+        ],
+        *(real(2, 20, 5, 17), real(20, 4, 3, 3), real(20)),
+    ),
     "convolutions": (
         lambda x, w, b: [F.conv2d(x, w, b, 2, 1, groups=2), F.conv_transpose2d(x, w, stride=2)],
         *(real(2, 4, 7, 6), real(4, 2, 3, 3), real(4)),

@@ -59,10 +59,11 @@ struct Format<BFloat> {
   using Scalar = float;
   using Vector = vf;
   static ABELE_INLINE vf decode(vi bits) { return (vf)((vu)bits << 16); }
-  static ABELE_INLINE vi encode(vf x) {
-    const vu bits = (vu)x;
-    return x != x ? splat(0x7fc0) : (vi)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  // The upper half of this is the nearest, with ties to even.
+  static ABELE_INLINE vu raised(vf x) {
+    return (vu)x + (vu)(((vi)x & 0x10000) != 0 ? splat(0x8000) : splat(0x7fff));
   }
+  static ABELE_INLINE vi encode(vf x) { return x != x ? splat(0x7fc0) : (vi)(raised(x) >> 16); }
 };
 
 template <>
@@ -116,6 +117,10 @@ ABELE_INLINE auto narrow(typename Format<T>::Vector x) {
 }
 template <>
 ABELE_INLINE auto narrow<Half>(vf x) { return from_shorts<Half>(to_shorts<Half>(x)); }
+template <>
+ABELE_INLINE auto narrow<BFloat>(vf x) {
+  return x == x ? (vf)(Format<BFloat>::raised(x) & 0xffff0000u) : x;
+}
 template <class T>
 ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat(x))[0]; }
 
@@ -204,6 +209,18 @@ ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
     const Shorts shorts = to_shorts<T>(x);
     store_small((Bits*)p, __builtin_convertvector(shorts, typename Lanes<Bits>::Vector), n);
   }
+}
+
+// For `Widening` in kernels.h: elements that are stored as a Stored, and rounded to a T.
+template <class T, class Stored>
+void widen(const void* from, i64 count, float* to) {
+  const auto one = [&](i64 i, int n) __attribute__((always_inline)) {
+    const vf x = get((const Stored*)from + i, n);
+    put(to + i, sizeof(Stored) > sizeof(T) ? narrow<T>(x) : x, n);
+  };
+  i64 i = 0;
+  for (; i + W <= count; i += W) one(i, W);
+  if (i < count) one(i, count - i);
 }
 
 // ---- Scalars in memory --------------------------------------------------------------------------

@@ -46,12 +46,15 @@ char* address(const Program& program, Argument argument, const Place& place) {
 // Returns whether the step passed. Every thread gets the same answer.
 bool run_step(const Program& program, const Team& team, const Step& step, const Place& place) {
   if (team.rank != 0 && !(step.flags & kShared)) return true;
-  char* addresses[step.argument_count + 1];
+  char* all[step.argument_count + 1];
+  char** const addresses = all + 1;
   for (i64 i = 0; i < step.argument_count; ++i) {
     addresses[i] = address(program, program.arguments[step.first_argument + i], place);
   }
   if (step.flags & kCheck) return *(const int*)addresses[0] != 0;
-  kFunctions[step.function](step.flags & kShared ? team : team.alone(), addresses);
+  const Function& function = kFunctions[step.function];
+  addresses[-1] = (char*)function.numbers;
+  function.run(step.flags & kShared ? team : team.alone(), addresses);
   return true;
 }
 

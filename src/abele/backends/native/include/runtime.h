@@ -5,7 +5,10 @@
 
 namespace abele {
 
-using Function = void (*)(const Team& team, char* const* addresses);
+struct Function {
+  void (*run)(const Team& team, char* const* addresses);
+  const double* numbers;  // Given as addresses[-1]. See sharing.py.
+};
 
 extern const Function kFunctions[];
 extern const char kDigest[];

@@ -118,7 +118,7 @@ class WeightGrad {
       panel.ahead = ahead;
       if (const i64 after = box.first + box.size(); after < pixels.end) {
         const i64 count = min(box.size(), pixels.end - after);
-        next_box.add({dy + after * conv_.out_channels + column, count, panel.columns, panel.b_step});
+        next_box.add({panel.b + box.size() * panel.b_step, count, panel.columns, panel.b_step});
         next_box.add(sources(x, slice, {after, after + count}));
         panel.ahead = next_box.over(box.size() * slice.size(channels_.taps));
       }

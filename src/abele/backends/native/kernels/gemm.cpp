@@ -17,6 +17,7 @@ constexpr i64 kHot = 6 << 10;   // Floats of a result that stay in the L1 cache.
 constexpr i64 kMaxWidth = 2048;
 constexpr i64 kCopiedRows = 96;  // Of a, at once.
 static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
+static_assert(kGemmScratch + 2 * kPackedB <= kThreadScratch);
 
 // One matrix of the batch.
 struct Product {
@@ -27,10 +28,31 @@ struct Product {
   const Epilogue& epilogue;
   float* scratch;
   void (*inner)(const Panel&);
+  const Widening* widening;
 
   float* packed_b() const { return scratch; }
   float* packed_a() const { return scratch + kPackedB; }
   float* held() const { return scratch + kPackedB + kPackedA; }
+
+  // Some rows of b, or columns if those are adjacent, in the units of floats.
+  Region stretches(i64 first, i64 count, i64 length, i64 stride) const {
+    const i64 shift = widening && widening->bytes == 2;
+    return {b + (first >> shift), count, length >> shift, stride >> shift};
+  }
+
+  // Widens a part of b, and gives `shape` the strides that the result has.
+  const float* widened(Range depth, Range columns, Gemm& shape) const {
+    const bool by_rows = g.b_row != 1;
+    const i64 count = (by_rows ? depth : columns).size(), stride = by_rows ? g.b_row : g.b_column;
+    const i64 length = (by_rows ? columns : depth).size();
+    const i64 first = depth.begin * g.b_row + columns.begin * g.b_column;
+    float* const to = scratch + kGemmScratch;
+    const i64 step = (by_rows ? shape.b_row : shape.b_column) = round_up(length, kLanes);
+    for (i64 i = 0; i < count; ++i) {
+      widening->run((const char*)b + (first + i * stride) * widening->bytes, length, to + i * step);
+    }
+    return to;
+  }
 
   Block block(i64 row, i64 rows, i64 column, i64 columns) const {
     if (c) return {batch, row, rows, column, columns, c + row * g.c_row + column, g.c_row};
@@ -47,6 +69,8 @@ struct Product {
 
 constexpr int kDotRows = kRegisters / 8, kDotColumns = 4;
 
+constexpr i64 kWidened = 6 << 10;  // Floats of b that stay in the L1 cache once they are widened.
+
 bool prefers_dots(const Gemm& g) {
   if (g.packed || g.a_column != 1 || g.b_row != 1) return false;
   if (g.n <= kLanes / 2) return g.k >= 2 * kLanes;
@@ -55,9 +79,9 @@ bool prefers_dots(const Gemm& g) {
 
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-// Each row's kDotColumns sums.
+// Each row's kDotColumns sums. Unless `ahead` is zero, it fetches that far ahead in b.
 ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const (&b)[kDotColumns],
-                           i64 depth, Quad (&results)[kDotRows]) {
+                           i64 depth, i64 ahead, Quad (&results)[kDotRows]) {
   Vec sum[kDotRows * kDotColumns];
   ABELE_UNROLL for (Vec& each : sum) each = Vec{};
   const auto add = [&](auto read) __attribute__((always_inline)) {
@@ -72,6 +96,10 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
     }
   };
   i64 k = 0;
+  for (; ahead && k + kLanes <= depth; k += kLanes) {
+    ABELE_UNROLL for (const float* column : b) prefetch(column + ahead + k, 1);
+    add([&](const float* p) { return load(p + k); });
+  }
   for (; k + kLanes <= depth; k += kLanes) add([&](const float* p) { return load(p + k); });
   if (k < depth) add([&](const float* p) { return load(p + k, depth - k); });
   ABELE_UNROLL for (int i = 0; i < kDotRows; i += kQuads) {
@@ -82,16 +110,18 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
   }
 }
 
-__attribute__((noinline)) void dot_block(const Product& p, const Block to) {
-  const i64 a_row = p.g.a_row, b_column = p.g.b_column, depth = p.g.k;
+__attribute__((noinline)) void dot_block(const Product& p, const Block to, const float* first,
+                                         i64 b_column) {
+  const i64 a_row = p.g.a_row, depth = p.g.k;
   const bool accumulate = p.g.accumulate;
+  const i64 ahead = p.g.n * depth >= 1 << 19 && !p.widening ? kDotColumns * b_column : 0;
   for (i64 j = 0; j < to.columns; j += kDotColumns) {
     const i64 columns = min(kDotColumns, to.columns - j);
     const float* b[kDotColumns];
     Quad bias{};
     ABELE_UNROLL for (int x = 0; x < kDotColumns; ++x) {
       const i64 column = to.column + j + min(x, columns - 1);
-      b[x] = p.b + column * b_column;
+      b[x] = first + (column - to.column) * b_column;
       if (p.bias) bias[x] = p.bias[column];
     }
     for (i64 i = 0; i < to.rows; i += kDotRows) {
@@ -99,7 +129,7 @@ __attribute__((noinline)) void dot_block(const Product& p, const Block to) {
       const float* a[kDotRows] = {p.a + (to.row + i) * a_row};
       ABELE_UNROLL for (int y = 1; y < kDotRows; ++y) a[y] = a[y - 1] + (y < rows ? a_row : 0);
       Quad sums[kDotRows];
-      dot_tile(a, b, depth, sums);
+      dot_tile(a, b, depth, i ? 0 : ahead, sums);
       ABELE_UNROLL for (int y = 0; y < kDotRows; ++y) {
         if (y >= rows) break;
         float* c = to.data + (i + y) * to.stride + j;
@@ -115,10 +145,21 @@ __attribute__((noinline)) void dot_block(const Product& p, const Block to) {
   }
 }
 
+void widen_for_dots(const Product& p, const Block& all) {
+  const i64 width = max(kWidened / p.g.k / kDotColumns, 1) * kDotColumns;
+  for (i64 j = 0; j < all.columns; j += width) {
+    Block part = all;
+    part.column += j, part.data += j, part.columns = min(width, all.columns - j);
+    Gemm shape = p.g;
+    const float* b = p.widened({0, shape.k}, {part.column, part.column + part.columns}, shape);
+    dot_block(p, part, b, shape.b_column);
+  }
+}
+
 // A block's rows of a stay in the L1 cache, and its columns of b in the L2 cache.
 void by_dots(const Product& p, Range rows, Range columns) {
   const i64 k = p.g.k;
-  const i64 height = k <= 200    ? 32
+  const i64 height = k <= 200 || p.widening ? 32
                       : k <= 400  ? 16
                       : k <= 1024 ? 8
                                   : 32,
@@ -126,7 +167,8 @@ void by_dots(const Product& p, Range rows, Range columns) {
   for (i64 j = columns.begin; j < columns.end; j += width) {
     for (i64 i = rows.begin; i < rows.end; i += height) {
       const Block block = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
-      dot_block(p, block);
+      p.widening ? widen_for_dots(p, block)
+                 : dot_block(p, block, p.b + j * p.g.b_column, p.g.b_column);
       p.finish(block);
     }
   }
@@ -155,6 +197,21 @@ void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, floa
   }
 }
 
+void widen_panels(const Product& p, Range depth, Range columns) {
+  for (i64 j = 0; j < columns.size(); j += kPanel) {
+    const i64 width = min(kPanel, columns.size() - j), stride = round_up(width, kLanes);
+    float* const to = p.packed_b() + j * depth.size();
+    // A vector of columns at a time, which stays in the L1 cache.
+    const i64 step = p.g.b_row == 1 ? kLanes : kPanel;
+    for (i64 x = 0; x < width; x += step) {
+      const i64 first = columns.begin + j + x, count = min(step, width - x);
+      Gemm shape = p.g;
+      const float* b = p.widened(depth, {first, first + count}, shape);
+      pack(b, shape.b_row, shape.b_column, depth.size(), count, to + x, stride);
+    }
+  }
+}
+
 // Rows of a that run across memory are gathered into bands of kLanes, which start in different
 // sets of the cache.
 i64 band_size(i64 depth) { return (depth + 1) * kLanes; }
@@ -172,9 +229,10 @@ bool is_scattered(i64 rows, i64 stride) { return stride > 2 * kPanel && rows * s
 
 bool copies_a(const Gemm& g) { return g.a_row == 1 && g.k > 32 && is_scattered(g.k, g.a_column); }
 
-bool copies_b(const Gemm& g, i64 rows) {
+bool copies_b(const Product& p, i64 rows) {
+  const Gemm& g = p.g;
   if (g.packed) return false;
-  if (g.b_column != 1 && g.n > 1) return true;
+  if (p.widening || (g.b_column != 1 && g.n > 1)) return true;
   return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
 }
 
@@ -195,9 +253,9 @@ Region part_of_b(const Product& p, const Pass& pass) {
     return {p.b + columns.begin * g.k + depth.begin * kPanel, ceil_div(columns.size(), kPanel),
             depth.size() * kPanel, g.k * kPanel};
   }
-  const float* start = p.b + depth.begin * g.b_row + columns.begin * g.b_column;
-  if (g.b_column == 1) return {start, depth.size(), columns.size(), g.b_row};
-  return {start, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column};
+  const i64 first = depth.begin * g.b_row + columns.begin * g.b_column;
+  if (g.b_column == 1) return p.stretches(first, depth.size(), columns.size(), g.b_row);
+  return p.stretches(first, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column);
 }
 
 Region part_of_a(const Product& p, const Pass& pass, Range rows) {
@@ -238,7 +296,7 @@ void plan_fetches(const Product& p, const Pass& pass, Range strip, const Pass& n
     ahead.add({area.data + strip.end * area.stride, rows, area.columns, area.stride});
   }
   // Few rows use b as fast as it could be fetched, so the processor's own guesses are enough.
-  const bool streams = pass.area.rows <= 32 && !copies_b(g, pass.area.rows);
+  const bool streams = pass.area.rows <= 32 && !copies_b(p, pass.area.rows);
   if (next.area.rows && !streams) ahead.add(part_of_b(p, next).portion(strip, pass.area.rows));
 }
 
@@ -265,8 +323,12 @@ void run_pass(const Product& p, const Pass& pass, const Pass& next) {
   const Gemm& g = p.g;
   const Block& area = pass.area;
   const i64 depth = pass.depth.size(), band = band_size(depth);
-  const bool own_a = copies_a(g), own_b = copies_b(g, area.rows);
-  if (own_b) pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
+  const bool own_a = copies_a(g), own_b = copies_b(p, area.rows);
+  if (p.widening) {
+    widen_panels(p, pass.depth, pass.columns());
+  } else if (own_b) {
+    pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
+  }
   const float* a = p.a + area.row * g.a_row + pass.depth.begin * g.a_column;
   const i64 height = area.columns * kRowGrain <= kHot ? kRowGrain : kRowGrain / 2;
   i64 copied = pass.is_new_a ? 0 : area.rows, offsets[kRowGrain + 4];
@@ -360,7 +422,8 @@ i64 packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 }  // namespace
 
 void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, const float* a,
-               const float* b, const float* bias, float* c, const Epilogue& epilogue) {
+               const float* b, const float* bias, float* c, const Epilogue& epilogue,
+               const Widening* widening) {
   i64 parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;
@@ -385,8 +448,10 @@ void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, con
                           c ? c + batch * g.c_batch : nullptr,
                           epilogue,
                           team.scratch,
-                          inner};
-    const bool dots = inner == multiply && prefers_dots(g);
+                          inner,
+                          widening};
+    const bool dots = inner == multiply && prefers_dots(g) &&
+                      !(widening && g.k * kDotColumns > kPackedB);
     dots ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
   }
 }
@@ -394,6 +459,11 @@ void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, con
 void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
           float* c, const Epilogue& epilogue) {
   gemm_with(multiply, team, g, a, b, bias, c, epilogue);
+}
+
+void gemm_widening(const Team& team, const Gemm& g, const float* a, const Widening& widening,
+                   const void* b, const float* bias, float* c, const Epilogue& epilogue) {
+  gemm_with(multiply, team, g, a, (const float*)b, bias, c, epilogue, &widening);
 }
 
 void gemm_pack(const Team& team, const Gemm& g, const float* b, float* packed) {

@@ -50,6 +50,16 @@ struct Gemm {
 void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, const float* bias,
           float* c, const Epilogue& epilogue = {});
 
+// How to make floats of some adjacent elements, which have `bytes` each.
+struct Widening {
+  void (*run)(const void* from, i64 count, float* to);
+  i64 bytes;
+};
+
+// `gemm`, with a b that is widened a block at a time. It is one matrix, one of whose strides is 1.
+void gemm_widening(const Team& team, const Gemm& shape, const float* a, const Widening& widening,
+                   const void* b, const float* bias, float* c, const Epilogue& epilogue = {});
+
 // `gemm` in float64, for a k of at least 1, and neither `packed` nor `accumulate`.
 void gemm_double(const Team& team, const Gemm& shape, const double* a, const double* b,
                  const double* bias, double* c, const EpilogueOf<double>& epilogue = {});
@@ -97,7 +107,8 @@ struct Conv {
 
 constexpr i64 kMaxTaps = 1024;
 
-// `bias` is out_channels floats, or null.
+// `bias` is out_channels floats, or null. If this or the next is a plain matrix product, with one
+// group and tap and no stride or padding, an epilogue may stand in for the result as in `gemm`.
 void conv_forward(const Team& team, const Conv& shape, const float* x, const float* weight,
                   const float* bias, float* y, const Epilogue& epilogue = {});
 
@@ -230,8 +241,7 @@ void cholesky(const Team& team, i64 batch, i64 size, const T* a, T* l, int* fail
 enum Cell { kLstm, kGru, kTanh, kRelu };
 
 struct Recurrence {
-  int cell;
-  i64 steps, batch, hidden;
+  i64 cell, steps, batch, hidden;
 };
 
 // The operators of abele/ops/recurrent.py, on dense tensors. `shared` is scratch memory, the same for

@@ -27,6 +27,7 @@ _GEMM = ("tile", "pack", "gemm")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
+    "gemm_widening": _GEMM,
     "gemm_grouped": (*_GEMM, "grouped"),
     "gemm_double": ("gemm_double",),
     "round_in_pairs": (*_GEMM, "bfloat16"),

@@ -76,7 +76,8 @@ class Slider {
       from[v] = vectors_.source(slice.begin + v), to[v] = vectors_.channel(slice.begin + v);
     }
     const i64 columns = to[slice.size() - 1] + kLanes - to[0], size = vectors_.weights();
-    const i64 source_line = width_.input * source_pixel_, result_line = width_.output * result_pixel_;
+    const i64 source_line = width_.input * source_pixel_;
+    const i64 result_line = width_.output * result_pixel_;
     const i64 source_columns = min(columns * source_pixel_ / result_pixel_, source_pixel_);
     Tile tile;
     tile.source_pixel = source_pixel_, tile.result_pixel = result_pixel_;
@@ -84,8 +85,8 @@ class Slider {
     tile.term = vectors_.taps * kLanes, tile.terms = vectors_.terms;
     for (i64 line = lines.begin; line < lines.end; ++line) {
       const i64 last_row = find_rows(tile, line);
-      i64 finished = 0;
-      for (i64 x = pass_ == kSpread ? -(width_.padding % 2) : 0, count; x < width_.output; x += count) {
+      const i64 start = pass_ == kSpread ? -(width_.padding % 2) : 0;
+      for (i64 x = start, finished = 0, count; x < width_.output; x += count) {
         const i64 first = first_source(x);
         const bool whole = x + kLong <= width_.output;
         count = whole ? kLong : min(kShort, width_.output - x);
@@ -157,7 +158,8 @@ class Slider {
 
   i64 first_source(i64 x) const {
     if (pass_ == kSpread) return (x + width_.padding) / 2 - sources_before(width_.kernel, 2);
-    return backward_ ? x + width_.padding - (width_.kernel - 1) : x * width_.stride - width_.padding;
+    if (backward_) return x + width_.padding - (width_.kernel - 1);
+    return x * width_.stride - width_.padding;
   }
 
   // Returns the number of the last row of the source that `line` may use.
@@ -170,7 +172,8 @@ class Slider {
       const i64 row = backward_ ? spread >> shift : (y << shift) - height_.padding + k;
       if (row < 0 || row >= height_.input || (backward_ && spread & shift)) continue;
       tile.source_rows[tile.rows] = (top + row) * width_.input * source_pixel_;
-      tile.weight_rows[tile.rows++] = ((k + is_reversed()) * width_.kernel - is_reversed()) * kLanes;
+      const i64 tap = k * width_.kernel + (is_reversed() ? width_.kernel - 1 : 0);
+      tile.weight_rows[tile.rows++] = tap * kLanes;
     }
     return top + (backward_ ? (y + height_.padding) >> shift
                             : (y << shift) - height_.padding + height_.kernel - 1);
@@ -237,7 +240,8 @@ void slide(const Team& team, const Sliding& shape, const float* source, const fl
     const Range mine = by_lines ? team.share(lines)
                                 : Range{max(items.begin - slice * lines, 0),
                                         min(items.end - slice * lines, lines)};
-    slider.run(vectors.slice(slice), mine, source, const_cast<float*>(packed), bias, result, epilogue);
+    slider.run(vectors.slice(slice), mine, source, const_cast<float*>(packed), bias, result,
+               epilogue);
   }
 }
 
@@ -260,7 +264,9 @@ void slide_weight_grad(const Team& team, const Conv& c, i64 parts, const float* 
   for (i64 v = mine.begin; v < mine.end; ++v) {
     float* const sums = shared + v * each;
     for (i64 part = 1; part < parts; ++part) {
-      for (i64 i = 0; i < each; i += kLanes) store(sums + i, load(sums + i) + load(sums + part * size + i));
+      for (i64 i = 0; i < each; i += kLanes) {
+        store(sums + i, load(sums + i) + load(sums + part * size + i));
+      }
     }
     const i64 first = vectors.first_new(v), repeated = first - vectors.channel(v);
     float* const to = dw + first * row;
@@ -271,7 +277,8 @@ void slide_weight_grad(const Team& team, const Conv& c, i64 parts, const float* 
     } else {
       copy_matrix(sums + repeated, 1, kLanes, kLanes - repeated, row, to, row);
     }
-    if (epilogue.run) epilogue.run(epilogue.context, {0, first, kLanes - repeated, 0, row, to, row});
+    if (!epilogue.run) continue;
+    epilogue.run(epilogue.context, {0, first, kLanes - repeated, 0, row, to, row});
   }
 }
 

@@ -44,7 +44,8 @@ using Function = void (*)(const Tile& tile, const float* source, float* weights,
 
 // A Whole tile has all its sources but those within a kernel's width of its ends.
 template <Mixing mixing, Pass pass, int Kernel, int Stride, bool Whole>
-void run_tile(const Tile& t, const float* source, float* weights, const float* bias, float* result) {
+void run_tile(const Tile& t, const float* source, float* weights, const float* bias,
+              float* result) {
   constexpr int kResults = Whole ? kLong : kShort;
   constexpr int kSources = source_count(pass, Kernel, Stride, kResults);
   const i64 begin = t.sources.begin, end = t.sources.end, pixel = t.source_pixel, tap = t.tap;
@@ -103,9 +104,11 @@ template <Mixing mixing, int Kernel>
 Functions choose(Pass pass, i64 stride) {
   if (pass == kSpread) return kFunctions<mixing, kSpread, Kernel, 2>;
   if (pass == kGather) {
-    return stride == 1 ? kFunctions<mixing, kGather, Kernel, 1> : kFunctions<mixing, kGather, Kernel, 2>;
+    return stride == 1 ? kFunctions<mixing, kGather, Kernel, 1>
+                       : kFunctions<mixing, kGather, Kernel, 2>;
   }
-  return stride == 1 ? kFunctions<mixing, kLearn, Kernel, 1> : kFunctions<mixing, kLearn, Kernel, 2>;
+  return stride == 1 ? kFunctions<mixing, kLearn, Kernel, 1>
+                     : kFunctions<mixing, kLearn, Kernel, 2>;
 }
 
 // Each has a file of its own, which only programs that need it compile.

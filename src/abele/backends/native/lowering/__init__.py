@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.copies import without_copies
-from abele.backends.native.expressions import REGISTERS, Buffer, Unsupported
+from abele.backends.native.expressions import HALVES, REGISTERS, Buffer, Unsupported
 from abele.backends.native.indexing import dense_strides
 from abele.backends.native.lowering import (
     activations,
@@ -70,6 +70,12 @@ FAMILIES = (
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, bfloat16_product)
+_LIBRARY = (
+    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward),
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+)
+_VIEWS = (aten.reshape, aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand)
 _SUMS = (aten.sum, aten.mm, aten.bmm, aten.slice_backward)
 _CHANGES = (aten.slice_scatter, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter_add)
 
@@ -114,6 +120,10 @@ def _whole(buffer: Buffer, shape: Sequence[int]) -> Value:
 
 def _share(builder: Builder, result: Value) -> None:
     """Prepare for several users. If a product will need it in memory, all may as well read that."""
+    if result.dtype in HALVES and _reaches_library(builder.node):
+        result = builder.widen(result)
+        if products.narrow_weight(result):
+            return
     users = list(builder.node.users)
     users += [user for view in users if view.target is aten.reshape.default for user in view.users]
     if (
@@ -123,6 +133,15 @@ def _share(builder: Builder, result: Value) -> None:
     ):
         builder.strided(result) if result.rank <= 2 else builder.dense(result)
     builder.share(result)
+
+
+def _reaches_library(node: fx.Node) -> bool:
+    """Whether the kernel library, which takes only float32, will read `node` or a view of it."""
+    return any(
+        packet in _LIBRARY or (packet in _VIEWS and _reaches_library(user))
+        for user in node.users
+        for packet in [getattr(user.target, "overloadpacket", None)]
+    )
 
 
 def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:

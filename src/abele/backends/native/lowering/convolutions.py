@@ -39,11 +39,15 @@ class _Convolution:
             list(axis) for axis in zip(x[2:], y[2:], weight.shape[2:], *sliding, strict=True)
         ]
         self.builder, self.x, self.y, self.weight, self.groups = builder, x, y, weight, groups
-        self.shape = [x[0], x[1], y[1], groups, *[[1, 1, 1, 1, 0, 1], *spatial][-2:]]
+        self.shape: list = [x[0], x[1], y[1], groups, *[[1, 1, 1, 1, 0, 1], *spatial][-2:]]
         self.order = [0, *range(2, len(x)), 1]
         self.work = prod(y) * max(prod(weight.shape[1:]), 32)
         self.extras = [library.DEPTHWISE] * (groups == x[1] == y[1])
         stride, padding, dilation = sliding
+        self.is_product = groups == 1 and all(
+            axis[0] == axis[1] and axis[2:5] == [1, 1, 0] for axis in spatial
+        )
+        """Whether the library makes it a matrix product, whose result needs no memory."""
         self.suits_winograd = (
             weight.shape[2:] == (3, 3) and {groups, *stride, *dilation} == {1} and max(padding) <= 2
         )
@@ -132,7 +136,7 @@ class _Convolution:
             dense(builder, bias),
             target,
         ]
-        matrix = Matrix(target.buffer, result.size // size[1], size[1], False)
+        matrix = Matrix(target.buffer, result.size // size[1], size[1], self.is_product)
         builder.add(Call(function, arguments, self.work, matrix, extras))
         return result
 

@@ -1,11 +1,12 @@
 """Layer, batch and group normalisation, and their gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import REGISTERS, Expr
+from abele.backends.native.expressions import REGISTERS, Expr, call
 from abele.backends.native.lowering.pointwise import power, rsqrt
 from abele.backends.native.lowering.reductions import finish, moments
 from abele.backends.native.lowering.table import lowers, require
@@ -161,7 +162,12 @@ def _batch_norm(
         centre = _shaped(builder, running_mean, shape, x, 0)
         inverse = _inverse_deviation(builder, _shaped(builder, running_var, shape, x, 1), 1, eps)
     scale = _product(builder, inverse, _shaped(builder, weight, shape, x, 1))
-    y = _scale_and_shift(builder, x, centre, scale, _shaped(builder, bias, shape, x, 0))
+    shift = _shaped(builder, bias, shape, x, 0)
+    if training:
+        y = _scale_and_shift(builder, x, centre, scale, shift)
+    else:  # In one instruction, as PyTorch has it.
+        shift = builder.map(lambda bias, centre, scale: bias - centre * scale, shift, centre, scale)
+        y = builder.map(partial(call, "fma"), x, scale, shift)
     if not builder.result[1].numel():
         return finish(builder, y, 0), *(builder.empty(t.shape, t.dtype) for t in builder.result[1:])
     return _finished(builder, (y, centre, inverse))

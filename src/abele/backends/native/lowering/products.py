@@ -1,20 +1,22 @@
 """Matrix products, as calls of the kernel library, or as loops for integers."""
 
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
+from abele.backends.native.body import TYPES
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import REGISTERS, Expr, Number
+from abele.backends.native.expressions import HALVES, REGISTERS, Expr, Number
+from abele.backends.native.indexing import Axis, counter
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import packed, reading, single, writing
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.shapes import concatenate
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call, Matrix
-from abele.backends.native.values import Value
+from abele.backends.native.values import Strided, Value
 from abele.ir.graph import value
 
 aten = torch.ops.aten
@@ -58,10 +60,12 @@ def product(
         return product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
             [count, m, n]
         )
+    is_reused = _repays_packing(builder, m, n, k)
+    narrow = None if batch or rounds or is_reused else narrow_weight(b)
     if rounds:
         a, b = _in_pairs(builder, a), _in_pairs(builder, b.transpose()).transpose()
         k = a.shape[-1]
-    left, right = builder.strided(a), builder.strided(b)
+    left, right = builder.strided(a), narrow.memory if narrow else builder.strided(b)
     is_narrow = n < _NARROW and m >= min(4 * n, 2 * _NARROW) and k >= 2 * _NARROW
     if is_narrow and left.strides[-2] == 1 and not rounds:
         result = product(builder, b.transpose(), a.transpose()).transpose()
@@ -70,7 +74,7 @@ def product(
     shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
     operand = reading(right)
     fixed = right.buffer.constant and not left.buffer.constant
-    if not is_double and (fixed or (right.strides[-1] != 1 and _repays_packing(builder, m, n, k))):
+    if not is_double and (fixed or (right.strides[-1] != 1 and is_reused)):
         if (key := (right, count, k, n)) not in builder.packings:
             size = library.gemm_packed_size(count, k, n)
             builder.packings[key] = packed(builder, "gemm_pack", shape, right, size)
@@ -78,8 +82,12 @@ def product(
     result = builder.empty([*batch, m, n], a.dtype)
     target = writing(result)
     added = bias and reading(builder.dense(builder.convert(bias, a.dtype)))
-    arguments = [shape, reading(left), operand, added, target]
+    arguments: list = [shape, reading(left), operand, added, target]
     function = "gemm_double" if is_double else "gemm_of_pairs" if rounds else "gemm"
+    if narrow:
+        stored = right.buffer.dtype
+        widening = [f"widen<{TYPES[narrow.dtype]}, {TYPES[stored]}>", stored.itemsize]
+        function, arguments[2:2] = "gemm_widening", [widening]
     work = result.size * k * (1 + is_double)
     builder.add(Call(function, arguments, work, Matrix(target.buffer, m, n, True)))
     return result
@@ -93,6 +101,30 @@ def _repays_packing(builder: Builder, m: int, n: int, k: int) -> bool:
     factor = cast(fx.Node, node.args[-1])
     uses = sum(user.target in _PLAIN and user.args[-1] is factor for user in factor.users)
     return uses > 1 and uses * m >= 128 and value(factor).shape == (k, n)
+
+
+class NarrowWeight(NamedTuple):
+    memory: Strided
+    dtype: torch.dtype
+    """The 16-bit type that it is stored in, or rounded to."""
+
+
+def narrow_weight(b: Value) -> NarrowWeight | None:
+    """Where a matrix is, if it is a changing slot in 16 bits, which a product widens as it goes."""
+    if b.rank != 2 or b.cost > 1 or min(b.shape) == 1 or b.root.memory:
+        return None
+    axes = [Axis(extent) for extent in b.shape]
+    element = b.at(tuple(map(counter, axes)))
+    read = element.args[0] if element.op == "narrow" else element
+    if read.op != "load" or read.index is None or any(read.index.nested()):
+        return None
+    buffer, strides = read.detail, tuple(read.index.terms.get(axis, 0) for axis in axes)
+    dtype = buffer.dtype if read is element else element.detail
+    if dtype not in HALVES or buffer.dtype not in (dtype, torch.float32) or 1 not in strides:
+        return None
+    if buffer.slot is None or buffer.constant:
+        return None
+    return NarrowWeight(Strided(buffer, strides, read.index.constant), dtype)
 
 
 def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
