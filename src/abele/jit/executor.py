@@ -62,7 +62,7 @@ class Executor:
         self._arena: Tensor | None = None
         self._build: Build | None = None
         self.native: native.NativeExecutable | None = None
-        self._iterate: Callable[[int], bool] = bool
+        self._iterate: Callable[[int], object] = bool
         self.ready = mode == "replay"
         self.has_collectives = program.phases[0].has_cuts
         self.unaided = False
@@ -169,7 +169,7 @@ class Executor:
             chooser.offer(*self._code, workspace.arena)
             chooser.prepare()
             self._arena, self.native = workspace.arena, chooser.native
-            self._iterate = chooser.executable().run_iterations
+            self._iterate = bool if self.native is None else self.native.iterate
             self.unaided = not (
                 self.native is None or self.native.calls_python or self.has_collectives
             )

@@ -159,8 +159,7 @@ class Variant(Candidate):
         try:
             if states:
                 draws = list(map(call, plan.draws))
-                addresses += map(_address, draws)
-            addresses += map(_address, outputs)
+            addresses += map(_address, draws + outputs)
             executor.run(addresses, numbers)
         except BaseException as error:
             if executor.finished[0]:  # A signal came as it ran. The call must not stay half made.

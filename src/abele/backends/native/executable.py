@@ -138,7 +138,7 @@ class NativeExecutable(Executable):
         if self.calls_python:
             return False
         if not self._cuts:
-            self._iterate(stop)
+            self.iterate(stop)
             return True
         if self._flows:  # A signal must be able to end a loop.
             return False
@@ -147,7 +147,7 @@ class NativeExecutable(Executable):
             return False
         self._sums[:] = [each.address for each in sums]
         with signals_deferred():  # Python runs in the middle of an update when a peer is late.
-            self._iterate(stop)
+            self.iterate(stop)
             for each in sums:
                 each.raise_any_error()
         return True
@@ -194,7 +194,8 @@ class NativeExecutable(Executable):
             if calls
         ]
 
-    def _iterate(self, stop: int) -> None:
+    def iterate(self, stop: int) -> None:
+        """`run_iterations`, for a caller who knows that no step or cut needs Python."""
         if self._version != self._frame.version:
             self._run_prologues()
         if self._overlappable is not None and (lanes := self._arranged(stop)):
@@ -204,7 +205,8 @@ class NativeExecutable(Executable):
         status = self._library.run_iterations(self._address, threads, stop)
         while status == interface.PAUSED:
             status = self._library.resume(self._address, threads)
-        self._raise_fault(status)
+        if status >= 0:
+            self._raise_fault(status)
 
     def _flow(self, cut: Cut) -> _Flow | None:
         segments = segments_within(cut)

@@ -63,8 +63,13 @@ def _drawn(draw: Callable[[], Tensor], options: dict[str, Any]) -> Tensor:
     return traced
 
 
-def _filled(fill: Callable[..., Tensor], like: Geometry, *args: Any, **options: Any) -> Tensor:
-    return fill(torch_private.empty_strided(*like), *args, **options)
+def _filling(
+    fill: Callable[..., Tensor], like: Geometry, args: Any, options: dict[str, Any]
+) -> Callable[[], Tensor]:
+    blank = partial(torch_private.empty_strided, *like)
+    if args or any(option is not None for option in options.values()):
+        return lambda: fill(blank(), *args, **options)
+    return lambda: fill(blank())
 
 
 def _fill_rule(operator: Any) -> Callable[..., Any]:
@@ -74,7 +79,7 @@ def _fill_rule(operator: Any) -> Callable[..., Any]:
         fill = twister.fast(operator)
         if operator is aten.bernoulli_.float:
             like = like._replace(dtype=torch.bool)
-        draw = partial(_filled, fill, like, *args, **options)
+        draw = _filling(fill, like, args, options)
         return x.copy_(_drawn(draw if memory.is_dense(x) else lambda: draw().contiguous(), options))
 
     return rule
@@ -89,7 +94,7 @@ def _factory_rule(operator: Any) -> Callable[..., Any]:
             return _drawn(partial(make, *args, **options), options)
         with recorder().paused():
             like = geometry(torch.empty_like(recorder().traced(args[0]).view_record.layout))
-        return _drawn(partial(_filled, make, like, *args[1:], **options), options)
+        return _drawn(_filling(make, like, args[1:], options), options)
 
     return rule
 
