@@ -453,6 +453,10 @@ CASES = {
         lambda x, w, b: F.linear(F.linear(F.linear(x, w, b).tanh(), w).tanh(), w, b) * x,
         *(real(70, 20), (real(20, 20).detach() / 4).requires_grad_(), real(20)),
     ),
+    "long sums for a small weight": (
+        lambda x, y: [x.t() @ y, (x[:, 1:].t() @ y[:, 3:]) * 2],
+        *(real(300, 40), real(300, 150)),
+    ),
 }
 
 LEFT_TO_TORCH = {
