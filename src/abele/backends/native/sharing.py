@@ -15,8 +15,8 @@ _MARKED = re.compile(r"`(-?\d[^`]*)`")
 _OPENING_LINE = re.compile(rf" *{OPENING}\n")
 _SMALL = 16
 """Smaller sizes are usually literals, since compilers unroll loops by them."""
-_LARGE_PROGRAM = 100_000
-"""The characters of code from which kernels share. With literals they are slightly faster."""
+_LEAST_SAVING = 30_000
+"""The characters of code that sharing must save. With literals, kernels are slightly faster."""
 
 
 class Shared(NamedTuple):
@@ -31,15 +31,16 @@ def marked(number: int | float, least: int = _SMALL) -> str:
 
 
 def share(kernels: Sequence[str]) -> Shared:
-    """The C++ for kernels with marks, as few functions if there is much of it."""
-    is_large = sum(map(len, kernels)) >= _LARGE_PROGRAM
+    """The C++ for kernels with marks, as few functions if that saves much."""
     pieces = [_MARKED.split(kernel) for kernel in kernels]
-    forms: dict[object, list[int]] = {}
+    forms: dict[tuple[str, ...], list[int]] = {}
     for number, parts in enumerate(pieces):
-        form = (*parts[::2], *map(_kind, parts[1::2]))
-        forms.setdefault(form if is_large else number, []).append(number)
+        forms.setdefault((*parts[::2], *map(_kind, parts[1::2])), []).append(number)
+    groups = list(forms.values())
+    if sum(len(kernels[number]) for members in groups for number in members[1:]) < _LEAST_SAVING:
+        groups = [[number] for number in range(len(kernels))]
     bodies, tables = list[str](), {}
-    for members in forms.values():
+    for members in groups:
         parts = list(pieces[members[0]])
         columns: dict[tuple[str, ...], int] = {}
         for place in range(1, len(parts), 2):

@@ -22,7 +22,7 @@ def cases(sizes):
 
 
 def test_a_large_programs_code_hardly_grows_with_its_sizes(monkeypatch):
-    monkeypatch.setattr(sharing, "_LARGE_PROGRAM", 0)
+    monkeypatch.setattr(sharing, "_LEAST_SAVING", 0)
     few, many = (
         native.generate(plan(cases([(16 * n, 5) for n in range(2, last)]))[0]) for last in (4, 12)
     )
@@ -33,9 +33,9 @@ def test_a_large_programs_code_hardly_grows_with_its_sizes(monkeypatch):
 
 def test_shared_functions_give_the_same_bits(monkeypatch):
     programs = cases([(32, 5), (48, 6), (20, 5), (41, 7), (96, 40), (80, 44)])
-    monkeypatch.setattr(sharing, "_LARGE_PROGRAM", float("inf"))
+    monkeypatch.setattr(sharing, "_LEAST_SAVING", float("inf"))
     apart = [outcome.results for outcome in run(programs)]
-    monkeypatch.setattr(sharing, "_LARGE_PROGRAM", 0)
+    monkeypatch.setattr(sharing, "_LEAST_SAVING", 0)
     assert "a[-1]" in native.generate(plan(programs)[0]).code
     shared = [outcome.results for outcome in run(programs)]
     torch.testing.assert_close(shared, apart, rtol=0, atol=0)
