@@ -120,6 +120,8 @@ class Builder:
         else:
             result = self.map(lambda x: x, value, dtype=dtype)
             result.narrower = value if widens else None
+        if widens:
+            result.converted[value.dtype] = value
         value.converted[dtype] = result
         return result
 

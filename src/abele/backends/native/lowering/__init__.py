@@ -75,7 +75,7 @@ _LIBRARY = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
-_VIEWS = (aten.reshape, aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand)
+_VIEWS = (aten._to_copy, aten.reshape, aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand)
 _SUMS = (aten.sum, aten.mm, aten.bmm, aten.slice_backward)
 _CHANGES = (aten.slice_scatter, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter_add)
 
@@ -124,6 +124,8 @@ def _share(builder: Builder, result: Value) -> None:
         result = builder.widen(result)
         if products.narrow_weight(result):
             return
+    elif result.narrower and not _reaches_library(builder.node):
+        result = result.narrower  # It takes half the memory.
     users = list(builder.node.users)
     users += [user for view in users if view.target is aten.reshape.default for user in view.users]
     if (
