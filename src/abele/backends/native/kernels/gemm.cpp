@@ -79,9 +79,9 @@ bool prefers_dots(const Gemm& g) {
 
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-// Each row's kDotColumns sums. Unless `ahead` is zero, it fetches that far ahead in b.
+// Each row's kDotColumns sums.
 ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const (&b)[kDotColumns],
-                           i64 depth, i64 ahead, Quad (&results)[kDotRows]) {
+                           i64 depth, Quad (&results)[kDotRows]) {
   Vec sum[kDotRows * kDotColumns];
   ABELE_UNROLL for (Vec& each : sum) each = Vec{};
   const auto add = [&](auto read) __attribute__((always_inline)) {
@@ -96,10 +96,6 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
     }
   };
   i64 k = 0;
-  for (; ahead && k + kLanes <= depth; k += kLanes) {
-    ABELE_UNROLL for (const float* column : b) prefetch(column + ahead + k, 1);
-    add([&](const float* p) { return load(p + k); });
-  }
   for (; k + kLanes <= depth; k += kLanes) add([&](const float* p) { return load(p + k); });
   if (k < depth) add([&](const float* p) { return load(p + k, depth - k); });
   ABELE_UNROLL for (int i = 0; i < kDotRows; i += kQuads) {
@@ -110,11 +106,29 @@ ABELE_INLINE void dot_tile(const float* const (&a)[kDotRows], const float* const
   }
 }
 
+// One row waits for memory, which is quickest when it is read in many places at once.
+void dot_row(const Product& p, const Block& to, const float* b, i64 b_column) {
+  const float* const a = p.a;
+  along(to.columns, [&](i64 j, int columns) {
+    Vec sums[kLanes] = {};
+    along(p.g.k, [&](i64 k, int terms) __attribute__((always_inline)) {
+      const Vec row = load(a + k, terms);
+      const float* column = b + j * b_column + k;
+      ABELE_UNROLL for (int x = 0; x < kLanes; ++x) {
+        sums[x] = fma(row, load(column, terms), sums[x]);
+        advance(column, x + 1 < columns ? b_column : 0);
+      }
+    });
+    const float* start = p.g.accumulate ? to.data : p.bias ? p.bias + to.column : nullptr;
+    store(to.data + j, sum_each(sums) + (start ? load(start + j, columns) : Vec{}), columns);
+  });
+}
+
 __attribute__((noinline)) void dot_block(const Product& p, const Block to, const float* first,
                                          i64 b_column) {
+  if (p.g.m == 1 && p.g.n >= kLanes && !p.widening) return dot_row(p, to, first, b_column);
   const i64 a_row = p.g.a_row, depth = p.g.k;
   const bool accumulate = p.g.accumulate;
-  const i64 ahead = p.g.n * depth >= 1 << 19 && !p.widening ? kDotColumns * b_column : 0;
   for (i64 j = 0; j < to.columns; j += kDotColumns) {
     const i64 columns = min(kDotColumns, to.columns - j);
     const float* b[kDotColumns];
@@ -129,7 +143,7 @@ __attribute__((noinline)) void dot_block(const Product& p, const Block to, const
       const float* a[kDotRows] = {p.a + (to.row + i) * a_row};
       ABELE_UNROLL for (int y = 1; y < kDotRows; ++y) a[y] = a[y - 1] + (y < rows ? a_row : 0);
       Quad sums[kDotRows];
-      dot_tile(a, b, depth, i ? 0 : ahead, sums);
+      dot_tile(a, b, depth, sums);
       ABELE_UNROLL for (int y = 0; y < kDotRows; ++y) {
         if (y >= rows) break;
         float* c = to.data + (i + y) * to.stride + j;
@@ -359,6 +373,34 @@ bool streams_b(const Gemm& g) {
   return !g.packed && g.b_column == 1 && g.m <= 4 && g.n > 2 * kPanel && g.k * g.n >= 1 << 19;
 }
 
+// One row, as `by_panels` would sum it, but along whole rows of b.
+void by_streams(const Product& p, Range columns) {
+  constexpr int kStreams = kRegisters / 2;
+  const Gemm& g = p.g;
+  const i64 width = even_piece(columns.size(), 2 * kMaxWidth, kLanes), b_row = g.b_row;
+  for (i64 first = columns.begin; first < columns.end; first += width) {
+    const Block to = p.block(0, 1, first, min(width, columns.end - first));
+    const float* start = g.accumulate ? to.data : p.bias ? p.bias + first : nullptr;
+    const auto add = [&](i64 k, i64 terms) __attribute__((always_inline)) {
+      Vec factors[kStreams] = {};
+      ABELE_UNROLL for (int i = 0; i < terms; ++i) factors[i] = splat(p.a[(k + i) * g.a_column]);
+      along(to.columns, [&](i64 j, int n) __attribute__((always_inline)) {
+        Vec sum = start ? load(start + j, n) : Vec{};
+        const float* b = p.b + k * b_row + first + j;
+        ABELE_UNROLL for (int i = 0; i < terms; ++i, advance(b, b_row)) {
+          sum = fma(factors[i], load(b, n), sum);
+        }
+        store(to.data + j, sum, n);
+      });
+      start = to.data;
+    };
+    i64 k = 0;
+    for (; k + kStreams <= g.k; k += kStreams) add(k, kStreams);
+    for (; k < g.k; ++k) add(k, 1);
+    p.finish(to);
+  }
+}
+
 // The most terms in a pass. Bands of a take more of the L2 cache's bandwidth than rows do, so with
 // them a panel of b should stay in the L1 cache. A small weight's gradient uses its operands too
 // little to hide the wait for them, and in short passes all but the first's are fetched early.
@@ -372,6 +414,7 @@ i64 deepest(const Product& p) {
 
 void by_panels(const Product& p, Range rows, Range columns) {
   const bool streams = p.inner == multiply && streams_b(p.g);
+  if (streams && p.g.m == 1 && !p.widening) return by_streams(p, columns);
   const i64 k = p.g.k, depth = even_piece(k, streams ? 16 : deepest(p), kLanes);
   // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;

@@ -62,6 +62,11 @@ def gemm_packed_size(batch: int, k: int, n: int) -> int:
     return batch * k * _whole_vectors(n)
 
 
+def reads_in_place(m: int, n: int, k: int) -> bool:
+    """Whether a transposed weight is read faster as it is than packed."""
+    return m == 1 and k >= 64 and n * k >= 1 << 15
+
+
 def conv_packed_size(weight_shape: Sequence[int], groups: int) -> int:
     """The floats that `conv_pack` may write."""
     out_channels, group_inputs, *kernel = weight_shape

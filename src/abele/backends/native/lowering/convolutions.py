@@ -58,7 +58,7 @@ class _Convolution:
             call = self._winograd(tile, weight, backward=False)
         elif sliding := self._sliding(weight, backward=False):
             call = sliding
-        elif weight.buffer.constant:
+        elif weight.buffer.constant and not self._reads_in_place():
             size = library.conv_packed_size(self.weight.shape, self.groups)
             taps = packed(self.builder, "conv_pack", self.shape, weight, size)
             call = "conv_forward", [*self.shape, True], taps, self.extras
@@ -97,6 +97,10 @@ class _Convolution:
         matrix = Matrix(target.buffer, size[0], prod(size[1:]), not part)
         builder.add(Call(function, arguments, self.work, matrix, extras))
         return result
+
+    def _reads_in_place(self) -> bool:
+        pixels = prod(_pixels(self.y))
+        return self.is_product and library.reads_in_place(pixels, self.y[1], self.x[1])
 
     def _tile(self, result: Sequence[int], packed_once: bool) -> int:
         if not self.suits_winograd:

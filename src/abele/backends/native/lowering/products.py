@@ -74,6 +74,7 @@ def product(
     shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
     operand = reading(right)
     fixed = right.buffer.constant and not left.buffer.constant
+    fixed &= not (left.strides[-1] == right.strides[-2] == 1 and library.reads_in_place(m, n, k))
     if not is_double and (fixed or (right.strides[-1] != 1 and is_reused)):
         if (key := (right, count, k, n)) not in builder.packings:
             size = library.gemm_packed_size(count, k, n)
