@@ -2,6 +2,7 @@
 // pixels. A small weight has too few slices to share, so its pixels are also cut into parts, whose
 // number depends on the shape alone.
 #include "conv_geometry.h"
+#include "gemm.h"
 
 namespace abele {
 namespace {
@@ -59,6 +60,32 @@ class WeightGrad {
       if (parts == 1) finish(to);
     }
     if (parts == 1) return;
+    team_.barrier();
+    add_parts(shared, parts, size);
+  }
+
+  // A plain product with many pixels reads each of them once, in parts.
+  void run_as_products(const float* x, const float* dy, float* shared) const {
+    const i64 pixels = conv_.batch * conv_.height.input * conv_.width.input;
+    const i64 inputs = conv_.in_channels, outputs = conv_.out_channels, size = inputs * outputs;
+    i64 parts = 2;
+    while (parts < kMaxParts && 2 * parts * kBoxPixels <= pixels) parts *= 2;
+    // Tiles are fullest along a side that has several vectors, and few idle lanes.
+    const auto cost = [](i64 rows, i64 columns) {
+      return rows * (round_up(columns, kLanes) + kLanes);
+    };
+    const bool turned = cost(inputs, outputs) < cost(outputs, inputs);
+    const i64 m = turned ? inputs : outputs, n = turned ? outputs : inputs;
+    float* const spare = team_.scratch + kGemmScratch;
+    const Range mine = team_.share(parts);
+    for (i64 part = mine.begin; part < mine.end; ++part) {
+      const Range some = split(pixels, parts, part);
+      const float *a = (turned ? x : dy) + some.begin * m, *b = (turned ? dy : x) + some.begin * n;
+      float* const sums = shared + part * size;
+      gemm(team_.alone(), {1, m, n, some.size(), 0, 1, m, 0, n, 1, 0, n}, a, b, nullptr,
+           turned ? spare : sums);
+      if (turned) copy_matrix(spare, 1, n, outputs, inputs, sums, inputs);
+    }
     team_.barrier();
     add_parts(shared, parts, size);
   }
@@ -191,10 +218,12 @@ class WeightGrad {
 void conv_weight_grad(const Team& team, const Conv& c, const float* x, const float* dy, float* dw,
                       float* shared, const Epilogue& epilogue) {
   const i64 inputs = c.in_channels, outputs = c.out_channels;
-  if (!is_product(c) || inputs * outputs < 1 << 14) {
-    return WeightGrad(team, c, dw, epilogue).run(x, dy, shared);
-  }
   const i64 pixels = c.batch * c.height.input * c.width.input;
+  if (!is_product(c) || inputs * outputs < 1 << 14) {
+    const WeightGrad grad(team, c, dw, epilogue);
+    const bool has_parts = is_product(c) && pixels >= 2 * kBoxPixels;
+    return has_parts ? grad.run_as_products(x, dy, shared) : grad.run(x, dy, shared);
+  }
   gemm(team, {1, outputs, inputs, pixels, 0, 1, outputs, 0, inputs, 1, 0, inputs}, dy, x, nullptr,
        dw, epilogue);
 }

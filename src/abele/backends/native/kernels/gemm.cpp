@@ -401,14 +401,15 @@ void by_streams(const Product& p, Range columns) {
   }
 }
 
-// The most terms in a pass. Bands of a take more of the L2 cache's bandwidth than rows do, so with
-// them a panel of b should stay in the L1 cache. A small weight's gradient uses its operands too
-// little to hide the wait for them, and in short passes all but the first's are fetched early.
+// The most terms in a pass. Rows of a that run across memory take more of the L2 cache's bandwidth,
+// so with them a panel of b should stay in the L1 cache. A small weight's gradient uses its operands
+// too little to hide the wait for them, and in short passes all but the first's are fetched early.
 i64 deepest(const Product& p) {
   constexpr i64 kHotDepth = (8 << 10) / kPanel;
   const bool is_small = p.g.a_row == 1 && p.g.n >= kPanel && p.g.m * p.g.n <= kHeld / 2;
   if (is_small && p.g.m > 32 && p.g.k > 256) return 64;
-  if (copies_a(p.g) && kHotDepth < kMaxDepth) return p.g.k <= 2 * kHotDepth ? p.g.k : kHotDepth;
+  const bool across = p.g.a_row == 1 && p.g.a_column > 1;
+  if (across && kHotDepth < kMaxDepth) return p.g.k <= 2 * kHotDepth ? p.g.k : kHotDepth;
   return !p.c && p.g.k <= 2 * kMaxDepth ? p.g.k : kMaxDepth;
 }
 

@@ -75,7 +75,16 @@ _LIBRARY = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
-_VIEWS = (aten._to_copy, aten.reshape, aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand)
+_VIEWS = (
+    aten._to_copy,
+    aten.reshape,
+    aten.t,
+    aten.transpose,
+    aten.permute,
+    aten.select,
+    aten.slice,
+    aten.expand,
+)
 _SUMS = (aten.sum, aten.mm, aten.bmm, aten.slice_backward)
 _CHANGES = (aten.slice_scatter, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter_add)
 
