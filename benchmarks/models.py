@@ -43,7 +43,8 @@ class Logits(nn.Module):
         self.model = model
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.model(tokens).logits
+        # With no mask, GPT-2 looks for packed sequences, which cannot be exported to ONNX.
+        return self.model(tokens, attention_mask=torch.ones_like(tokens)).logits
 
 
 class WithLoss(nn.Module):
