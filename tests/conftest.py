@@ -52,13 +52,22 @@ def validated():
     torch.distributions.Distribution.set_default_validate_args(True)
 
 
+def _with_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def one_thread():
     """For long runs of small steps, whose threads would mostly wait for a busy core."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+    yield from _with_threads(1)
+
+
+@pytest.fixture
+def three_threads():
+    yield from _with_threads(3)
 
 
 @pytest.fixture(params=["replay", "native"])

@@ -98,11 +98,9 @@ class Variant(Candidate):
         make = self.plan.loop and self.plan.loop.routine
         if not make:
             return self.executor
-        executor, profiler = (
-            Executor(made := make(), self.workspace, self._mode),
-            self.executor.profiler,
-        )
-        if profiler is not None:
+        made = make()
+        executor = Executor(made, self.workspace, self._mode)
+        if (profiler := self.executor.profiler) is not None:
             names = self.plan.slot_names[: len(self.plan.sizes)]
             names += [("(result)", STREAMS)] * (made.addressed - len(names))
             folder = profiler.folder.with_name(f"{profiler.folder.name}-loop")

@@ -179,14 +179,6 @@ def no_python(native_flow, monkeypatch):
     monkeypatch.delattr(runner, "run_in_python")
 
 
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("gradients", [False, True])
 def test_native_code_runs_them_all(no_python, gradients):
     def every(x, w):

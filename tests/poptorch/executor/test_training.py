@@ -8,21 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from native_models import Classifier
 from reference import PlainLoop, assert_same_weights, options_for
 from torch import nn
 from torch.nn import functional
 
 import poptorch
-
-
-class Classifier(nn.Module):
-    def __init__(self, *layers):
-        super().__init__()
-        self.layers = nn.Sequential(*layers)
-
-    def forward(self, x, labels):
-        scores = self.layers(x)
-        return scores, functional.cross_entropy(scores, labels)
 
 
 def convolutional():
