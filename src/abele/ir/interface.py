@@ -23,7 +23,11 @@ SLICE = 0.05
 """The seconds after which a run of iterations returns, so that Python gets to see signals."""
 THREAD_SCRATCH = 1 << 19
 """The floats of a program's `scratch` that each thread has."""
-SYNC_BYTES = 1024
+THREAD_POOL = 1 << 18
+"""The floats of a program's `pool` for each thread. A team uses its own as one."""
+LARGEST_SHARE = 256
+"""The most threads that a kernel is given, short of the whole team."""
+SYNC_BYTES = 2048
 """The room that each lane has for its barrier and its progress."""
 TIMED_UNITS = 64
 """How many of the units that overlap have their turns timed."""
@@ -71,7 +75,15 @@ def _to(target: str) -> type:
     return type(f"Pointer<{target}>", (ctypes.c_void_p,), {})
 
 
-Step = _structure("Step", function=Long, flags=Long, first_argument=Long, argument_count=Long)
+Step = _structure(
+    "Step",
+    function=Long,
+    flags=Long,
+    threads=Long,  # The most that run it,
+    meeting=Long,  # and the most that meet before it.
+    first_argument=Long,
+    argument_count=Long,
+)
 Argument = _structure("Argument", slot=Long, offset=Long)
 Slot = _structure(
     "Slot", address=_to("char"), by_iteration=Long, by_micro_batch=Long, by_replica=Long
@@ -115,6 +127,7 @@ Program = _structure(
     finished=_to("i64"),
     arena=_to("char"),
     scratch=_to("float"),
+    pool=_to("float"),
     timings=_to("Timing"),  # Null unless profiling.
     sums=_to("Sum* const"),
     # PyTorch's threads are the only ones: through GNU's interface to OpenMP if these are given,
@@ -181,6 +194,8 @@ def header() -> str:
         "JobFailed": JOB_FAILED,
         "SliceNanoseconds": round(SLICE * 1e9),
         "ScratchFloats": THREAD_SCRATCH,
+        "PoolFloats": THREAD_POOL,
+        "LargestShare": LARGEST_SHARE,
         "SyncBytes": SYNC_BYTES,
         "TimedUnits": TIMED_UNITS,
     }

@@ -18,5 +18,5 @@ def test_code_that_was_built_for_another_interface_is_not_reused(monkeypatch):
     before = native.program_key(source)
     monkeypatch.setattr(compilation, "_headers", compilation._headers.__wrapped__)
     assert native.program_key(source) == before
-    monkeypatch.setattr(interface, "SYNC_BYTES", 2048)
+    monkeypatch.setattr(interface, "SYNC_BYTES", 4096)
     assert native.program_key(source) != before

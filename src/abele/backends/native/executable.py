@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, count
-from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +25,9 @@ from abele.base.signals import signals_deferred
 from abele.errors import Fault
 from abele.ir import interface
 from abele.ir.frame import Frame
-from abele.ir.interface import ARENA, Flag
+from abele.ir.interface import ARENA
 from abele.ir.program import Cut
 from abele.ir.slots import Place
-
-_BARRIER_LOAD = 0.05
-"""An estimate of what each thread adds to a barrier, in the units of `Kernel.load`."""
 
 
 class _Stretch(NamedTuple):
@@ -61,7 +57,7 @@ class NativeExecutable(Executable):
         self._library = Library(library_path, source.digest)
         self.arena_bytes = source.arena_bytes
         self._arena = pages(source.arena_bytes) if arena is None else arena
-        self._scratch = pages(0)
+        self._scratch = self._pool = pages(0)
         self._timings = np.zeros(len(source.steps), dtype=interface.Timing)
         self._profiling = False
         self._torch_calls = {
@@ -274,6 +270,8 @@ class NativeExecutable(Executable):
             interface.Step(
                 function=s.function,
                 flags=s.flags,
+                threads=s.threads,
+                meeting=s.meeting,
                 first_argument=n,
                 argument_count=len(s.arguments),
             )
@@ -304,6 +302,8 @@ class NativeExecutable(Executable):
         threads = min(useful, most_threads()) if useful > 1 else 1
         if threads > self._most_threads:
             self._scratch = pages(threads * interface.THREAD_SCRATCH * torch.float32.itemsize)
+            self._pool = pages(threads * interface.THREAD_POOL * torch.float32.itemsize)
+            self._program.pool = self._pool.data_ptr()
             self._program.scratch, self._most_threads = self._scratch.data_ptr(), threads
         return threads
 
@@ -331,7 +331,5 @@ class NativeExecutable(Executable):
 
 
 def _useful_threads(steps: Sequence[Step]) -> int:
-    """The size of team at which one more thread would cost more at barriers than it saves."""
-    load = sum(step.load for step in steps if step.flags & Flag.SHARED)
-    barriers = sum(bool(step.flags & Flag.BARRIER) for step in steps)
-    return max(2, round(sqrt(load / (max(barriers, 1) * _BARRIER_LOAD)))) if load else 1
+    """The largest share of the team that any of the steps can use."""
+    return max((step.threads for step in steps if step.task is None), default=1)

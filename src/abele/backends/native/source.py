@@ -18,6 +18,7 @@ from abele.backends.native.lowering import lower
 from abele.backends.native.memory import Use, aligned, allocate, barriers
 from abele.backends.native.moves import segments_within
 from abele.backends.native.schedule import schedule
+from abele.backends.native.shares import meetings, share_of
 from abele.backends.native.sharing import Shared, share
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 from abele.base import settings
@@ -43,6 +44,10 @@ class Step(NamedTuple):
     task: Check | Fallback | None
     load: float = 0
     stage: int | None = None
+    threads: int = 1
+    """The most that run it."""
+    meeting: int = 0
+    """The most that meet before it."""
 
 
 class Span(NamedTuple):
@@ -204,26 +209,30 @@ def _argument(source: Source, buffer: Buffer, start: int) -> tuple[int, int]:
 
 def _add_steps(source: Source, plan: _Plan) -> None:
     begin = len(source.steps)
+    shares = list(map(share_of, plan.kernels))
     waits = [
         wait
-        for uses in (plan.uses[: plan.main], plan.uses[plan.main :])
-        for wait in barriers(uses, source.offsets)
+        for part in (slice(plan.main), slice(plan.main, None))
+        for wait in meetings(shares[part], barriers(plan.uses[part], source.offsets))
     ]
-    for kernel, function, use, wait in zip(
-        plan.kernels, plan.functions, plan.uses, waits, strict=True
+    for kernel, function, threads, wait in zip(
+        plan.kernels, plan.functions, shares, waits, strict=True
     ):
         head = kernel.head
-        flags = (
-            Flag.BARRIER * wait + Flag.SHARED * use.shared + Flag.CHECK * isinstance(head, Check)
-        )
+        flags = Flag.BARRIER * (wait > 1) + Flag.SHARED * (threads > 1)
+        flags += Flag.CHECK * isinstance(head, Check)
         arguments = [_argument(source, b, function.starts.get(b, 0)) for b in function.buffers]
         name = "+".join(dict.fromkeys(task.origin.operator for task in kernel.tasks))
         _, scope, stage, _ = kernel.tasks[0].origin
         if isinstance(head, Check | Fallback):
-            source.steps.append(Step(-1, flags, arguments, name, scope, head))
+            source.steps.append(
+                Step(-1, flags, arguments, name, scope, head, 0, None, threads, wait)
+            )
             continue
         number = source.functions.setdefault(function.body, len(source.functions))
-        source.steps.append(Step(number, flags, arguments, name, scope, None, kernel.load, stage))
+        source.steps.append(
+            Step(number, flags, arguments, name, scope, None, kernel.load, stage, threads, wait)
+        )
         if isinstance(head, Call):
             source.library_calls.update((head.function, *head.extras))
     source.spans.append(Span(begin, begin + plan.main, len(source.steps)))

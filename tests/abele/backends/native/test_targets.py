@@ -11,7 +11,7 @@ from native_models import MODELS, trained
 from native_support import run
 from native_targets import ARM, HOST, X86, building_for, parameters
 
-from abele.backends.native import executable, fusion, toolchain
+from abele.backends.native import fusion, toolchain
 from abele.backends.native.kernels import library
 from abele.jit import twister
 
@@ -22,7 +22,6 @@ def shared(monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "native")
     monkeypatch.setattr(fusion, "_SHARED_LOOP", 2000)
     monkeypatch.setattr(fusion, "_SHARED_CALL", 2000)
-    monkeypatch.setattr(executable, "_BARRIER_LOAD", 1e-9)
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     yield

@@ -11,7 +11,7 @@ import torch
 from native_models import trained
 from native_support import load, plan
 
-from abele.backends.native import executable, fusion, loading
+from abele.backends.native import executable, fusion, loading, source
 from abele.base import system
 from abele.ir import interface
 from abele.ir.slots import Place
@@ -28,7 +28,6 @@ def keen(monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "native")
     monkeypatch.setattr(fusion, "_SHARED_LOOP", 200)
     monkeypatch.setattr(fusion, "_SHARED_CALL", 200)
-    monkeypatch.setattr(executable, "_BARRIER_LOAD", 1e-9)
     monkeypatch.setattr(system, "cpu_quota", lambda: None)
     threads = torch.get_num_threads()
     yield
@@ -51,7 +50,8 @@ class Product:
     """A program in which each thread copies an operand, and so leaves a mark in its scratch."""
 
     def __init__(self):
-        a, b = torch.randint(9, (2, 400, 400), generator=torch.Generator().manual_seed(0)).float()
+        rows = torch.randint(9, (1100, 200), generator=torch.Generator().manual_seed(0)).float()
+        a, b = rows.split([70, 1030])  # With so few rows, threads have no columns in common.
         self.expected = (a @ b.t()).sum(0)
         self.native, self.frame, _ = load(*plan([(lambda a, b: (a @ b.t()).sum(0), [a, b])]))
 
@@ -82,6 +82,29 @@ def test_training_gives_the_same_bits_on_1_3_and_16_threads(name, monkeypatch):
     alone, *others = on(1), on(3), on(16)
     use("under a quota" if sys.platform == "linux" else "taking turns", monkeypatch)
     torch.testing.assert_close([*others, on(3), on(16)], [alone] * 4, rtol=0, atol=0)
+
+
+def test_kernels_with_many_sizes_of_share_give_the_same_bits(monkeypatch):
+    seen, share_of = set(), source.share_of
+    monkeypatch.setattr(fusion, "_SHARED_LOOP", 5000)
+    monkeypatch.setattr(fusion, "_SHARED_CALL", 20_000)
+    monkeypatch.setattr(source, "share_of", lambda k: seen.add(share_of(k)) or share_of(k))
+    use("usual", monkeypatch)
+    results = [torch.set_num_threads(threads) or trained("cnn") for threads in (1, 3, 16)]
+    assert seen >= {1, 2, 4, 8, 16}
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("size", "share"), [(32, 1), (60, 2), (70, 4), (96, 8), (124, 16)])
+def test_a_kernel_takes_the_threads_that_its_work_repays(size, share, monkeypatch):
+    monkeypatch.undo()
+    use("usual", monkeypatch)
+    torch.set_num_threads(16)
+    small, large = torch.ones(size, size), torch.ones(1, 1 << 21)
+    native, *_ = load(*plan([(lambda x, y: (x @ x.t(), y + 1), [small, large])]))
+    native.run_segment(0, Place(0, 0, 0))
+    marks = native._scratch.view(torch.float32).view(16, interface.THREAD_SCRATCH)
+    assert marks.any(1).tolist() == [rank < share for rank in range(16)]
 
 
 @pytest.mark.parametrize("way", WAYS)

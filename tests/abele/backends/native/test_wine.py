@@ -77,7 +77,6 @@ def on_windows(wine, monkeypatch):
     monkeypatch.setenv("ABELE_BACKEND", "native")
     monkeypatch.setattr(fusion, "_SHARED_LOOP", 2000)
     monkeypatch.setattr(fusion, "_SHARED_CALL", 2000)
-    monkeypatch.setattr(executable, "_BARRIER_LOAD", 1e-9)
 
     def call(function, *arguments):
         with monkeypatch.context() as patch:

@@ -24,6 +24,7 @@ class Runner {
     team_.rank = all.rank - threads.begin;
     team_.size = threads.end - threads.begin;
     team_.shared = &sync_of(overlap, lane_).barrier;
+    team_.pool += threads.begin * kThreadPool;
   }
 
   // One forward, one backward, with as many units between them as there are later stages.

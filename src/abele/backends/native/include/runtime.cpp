@@ -8,7 +8,8 @@
 namespace abele::runtime {
 namespace {
 
-static_assert(kScratchFloats >= kThreadScratch);
+static_assert(kScratchFloats >= kThreadScratch && kPoolFloats == kThreadPool);
+static_assert(kLargestShare < 1 << Barrier::kSizes);
 
 struct Place {
   i64 iteration, micro_batch, replica;
@@ -45,7 +46,7 @@ char* address(const Program& program, Argument argument, const Place& place) {
 
 // Returns whether the step passed. Every thread gets the same answer.
 bool run_step(const Program& program, const Team& team, const Step& step, const Place& place) {
-  if (team.rank != 0 && !(step.flags & kShared)) return true;
+  if (team.rank >= step.threads) return true;
   char* all[step.argument_count + 1];
   char** const addresses = all + 1;
   for (i64 i = 0; i < step.argument_count; ++i) {
@@ -54,7 +55,7 @@ bool run_step(const Program& program, const Team& team, const Step& step, const 
   if (step.flags & kCheck) return *(const int*)addresses[0] != 0;
   const Function& function = kFunctions[step.function];
   addresses[-1] = (char*)function.numbers;
-  function.run(step.flags & kShared ? team : team.alone(), addresses);
+  function.run(team.first(step.threads), addresses);
   return true;
 }
 
@@ -62,7 +63,7 @@ bool run_step(const Program& program, const Team& team, const Step& step, const 
 i64 run_span(const Program& program, const Team& team, Span span, const Place& place) {
   for (i64 number = span.begin; number < span.end; ++number) {
     const Step& step = program.steps[number];
-    if (step.flags & kBarrier) team.barrier();
+    if (team.rank < step.meeting) team.first(step.meeting).barrier();
     const i64 start = program.timings ? now() : 0;
     if (!run_step(program, team, step, place)) return number;
     if (program.timings) {
@@ -140,7 +141,8 @@ i64 run_iterations(Job& job, const Team& team) {
 
 void work(Job& job, int rank, int size) {
   const Denormals mode(false);
-  const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats};
+  const Team team{rank, size, &job.barrier, job.program.scratch + rank * kScratchFloats,
+                  job.program.pool};
   const bool iterates = job.span.begin == job.span.end;
   const i64 fault = iterates ? run_iterations(job, team)
       : job.span.begin == kMoves ? run_moves(job.program, team, job.span.end, job.place, &job.alarm)

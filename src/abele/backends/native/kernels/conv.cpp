@@ -45,12 +45,17 @@ class Gather {
   }
 
   void run(const Team& team, const float* source, const float* weight, const float* bias,
-           float* result, const Epilogue& epilogue) const {
+           float* result, const Epilogue& epilogue, bool pooled = false) const {
     const i64 cuts = pixel_cuts(team.size), across = team.size / cuts;
+    const bool packed = pooled || (conv_.packed && !backward_);
+    const i64 size = channels_.groups * round_up(results_, kLanes) * sources_ * channels_.taps;
+    if (!packed && team.should_pool(size, cuts, lines() * result_.width / cuts)) {
+      return team.pooling([&](float* to) { pack_all(team, weight, to); },
+                          [&](float* all) { run(team, source, all, bias, result, epilogue, true); });
+    }
     const Range pixels = split_pixels(lines(), result_.width, cuts, team.rank / across);
     if (!pixels.size()) return;
     const Range mine = slices(across, team.rank % across);
-    const bool packed = conv_.packed && !backward_;
     for (i64 index = mine.begin; index < mine.end; ++index) {
       const Slice slice = nth_slice(index);
       if (!packed) pack_slice(slice, weight, team.scratch);
@@ -84,7 +89,7 @@ class Gather {
   }
 
   void pack_all(const Team& team, const float* weight, float* packed) const {
-    const Range mine = slices(team.size, team.rank);
+    const Range mine = team.share(channels_.groups * panels_ * chunks_);
     for (i64 index = mine.begin; index < mine.end; ++index) {
       const Slice slice = nth_slice(index);
       pack_slice(slice, weight, packed + packed_offset(slice));

@@ -1,5 +1,5 @@
-// Each thread takes a rectangle of the result and copies the operands that it needs for itself, so
-// threads never wait for each other. An element's sum has the same order however the work is cut.
+// Each thread takes a rectangle of the result and copies the operands that it needs for itself,
+// unless many need the same b. An element's sum has the same order however the work is cut.
 #include "gemm.h"
 
 #include "tile.h"
@@ -466,11 +466,40 @@ i64 row_cuts(const Gemm& g, i64 parts) {
 
 i64 packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 
+// Whether many threads would each copy the same columns of b.
+bool pools_b(const Team& team, const Product& p) {
+  Gemm g = p.g;
+  if (g.batch > 1 || g.packed || p.widening || prefers_dots(g)) return false;
+  const i64 cuts = row_cuts(g, team.size), rows = g.m / cuts;
+  if (streams_b(g) || !copies_b(p, rows)) return false;
+  g.packed = true;
+  return team.should_pool(packed_matrix(g), min(cuts, row_cuts(g, team.size)), rows);
+}
+
+// `gemm_pack` for one matrix, in pieces small enough for a large team to share evenly.
+void pack_together(const Team& team, const Gemm& g, const float* b, float* packed) {
+  constexpr i64 kDepth = 64;
+  const i64 pieces = ceil_div(g.k, kDepth);
+  const Range items = team.share(ceil_div(g.n, kPanel) * pieces);
+  for (i64 item = items.begin; item < items.end; ++item) {
+    const i64 j = item / pieces * kPanel, k = item % pieces * kDepth, width = min(kPanel, g.n - j);
+    pack_panels(g, b, {k, min(k + kDepth, g.k)}, {j, j + width},
+                packed + j * g.k + k * round_up(width, kLanes));
+  }
+}
+
 }  // namespace
 
 void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, const float* a,
                const float* b, const float* bias, float* c, const Epilogue& epilogue,
                const Widening* widening) {
+  if (team.size >= kLeastCopies &&
+      pools_b(team, {g, 0, a, b, bias, c, epilogue, nullptr, inner, widening})) {
+    Gemm shape = g;
+    shape.packed = true;
+    return team.pooling([&](float* to) { pack_together(team, g, b, to); },
+                        [&](float* all) { gemm_with(inner, team, shape, a, all, bias, c, epilogue); });
+  }
   i64 parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;

@@ -1,6 +1,6 @@
 // The kernels that generated programs call. Data is float32 unless said, and strides count elements.
 //
-// Every thread of a team makes the same call, and does its part. A kernel neither starts nor ends
+// Every thread of a team makes the same call, and does its part. A kernel need not start or end
 // with a barrier: its inputs must be complete when any thread enters, and its results are complete
 // after the caller's next barrier. Small work is faster as `if (team.rank == 0) f(team.alone())`.
 // Results do not depend on the size of the team. No result may overlap an input. Any alignment

@@ -11,6 +11,10 @@ ABELE_DEFAULT void relax() {}
 
 // The floats of private memory that each thread lends to kernels. Only what is used is touched.
 constexpr i64 kThreadScratch = 1 << 19;
+// The floats that each thread adds to its team's pool.
+constexpr i64 kThreadPool = 1 << 18;
+// The fewest threads that pack an operand together.
+constexpr i64 kLeastCopies = 4;
 
 struct Range {
   i64 begin, end;
@@ -28,8 +32,11 @@ inline Range split(i64 count, i64 parts, i64 index, i64 grain = 1) {
 
 // What a team's threads share. It starts at zero and serves one size of team.
 struct Barrier {
-  static constexpr int kWatched = 64;
-  alignas(128) u64 arrivals = 0;
+  static constexpr int kWatched = 64, kSizes = 9;
+  // The first count is the whole team's, and count i is that of its first 2^i threads.
+  struct {
+    alignas(128) u64 arrivals = 0;
+  } counts[kSizes];
   alignas(128) int cores[kWatched] = {};  // Where each rank was last seen, counting from one.
 };
 
@@ -37,6 +44,8 @@ struct Team {
   int rank, size;
   Barrier* shared;
   float* scratch;  // kThreadScratch floats, aligned to 64 bytes. No kernel keeps anything there.
+  float* pool = nullptr;  // kThreadPool floats for each thread, which only `pooling` uses.
+  int count = 0;          // Which of the barrier's is this team's.
 
   // This thread's part of [0, count). Rank 0 is the first to get any.
   Range share(i64 count, i64 grain = 1) const { return split(count, size, rank, grain); }
@@ -44,15 +53,37 @@ struct Team {
   // This thread as a team of one, for work that is too small to share.
   Team alone() const { return {0, 1, nullptr, scratch}; }
 
+  // The first `threads`, a power of two, as a team that never waits for the rest.
+  Team first(i64 threads) const {
+    if (threads >= size) return *this;
+    return {rank, int(threads), shared, scratch, pool, __builtin_ctzll(threads)};
+  }
+
+  // Whether to pack `floats` together, which `copies` threads would each pack for `rows` rows. With
+  // few copies or many rows, little is saved, and a thread's own copy is nearer.
+  bool should_pool(i64 floats, i64 copies, i64 rows) const {
+    return pool && copies >= kLeastCopies && rows <= 512 && floats >= 1 << 14 &&
+           floats <= size * kThreadPool;
+  }
+
+  // Each thread fills its part of the pool, and then uses any of it. The kernels before and after
+  // may have other shares of the team, so the pool is taken and left at barriers.
+  template <class Fill, class Use>
+  void pooling(Fill fill, Use use) const {
+    barrier(), fill(pool), barrier(), use(pool), barrier();
+  }
+
   // Returns once every thread has arrived, with all that they wrote before visible.
   void barrier() const {
     if (size == 1) return;
     const int core = note_core();
-    const u64 before = __atomic_fetch_add(&shared->arrivals, 1, __ATOMIC_ACQ_REL);
+    const u64 before = __atomic_fetch_add(arrivals(), 1, __ATOMIC_ACQ_REL);
     if ((before + 1) % size) wait(before / size + 1, core);
   }
 
  private:
+  u64* arrivals() const { return &shared->counts[count].arrivals; }
+
   int note_core() const {
     const int core = current_core();
     int* seen = shared->cores + rank % Barrier::kWatched;
@@ -62,11 +93,11 @@ struct Team {
   }
 
   bool is_crowded(int core) const {
-    int count = 0;
+    int there = 0;
     for (int i = 0; i < size && i < Barrier::kWatched; ++i) {
-      count += __atomic_load_n(shared->cores + i, __ATOMIC_RELAXED) == core;
+      there += __atomic_load_n(shared->cores + i, __ATOMIC_RELAXED) == core;
     }
-    return core && count > 1;
+    return core && there > 1;
   }
 
   // Spins, then gives way, then sleeps. A thread that shares its core with another of the team
@@ -76,7 +107,7 @@ struct Team {
     const bool crowded = is_crowded(core);
     if (crowded && round % 128 == 4) nap();
     for (i64 tries = crowded ? kSpins : 0;
-         __atomic_load_n(&shared->arrivals, __ATOMIC_ACQUIRE) < round * size; ++tries) {
+         __atomic_load_n(arrivals(), __ATOMIC_ACQUIRE) < round * size; ++tries) {
       if (tries >= kSpins + kYields) {
         nap();
       } else if (tries >= kSpins) {

@@ -19,6 +19,7 @@ class Call(ctypes.Structure):
         ("sizes", ctypes.c_void_p),
         ("tensors", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
         ("threads", ctypes.c_int64),
     )
 
@@ -44,11 +45,15 @@ class Kernels:
         if self.emulated and size > _LARGEST_EMULATED and not EXHAUSTIVE:
             pytest.skip("This is slow to emulate. Set TEST_TARGETS=all.")
         scratch = torch.full((threads, interface.THREAD_SCRATCH), torch.nan)
+        pool = torch.full((threads * interface.THREAD_POOL if threads > 3 else 1,), torch.nan)
+        self.scratch, self.pool = scratch, pool
         sizes = np.array(sizes, np.int64)
         pointers = np.array([0 if x is None else x.data_ptr() for x in tensors], np.uint64)
-        call = Call(sizes.ctypes.data, pointers.ctypes.data, scratch.data_ptr(), threads)
+        call = Call(
+            sizes.ctypes.data, pointers.ctypes.data, scratch.data_ptr(), pool.data_ptr(), threads
+        )
         if self.emulated:
-            memory = [call, sizes, pointers, scratch, tensors]
+            memory = [call, sizes, pointers, scratch, pool, tensors]
             emulator().call(self.path, f"call_{name}", [ctypes.addressof(call)], memory)
         else:
             getattr(self.library, f"call_{name}")(ctypes.byref(call))

@@ -10,7 +10,7 @@ namespace {
 struct Call {
   const i64* sizes;
   float* const* tensors;
-  float* scratch;
+  float *scratch, *pool;
   i64 threads;
 };
 
@@ -27,7 +27,8 @@ void run(const Call& call, Body body) {
   };
   Barrier barrier;
   for (int rank = 0; rank < call.threads; ++rank) {
-    members[rank] = {&body, {rank, int(call.threads), &barrier, call.scratch + rank * kThreadScratch}};
+    float* const scratch = call.scratch + rank * kThreadScratch;
+    members[rank] = {&body, {rank, int(call.threads), &barrier, scratch, call.pool}};
     pthread_create(&members[rank].thread, nullptr, work, members + rank);
   }
   for (Member& member : members) pthread_join(member.thread, nullptr);

@@ -36,7 +36,9 @@ def channels_last(tensor):
     return tensor.detach().permute(0, 2, 3, 1).float().contiguous()
 
 
-def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0, slides=False):
+def check(
+    kernels, draw, batch, inputs, outputs, groups, height, width, tile=0, slides=False, threads=0
+):
     size, kernel, stride, padding, dilation = zip(height, width, strict=True)
     x = torch.randn(batch, inputs, *size, requires_grad=True)
     weight = torch.randn(outputs, inputs // groups, *kernel, requires_grad=True)
@@ -47,7 +49,7 @@ def check(kernels, draw, batch, inputs, outputs, groups, height, width, tile=0, 
     x, y, dy, dx = map(channels_last, (x, y, dy, dx))
     sizes = [batch, inputs, outputs, groups, height[0], y.shape[1], *height[1:]]
     sizes += [width[0], y.shape[2], *width[1:]]
-    threads = draw.randint(2, 5)
+    threads = threads or draw.randint(2, 5)
 
     def compare(name, operands, expected, *, options=(False,), shared=(), stores=True):
         result = torch.full(expected.shape, torch.nan) if stores else None
@@ -146,3 +148,18 @@ def test_winograds_algorithm(kernels, tile, batch, inputs, outputs, largest):
     for _ in range(3):
         axes = [(draw.randint(3, largest), 3, 1, draw.randint(0, 2), 1) for _ in range(2)]
         check(kernels, draw, batch, inputs, outputs, 1, *axes, tile)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(70, 50, 1), (90, 80, 2)])
+def test_a_large_team_packs_a_weight_once(kernels, monkeypatch, inputs, outputs, groups):
+    pooled, agreed = [], kernels.agreed
+
+    def counting(*arguments):
+        agreed(*arguments)
+        pooled.append(int((kernels.pool.isfinite() & (kernels.pool != 0)).sum()))
+
+    monkeypatch.setattr(kernels, "agreed", counting)
+    axis = (17, 3, 2, 1, 1)
+    check(kernels, random.Random(0), 4, inputs, outputs, groups, axis, axis, threads=16)
+    weight = inputs * outputs // groups * 9
+    assert pooled == [weight, 0, weight, 0]  # The second call's weight was packed beforehand.

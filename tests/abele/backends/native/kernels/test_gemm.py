@@ -77,3 +77,19 @@ def test_empty_products(kernels, shape):
     draw = random.Random(0)
     for _ in range(8):
         check(kernels, draw, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "threads", "pools"),
+    [((600, 150, 210), 16, True), ((600, 150, 210), 3, False), ((40, 900, 210), 16, False)],
+)
+def test_threads_that_need_the_same_columns_pack_them_once(kernels, shape, threads, pools):
+    m, n, k = shape
+    a, b, c = torch.randn(1, m, k), torch.randn(1, n, k).mT, torch.empty(1, m, n)
+    sizes = [1, m, n, k, *a.stride(), *b.stride(), *c.stride()[:2], False, False]
+    kernels.agreed("gemm", sizes, [a, b, None, c, None], [c], threads)
+    torch.testing.assert_close(c, a @ b, rtol=1e-4, atol=1e-4)
+    pooled, private = (
+        int((x.isfinite() & (x != 0)).sum()) for x in (kernels.pool, kernels.scratch)
+    )
+    assert (pooled, private > 0) == (k * n * pools, not pools)
