@@ -53,6 +53,9 @@ struct Format<float> {
   static ABELE_INLINE vi encode(vf x) { return (vi)x; }
 };
 
+// In each lane, `set` if `x` has `bit` and otherwise `clear`.
+ABELE_DEFAULT vi by_bit(vi x, int bit, vi set, vi clear) { return (x & bit) != 0 ? set : clear; }
+
 template <>
 struct Format<BFloat> {
   using Bits = unsigned short;
@@ -61,7 +64,7 @@ struct Format<BFloat> {
   static ABELE_INLINE vf decode(vi bits) { return (vf)((vu)bits << 16); }
   // The upper half of this is the nearest, with ties to even.
   static ABELE_INLINE vu raised(vf x) {
-    return (vu)x + (vu)(((vi)x & 0x10000) != 0 ? splat(0x8000) : splat(0x7fff));
+    return (vu)x + (vu)by_bit((vi)x, 0x10000, splat(0x8000), splat(0x7fff));
   }
   static ABELE_INLINE vi encode(vf x) { return x != x ? splat(0x7fc0) : (vi)(raised(x) >> 16); }
 };
@@ -98,7 +101,7 @@ ABELE_INLINE typename Format<T>::Vector from_shorts(Shorts bits) {
 }
 template <class T>
 ABELE_INLINE Shorts to_shorts(typename Format<T>::Vector x) {
-  return __builtin_convertvector(Format<T>::encode(x), Shorts);
+  return as_shorts(Format<T>::encode(x));
 }
 
 ABELE_DEFAULT vf from_halves(Shorts x) { return Format<Half>::decode(as_ints(x)); }

@@ -38,6 +38,7 @@ ABELE_INLINE vf from_halves(Shorts x) { return __builtin_convertvector((Halves)x
 #else
 // Each is one instruction, which GCC does not find by itself.
 ABELE_INLINE vf from_halves(Shorts x) { return __builtin_ia32_vcvtph2ps256(x); }
+ABELE_INLINE vi as_ints(Shorts x) { return __builtin_ia32_pmovsxwd256(x); }
 ABELE_INLINE vf sqrt(vf x) { return __builtin_ia32_sqrtps256(x); }
 ABELE_INLINE hd sqrt(hd x) { return __builtin_ia32_sqrtpd256(x); }
 ABELE_INLINE vf larger(vf a, vf b) { return __builtin_ia32_maxps256(a, b); }
