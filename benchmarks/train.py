@@ -20,6 +20,7 @@ from workloads import FURTHER, MAIN, WORKLOADS
 
 import poptorch
 from abele.devices import device_names
+from abele.rules import bfloat16
 
 CHECKED_UPDATES = 10
 ROUNDED = {"half": "a half-precision model", "bfloat16": "bfloat16 products"}
@@ -77,7 +78,7 @@ def measure(name: str, rounds: int, with_jax: bool) -> dict[str, Result]:
         "compile": partial(pytorch, name, True),
         "Abele": partial(abele, name, "native"),
     }
-    if name in LARGE_PRODUCTS and torch.cpu.get_capabilities().get("avx512_bf16") and on_cpu():
+    if name in LARGE_PRODUCTS and bfloat16.is_fast() and on_cpu():
         entries["bfloat16"] = partial(abele, name, "native", "bfloat16")
     if name in MAIN:
         entries["half"] = partial(abele, name, "native", half=True)

@@ -87,6 +87,8 @@ def _settings() -> Outcome:
 def _processor() -> Outcome:
     import torch
 
+    from abele.rules import bfloat16
+
     known = torch.cpu.get_capabilities()
     features = [name for name in _SPEED_FEATURES if known.get(name)]
     text = (
@@ -95,8 +97,8 @@ def _processor() -> Outcome:
     )
     if not features:
         return Outcome("note", f"{text}. Native code is slow without AVX2 or NEON.")
-    if settings.products() == "bfloat16" and "avx512_bf16" not in features:
-        return Outcome("note", f"{text}. ABELE_PRODUCTS has no effect without avx512_bf16.")
+    if settings.products() == "bfloat16" and not bfloat16.is_fast():
+        return Outcome("note", f"{text}. ABELE_PRODUCTS needs an AMD processor with avx512_bf16.")
     return Outcome("ok", text)
 
 

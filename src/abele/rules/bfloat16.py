@@ -1,7 +1,6 @@
-"""Matrix products in bfloat16, on processors that multiply it faster than float32.
+"""Float32 matrix products whose factors are rounded to bfloat16, if ABELE_PRODUCTS asks for that.
 
-They are used when the factors are bfloat16 already, and for float32 ones if ABELE_PRODUCTS is
-bfloat16 during capture. Sums stay in float32.
+Sums stay in float32. Factors that are bfloat16 already need no rule: the native backend finds them.
 """
 
 import warnings
@@ -34,31 +33,32 @@ def bfloat16_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def is_fast() -> bool:
-    """Whether this processor has the instructions that the native backend uses."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    """Whether this processor multiplies bfloat16 faster than float32, without AMX.
+
+    AMD's with AVX512-BF16 do, and SSE4a marks AMD's. On Intel's the instruction is slow.
+    """
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and features.get("sse4a"))
 
 
-def _is_chosen(dtype: torch.dtype) -> bool:
-    asked = dtype == torch.float32 and settings.products() == "bfloat16"
+def _is_chosen() -> bool:
+    asked = settings.products() == "bfloat16"
     if asked and not is_fast():
         warnings.warn(
-            "ABELE_PRODUCTS is bfloat16, but this processor does not have AVX512-BF16, "
-            "so products stay in float32.",
+            "ABELE_PRODUCTS is bfloat16, but that is faster only on an AMD processor with "
+            "AVX512-BF16, so products stay in float32.",
             stacklevel=1,
         )
-    return (asked or dtype == torch.bfloat16) and is_fast()
+    return asked and is_fast()
 
 
 def _product(rank: int, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     # Operands that do not fit are left to the operator, whose errors say why.
     fit = a.dim() == b.dim() == rank and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
-    if not fit or a.dtype != b.dtype or min(*a.shape[-2:], b.shape[-1]) < SMALLEST:
+    if not fit or min(*a.shape[-2:], b.shape[-1]) < SMALLEST:
         return NotImplemented
-    if not _is_chosen(a.dtype):
-        return NotImplemented
-    return bfloat16_product(a.float(), b.float(), None if bias is None else bias.float()).to(
-        a.dtype
-    )
+    is_chosen = a.dtype == b.dtype == torch.float32 and _is_chosen()
+    return bfloat16_product(a, b, bias) if is_chosen else NotImplemented
 
 
 @_rule(aten.mm.default)

@@ -65,3 +65,12 @@ def test_an_unknown_choice_is_refused(precision):
     precision("fp8")
     with pytest.raises(poptorch.Error, match="float32 or bfloat16"):
         poptorch.inferenceModel(nn.Linear(64, 64))(torch.randn(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("features", "is_fast"),
+    [(["avx512_bf16", "sse4a"], True), (["avx512_bf16", "amx_bf16"], False), (["sse4a"], False)],
+)
+def test_only_amd_processors_with_the_instruction_count_as_fast(monkeypatch, features, is_fast):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    assert bfloat16.is_fast() == is_fast

@@ -52,7 +52,7 @@ class Builder:
         self.tasks: list[Task] = []
         self.node: fx.Node
         """The node being lowered."""
-        self.packings: dict[tuple[Strided, int, int, int], Pointer] = {}
+        self.packings: dict[tuple[Strided, int, int, int, bool], Pointer] = {}
         """The matrices that have been laid out for products, by their memory and their shape."""
         self._written: set[Buffer] = set()
         self._extracts: dict[Buffer, list[Value]] = {}

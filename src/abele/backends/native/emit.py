@@ -167,7 +167,8 @@ class _Emitter:
         if (buffer := stand_ins.get(argument.buffer, argument.buffer)) is None:
             return "nullptr"
         offset = self._from_start(buffer, argument.offset)
-        return f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {marked(offset)}"
+        address = f"({TYPES[buffer.dtype]}*)a[{self._number(buffer)}] + {marked(offset)}"
+        return f"(const float*)({address})" if argument.as_floats else address
 
     def _from_start(self, buffer: Buffer, offset: int) -> int:
         return offset - self.starts.setdefault(buffer, offset if 0 <= offset < buffer.size else 0)

@@ -20,6 +20,8 @@ class Pointer(NamedTuple):
     buffer: Buffer
     offset: int = 0
     written: bool = False
+    as_floats: bool = False
+    """Whether the library takes it as floats, whatever it holds."""
 
 
 class Matrix(NamedTuple):

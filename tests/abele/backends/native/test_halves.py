@@ -25,7 +25,7 @@ def test_products_widen_weights_as_they_go():
         for dtype in HALVES
         for stored in (dtype, torch.float32)
     ]
-    assert native.generate(plan(cases)[0]).library_calls == {"gemm_widening"}
+    assert native.generate(plan(cases)[0]).library_calls == {"gemm", "widening"}
     for (_, (x, weight)), outcome in zip(cases, run(cases), strict=True):
         expected = [y.to(x.dtype) for y in products(x.float(), weight.to(x.dtype))]
         torch.testing.assert_close(outcome.results, expected, rtol=0, atol=0, check_stride=False)

@@ -106,6 +106,8 @@ def loops_in(assembly, function):
 
 # The most instructions that a turn of the loop may take, and how many of them multiply.
 TILES = {"SSE2": (64, 12), "AVX2": (25, 12), "AVX-512": (39, 24), "NEON": (38, 24)}
+# x86 has so few registers for integers that a stride may be read from the stack.
+SPILLS = r"\b(sp|x29)\b|(?=.*%[xyz]mm).*(%rsp|-\d+\(%rbp\))"
 
 
 @pytest.mark.parametrize("target", parameters(*X86, *ARM))
@@ -122,6 +124,20 @@ def test_the_products_inner_loop_keeps_its_tile_in_registers(target, tmp_path):
     for loop in loops:
         assert len(list(filter(multiplies, loop))) == products, loop
         assert len(loop) <= most, loop
-        # x86 has so few registers for integers that a stride may be read from the stack.
-        spills = r"\b(sp|x29)\b|(?=.*%[xyz]mm).*(%rsp|-\d+\(%rbp\))"
-        assert not [line for line in loop if re.search(spills, line)]
+        assert not [line for line in loop if re.search(SPILLS, line)]
+
+
+@pytest.mark.parametrize("target", parameters("gcc-AVX-512", "clang-AVX-512"))
+def test_pairs_of_bfloat16_take_one_instruction_and_stay_in_registers(target, tmp_path):
+    if not target.endswith("AVX-512"):
+        pytest.skip("Only AVX-512 has the instruction.")
+    file, (most, products) = tmp_path / "bfloat16.s", TILES["AVX-512"]
+    with building_for(target):
+        source = library.DIRECTORY / "bfloat16.cpp"
+        toolchain.run([[*library.FLAGS, "-mavx512bf16", "-S", source, "-o", file]], tmp_path, None)
+    loops = [x for x in loops_in(file.read_text(), "tilesILi6ELi4ELb0E") if "vdpbf16ps" in str(x)]
+    assert loops
+    for loop in loops:
+        assert sum(line.startswith("vdpbf16ps") for line in loop) == products, loop
+        assert len(loop) <= most, loop
+        assert not [line for line in loop if re.search(SPILLS, line)]

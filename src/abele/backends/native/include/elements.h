@@ -214,18 +214,6 @@ ABELE_INLINE void put(T* p, typename Format<T>::Vector x, int n) {
   }
 }
 
-// For `Widening` in kernels.h: elements that are stored as a Stored, and rounded to a T.
-template <class T, class Stored>
-void widen(const void* from, i64 count, float* to) {
-  const auto one = [&](i64 i, int n) __attribute__((always_inline)) {
-    const vf x = get((const Stored*)from + i, n);
-    put(to + i, sizeof(Stored) > sizeof(T) ? narrow<T>(x) : x, n);
-  };
-  i64 i = 0;
-  for (; i + W <= count; i += W) one(i, W);
-  if (i < count) one(i, count - i);
-}
-
 // ---- Scalars in memory --------------------------------------------------------------------------
 
 template <class T>

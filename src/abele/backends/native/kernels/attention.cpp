@@ -48,9 +48,11 @@ struct Queries {
 
   void product(i64 m, i64 n, i64 depth, Matrix a, Matrix b, float* c, i64 c_row,
                bool adds) const {
+    const Packing* const pairs = shape.pairs;
     gemm(team.alone(),
-         {1, m, n, depth, 0, a.row, a.column, 0, b.row, b.column, 0, c_row, false, adds}, a.data,
-         b.data, nullptr, c);
+         {1, m, n, pairs ? ceil_div(depth, 2) : depth, 0, a.row, a.column, 0, b.row, b.column, 0,
+          c_row, false, adds, pairs, pairs, pairs && depth % 2},
+         a.data, b.data, nullptr, c);
   }
 
   // Rows of `to` are a whole number of vectors apart.

@@ -1,5 +1,5 @@
-// Products of bfloat16 numbers. A pair of them moves through `gemm` as if it were one float.
-#include "gemm.h"
+// Products of bfloat16 numbers. Two successive terms move through a kernel as if they were one float.
+#include "packing.h"
 #include "tile_loops.h"
 
 namespace abele {
@@ -20,44 +20,47 @@ struct PairTerm {
   static ABELE_INLINE void add(Vec& sum, Vec a, Vec b) { add_pair_products(sum, a, b); }
 };
 
+struct Pairs {
+  using Stored = BFloat;
+  static constexpr int kTerms = 2;
+  static ABELE_INLINE Vec along(const BFloat* p, int terms) {
+    const Vec whole = load((const float*)p, terms / 2);
+    if (terms % 2 == 0) return whole;
+    return lane_numbers() == terms / 2 ? Vec(splat(int(p[terms - 1]))) : whole;
+  }
+  static ABELE_INLINE Vec across(const BFloat* p, i64 row, bool has_next, int n) {
+    return Vec(vu(get(p, n)) >> 16 | (has_next ? vu(get(p + row, n)) : vu{}));
+  }
+};
+
+#define ABELE_EVEN(lane) 2 * lane
+#define ABELE_ODD(lane) 2 * lane + 1
+
+struct RoundedPairs {
+  using Stored = float;
+  static constexpr int kTerms = 2;
+  // The high half is the nearest bfloat16.
+  static ABELE_INLINE vu rounded(Vec x) { return x == x ? Format<BFloat>::raised(x) : ~vu{}; }
+  static ABELE_INLINE Vec pair(Vec first, Vec second) {
+    return Vec(rounded(first) >> 16 | (rounded(second) & kHigh));
+  }
+  static ABELE_INLINE Vec along(const float* p, int terms) {
+    const Vec a = get(p, min(terms, kLanes)), b = get(p + kLanes, max(terms - kLanes, 0));
+    return pair(ABELE_SHUFFLE(a, b, ABELE_EACH_LANE(ABELE_EVEN)),
+                ABELE_SHUFFLE(a, b, ABELE_EACH_LANE(ABELE_ODD)));
+  }
+  static ABELE_INLINE Vec across(const float* p, i64 row, bool has_next, int n) {
+    return pair(get(p, n), has_next ? get(p + row, n) : Vec{});
+  }
+};
+
+}  // namespace
+
 void multiply_pairs(const Panel& panel) {
   tile_loops::choose_width<kPanelVectors, PairTerm>(panel);
 }
 
-// The high half is the nearest bfloat16, with ties to even.
-ABELE_INLINE vu rounded(Vec x) {
-  const vu bits = vu(x);
-  return x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-}
-
-// Only the first `partners` of `low` have one in `high`.
-void pair_line(const float* low, const float* high, i64 count, i64 partners, float* to) {
-  along(partners, [=](i64 i, int n) {
-    store(to + i, Vec((rounded(load(high + i, n)) & kHigh) | rounded(load(low + i, n)) >> 16), n);
-  });
-  along(count - partners, [=](i64 i, int n) {
-    store(to + partners + i, Vec(rounded(load(low + partners + i, n)) >> 16), n);
-  });
-}
-
-}  // namespace
-
-void round_in_pairs(const Team& team, const Pairing& p, const float* from, float* to) {
-  const bool by_rows = p.column == 1;
-  const i64 half = ceil_div(p.k, 2), lines = by_rows ? p.rows : half,
-             length = by_rows ? half : p.rows;
-  const Range mine = team.share(p.batch * lines);
-  for (i64 index = mine.begin; index < mine.end; ++index) {
-    const i64 line = index % lines;
-    const float* low = from + index / lines * p.matrix + line * (by_rows ? p.row : p.column);
-    const i64 partners = by_rows ? p.k - half : line + half < p.k ? length : 0;
-    pair_line(low, low + half * p.column, length, partners, to + index * length);
-  }
-}
-
-void gemm_of_pairs(const Team& team, const Gemm& shape, const float* a, const float* b,
-                   const float* bias, float* c, const Epilogue& epilogue) {
-  gemm_with(multiply_pairs, team, shape, a, b, bias, c, epilogue);
-}
+const Packing kPairs = packing::with<Pairs>(multiply_pairs);
+const Packing kRoundedPairs = packing::with<RoundedPairs>(multiply_pairs);
 
 }  // namespace abele

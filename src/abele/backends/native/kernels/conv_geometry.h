@@ -143,15 +143,15 @@ inline void fill(i64* to, i64 count, i64 first, i64 step) {
 struct Channels {
   bool lanewise;
   i64 groups, inputs, outputs, taps;  // Inputs and outputs of each group.
+  void (*run)(const Panel&);
 
   explicit Channels(const Conv& c)
       : lanewise(c.groups == c.in_channels && c.groups == c.out_channels),
         groups(lanewise ? 1 : c.groups),
         inputs(c.in_channels / c.groups),
         outputs(c.out_channels / groups),
-        taps(c.height.kernel * c.width.kernel) {}
-
-  void run(const Panel& panel) const { lanewise ? multiply_lanewise(panel) : multiply(panel); }
+        taps(c.height.kernel * c.width.kernel),
+        run(c.multiply ? c.multiply : lanewise ? multiply_lanewise : multiply) {}
 };
 
 inline bool is_pointwise(const Axis& a) {

@@ -19,6 +19,28 @@ constexpr i64 kCopiedRows = 96;  // Of a, at once.
 static_assert(kPackedB + kPackedA + kHeld <= kGemmScratch);
 static_assert(kGemmScratch + 2 * kPackedB <= kThreadScratch);
 
+// A factor, whose elements are floats unless it has a packing.
+struct Factor {
+  const float* start;
+  const Packing* packing;
+
+  bool is_paired() const { return packing && packing->multiply; }
+  const float* at(i64 index) const {
+    return (const float*)((const char*)start + index * (packing ? packing->bytes : 4));
+  }
+  // The terms that some of `g.k` stand for.
+  Range terms(const Gemm& g, Range depth) const {
+    return is_paired() ? Range{2 * depth.begin, min(2 * depth.end, 2 * g.k - g.odd)} : depth;
+  }
+  // Some of its rows, or columns if those are adjacent, in the units of floats.
+  Region stretches(i64 first, i64 count, i64 length, i64 stride) const {
+    const i64 shift = packing && packing->bytes == 2;
+    return {at(first), count, length >> shift, stride >> shift};
+  }
+};
+
+bool is_paired(const Gemm& g) { return g.b_packing && g.b_packing->multiply; }
+
 // One matrix of the batch.
 struct Product {
   const Gemm& g;
@@ -27,32 +49,10 @@ struct Product {
   float* c;
   const Epilogue& epilogue;
   float* scratch;
-  void (*inner)(const Panel&);
-  const Widening* widening;
 
   float* packed_b() const { return scratch; }
   float* packed_a() const { return scratch + kPackedB; }
   float* held() const { return scratch + kPackedB + kPackedA; }
-
-  // Some rows of b, or columns if those are adjacent, in the units of floats.
-  Region stretches(i64 first, i64 count, i64 length, i64 stride) const {
-    const i64 shift = widening && widening->bytes == 2;
-    return {b + (first >> shift), count, length >> shift, stride >> shift};
-  }
-
-  // Widens a part of b, and gives `shape` the strides that the result has.
-  const float* widened(Range depth, Range columns, Gemm& shape) const {
-    const bool by_rows = g.b_row != 1;
-    const i64 count = (by_rows ? depth : columns).size(), stride = by_rows ? g.b_row : g.b_column;
-    const i64 length = (by_rows ? columns : depth).size();
-    const i64 first = depth.begin * g.b_row + columns.begin * g.b_column;
-    float* const to = scratch + kGemmScratch;
-    const i64 step = (by_rows ? shape.b_row : shape.b_column) = round_up(length, kLanes);
-    for (i64 i = 0; i < count; ++i) {
-      widening->run((const char*)b + (first + i * stride) * widening->bytes, length, to + i * step);
-    }
-    return to;
-  }
 
   Block block(i64 row, i64 rows, i64 column, i64 columns) const {
     if (c) return {batch, row, rows, column, columns, c + row * g.c_row + column, g.c_row};
@@ -73,6 +73,7 @@ constexpr i64 kWidened = 6 << 10;  // Floats of b that stay in the L1 cache once
 
 bool prefers_dots(const Gemm& g) {
   if (g.packed || g.a_column != 1 || g.b_row != 1) return false;
+  if (is_paired(g) || (g.b_packing && g.k * kDotColumns > kPackedB)) return false;
   if (g.n <= kLanes / 2) return g.k >= 2 * kLanes;
   return g.m <= 2 * kLanes && g.k >= max(kLanes, g.m * kLanes / 2);
 }
@@ -126,7 +127,7 @@ void dot_row(const Product& p, const Block& to, const float* b, i64 b_column) {
 
 __attribute__((noinline)) void dot_block(const Product& p, const Block to, const float* first,
                                          i64 b_column) {
-  if (p.g.m == 1 && p.g.n >= kLanes && !p.widening) return dot_row(p, to, first, b_column);
+  if (p.g.m == 1 && p.g.n >= kLanes && !p.g.b_packing) return dot_row(p, to, first, b_column);
   const i64 a_row = p.g.a_row, depth = p.g.k;
   const bool accumulate = p.g.accumulate;
   for (i64 j = 0; j < to.columns; j += kDotColumns) {
@@ -164,16 +165,20 @@ void widen_for_dots(const Product& p, const Block& all) {
   for (i64 j = 0; j < all.columns; j += width) {
     Block part = all;
     part.column += j, part.data += j, part.columns = min(width, all.columns - j);
-    Gemm shape = p.g;
-    const float* b = p.widened({0, shape.k}, {part.column, part.column + part.columns}, shape);
-    dot_block(p, part, b, shape.b_column);
+    float* const to = p.scratch + kGemmScratch;
+    const i64 stride = round_up(p.g.k, kLanes);
+    const Factor b{p.b, p.g.b_packing};
+    for (i64 x = 0; x < part.columns; ++x) {
+      b.packing->line(b.at((part.column + x) * p.g.b_column), p.g.k, to + x * stride);
+    }
+    dot_block(p, part, to, stride);
   }
 }
 
 // A block's rows of a stay in the L1 cache, and its columns of b in the L2 cache.
 void by_dots(const Product& p, Range rows, Range columns) {
   const i64 k = p.g.k;
-  const i64 height = k <= 200 || p.widening ? 32
+  const i64 height = k <= 200 || p.g.b_packing ? 32
                       : k <= 400  ? 16
                       : k <= 1024 ? 8
                                   : 32,
@@ -181,8 +186,8 @@ void by_dots(const Product& p, Range rows, Range columns) {
   for (i64 j = columns.begin; j < columns.end; j += width) {
     for (i64 i = rows.begin; i < rows.end; i += height) {
       const Block block = p.block(i, min(height, rows.end - i), j, min(width, columns.end - j));
-      p.widening ? widen_for_dots(p, block)
-                 : dot_block(p, block, p.b + j * p.g.b_column, p.g.b_column);
+      p.g.b_packing ? widen_for_dots(p, block)
+                    : dot_block(p, block, p.b + j * p.g.b_column, p.g.b_column);
       p.finish(block);
     }
   }
@@ -192,6 +197,12 @@ void by_dots(const Product& p, Range rows, Range columns) {
 
 // Panels lie one after another, each with its rows adjacent.
 void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, float* to) {
+  if (const Factor from{b, g.b_packing}; from.packing) {
+    const Range terms = from.terms(g, depth);
+    return from.packing->panels(
+        from.at(terms.begin * g.b_row + columns.begin * g.b_column),
+        {terms.size(), columns.size(), g.b_row, g.b_column, kPanel, kPanel * depth.size()}, to);
+  }
   b += depth.begin * g.b_row;
   const i64 whole = g.b_column == 1 ? columns.size() / kPanel * kPanel : 0;
   const i64 b_row = g.b_row, size = depth.size();
@@ -211,21 +222,6 @@ void pack_panels(const Gemm& g, const float* b, Range depth, Range columns, floa
   }
 }
 
-void widen_panels(const Product& p, Range depth, Range columns) {
-  for (i64 j = 0; j < columns.size(); j += kPanel) {
-    const i64 width = min(kPanel, columns.size() - j), stride = round_up(width, kLanes);
-    float* const to = p.packed_b() + j * depth.size();
-    // A vector of columns at a time, which stays in the L1 cache.
-    const i64 step = p.g.b_row == 1 ? kLanes : kPanel;
-    for (i64 x = 0; x < width; x += step) {
-      const i64 first = columns.begin + j + x, count = min(step, width - x);
-      Gemm shape = p.g;
-      const float* b = p.widened(depth, {first, first + count}, shape);
-      pack(b, shape.b_row, shape.b_column, depth.size(), count, to + x, stride);
-    }
-  }
-}
-
 // Rows of a that run across memory are gathered into bands of kLanes, which start in different
 // sets of the cache.
 i64 band_size(i64 depth) { return (depth + 1) * kLanes; }
@@ -238,15 +234,32 @@ void pack_bands(const Gemm& g, const float* a, i64 rows, i64 depth, float* to) {
   }
 }
 
+// Copies some rows of a: into bands, or if they run along memory, `band_size / kLanes` apart.
+void pack_rows(const Product& p, Range rows, Range depth, float* to) {
+  const Gemm& g = p.g;
+  const Factor a{p.a, g.a_packing};
+  const Range terms = a.terms(g, depth);
+  const i64 first = rows.begin * g.a_row + terms.begin * g.a_column, band = band_size(depth.size());
+  if (!a.packing) return pack_bands(g, a.at(first), rows.size(), depth.size(), to);
+  if (g.a_row == 1) {
+    return a.packing->panels(a.at(first), {terms.size(), rows.size(), g.a_column, 1, kLanes, band}, to);
+  }
+  for (i64 i = 0; i < rows.size(); ++i) {
+    a.packing->line(a.at(first + i * g.a_row), terms.size(), to + i * band / kLanes);
+  }
+}
+
 // Rows that are far apart evict each other from the caches, and are hard to prefetch.
 bool is_scattered(i64 rows, i64 stride) { return stride > 2 * kPanel && rows * stride > 1 << 13; }
 
-bool copies_a(const Gemm& g) { return g.a_row == 1 && g.k > 32 && is_scattered(g.k, g.a_column); }
+bool copies_a(const Gemm& g) {
+  return g.a_packing || (g.a_row == 1 && g.k > 32 && is_scattered(g.k, g.a_column));
+}
 
 bool copies_b(const Product& p, i64 rows) {
   const Gemm& g = p.g;
   if (g.packed) return false;
-  if (p.widening || (g.b_column != 1 && g.n > 1)) return true;
+  if (g.b_packing || (g.b_column != 1 && g.n > 1)) return true;
   return rows > 18 && (is_scattered(g.k, g.b_row) || (g.b_row % kLanes && rows > 48));
 }
 
@@ -267,17 +280,21 @@ Region part_of_b(const Product& p, const Pass& pass) {
     return {p.b + columns.begin * g.k + depth.begin * kPanel, ceil_div(columns.size(), kPanel),
             depth.size() * kPanel, g.k * kPanel};
   }
-  const i64 first = depth.begin * g.b_row + columns.begin * g.b_column;
-  if (g.b_column == 1) return p.stretches(first, depth.size(), columns.size(), g.b_row);
-  return p.stretches(first, g.b_row == 1 ? columns.size() : 0, depth.size(), g.b_column);
+  const Factor b{p.b, g.b_packing};
+  const Range terms = b.terms(g, depth);
+  const i64 first = terms.begin * g.b_row + columns.begin * g.b_column;
+  if (g.b_column == 1) return b.stretches(first, terms.size(), columns.size(), g.b_row);
+  return b.stretches(first, g.b_row == 1 ? columns.size() : 0, terms.size(), g.b_column);
 }
 
 Region part_of_a(const Product& p, const Pass& pass, Range rows) {
   const Gemm& g = p.g;
-  const float* start = p.a + (pass.area.row + rows.begin) * g.a_row + pass.depth.begin * g.a_column;
+  const Factor a{p.a, g.a_packing};
+  const Range terms = a.terms(g, pass.depth);
+  const i64 first = (pass.area.row + rows.begin) * g.a_row + terms.begin * g.a_column;
   const i64 count = min(rows.end, pass.area.rows) - rows.begin;
-  if (g.a_row == 1) return {start, pass.depth.size(), count, g.a_column};
-  return {start, g.a_column == 1 ? count : 0, pass.depth.size(), g.a_row};
+  if (g.a_row == 1) return a.stretches(first, terms.size(), count, g.a_column);
+  return a.stretches(first, g.a_column == 1 ? count : 0, terms.size(), g.a_row);
 }
 
 // Whether a matrix of `size` floats is far enough away to repay fetching, which slows a thin
@@ -328,7 +345,7 @@ void run_strip(const Product& p, Panel& panel, const Block& to, Range depth, boo
                          : p.b + depth.begin * g.b_row + column;
     panel.c = to.data + j;
     panel.bias = p.bias ? p.bias + column : nullptr;
-    p.inner(panel);
+    is_paired(g) ? g.b_packing->multiply(panel) : multiply(panel);
   }
   if (depth.end == g.k) p.finish(to);
 }
@@ -338,24 +355,23 @@ void run_pass(const Product& p, const Pass& pass, const Pass& next) {
   const Block& area = pass.area;
   const i64 depth = pass.depth.size(), band = band_size(depth);
   const bool own_a = copies_a(g), own_b = copies_b(p, area.rows);
-  if (p.widening) {
-    widen_panels(p, pass.depth, pass.columns());
-  } else if (own_b) {
-    pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
-  }
+  if (own_b) pack_panels(g, p.b, pass.depth, pass.columns(), p.packed_b());
   const float* a = p.a + area.row * g.a_row + pass.depth.begin * g.a_column;
   const i64 height = area.columns * kRowGrain <= kHot ? kRowGrain : kRowGrain / 2;
   i64 copied = pass.is_new_a ? 0 : area.rows, offsets[kRowGrain + 4];
   Panel panel{};
   for (i64 i = 0, rows; i < area.rows; i += rows) {
     rows = area.rows - i <= height + 4 ? area.rows - i : height;
-    if (own_a) {
-      for (; copied < i + rows; copied += kCopiedRows) {
-        pack_bands(g, a + copied, min(kCopiedRows, area.rows - copied), depth,
-                   p.packed_a() + copied / kLanes * band);
-      }
+    for (; own_a && copied < i + rows; copied += kCopiedRows) {
+      pack_rows(p, {area.row + copied, area.row + min(copied + kCopiedRows, area.rows)}, pass.depth,
+                p.packed_a() + copied / kLanes * band);
+    }
+    if (own_a && g.a_row == 1) {
       for (i64 y = 0; y < rows; ++y) offsets[y] = (i + y) / kLanes * band + (i + y) % kLanes;
       panel.a = p.packed_a(), panel.a_rows.offsets = offsets, panel.a_step = kLanes;
+    } else if (own_a) {
+      panel.a_rows.stride = band / kLanes, panel.a_step = 1;
+      panel.a = p.packed_a() + i * panel.a_rows.stride;
     } else {
       panel.a = a + i * g.a_row, panel.a_rows.stride = g.a_row, panel.a_step = g.a_column;
     }
@@ -414,8 +430,8 @@ i64 deepest(const Product& p) {
 }
 
 void by_panels(const Product& p, Range rows, Range columns) {
-  const bool streams = p.inner == multiply && streams_b(p.g);
-  if (streams && p.g.m == 1 && !p.widening) return by_streams(p, columns);
+  const bool streams = !is_paired(p.g) && streams_b(p.g);
+  if (streams && p.g.m == 1 && !p.g.b_packing) return by_streams(p, columns);
   const i64 k = p.g.k, depth = even_piece(k, streams ? 16 : deepest(p), kLanes);
   // Without memory for the result, only so much of it can wait for the next terms.
   const bool waits = !p.c && depth < k;
@@ -469,7 +485,7 @@ i64 packed_matrix(const Gemm& g) { return g.k * round_up(g.n, kLanes); }
 // Whether many threads would each copy the same columns of b.
 bool pools_b(const Team& team, const Product& p) {
   Gemm g = p.g;
-  if (g.batch > 1 || g.packed || p.widening || prefers_dots(g)) return false;
+  if (g.batch > 1 || g.packed || prefers_dots(g)) return false;
   const i64 cuts = row_cuts(g, team.size), rows = g.m / cuts;
   if (streams_b(g) || !copies_b(p, rows)) return false;
   g.packed = true;
@@ -490,15 +506,13 @@ void pack_together(const Team& team, const Gemm& g, const float* b, float* packe
 
 }  // namespace
 
-void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, const float* a,
-               const float* b, const float* bias, float* c, const Epilogue& epilogue,
-               const Widening* widening) {
-  if (team.size >= kLeastCopies &&
-      pools_b(team, {g, 0, a, b, bias, c, epilogue, nullptr, inner, widening})) {
+void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
+          float* c, const Epilogue& epilogue) {
+  if (team.size >= kLeastCopies && pools_b(team, {g, 0, a, b, bias, c, epilogue, nullptr})) {
     Gemm shape = g;
     shape.packed = true;
     return team.pooling([&](float* to) { pack_together(team, g, b, to); },
-                        [&](float* all) { gemm_with(inner, team, shape, a, all, bias, c, epilogue); });
+                        [&](float* all) { gemm(team, shape, a, all, bias, c, epilogue); });
   }
   i64 parts = 1;
   if (team.size > 1 && g.batch < 8 * team.size) {
@@ -518,34 +532,20 @@ void gemm_with(void (*inner)(const Panel&), const Team& team, const Gemm& g, con
     if (!rows.size() || !columns.size()) continue;
     const Product product{g,
                           batch,
-                          a + batch * g.a_batch,
-                          b + batch * b_batch,
+                          Factor{a, g.a_packing}.at(batch * g.a_batch),
+                          Factor{b, g.packed ? nullptr : g.b_packing}.at(batch * b_batch),
                           bias,
                           c ? c + batch * g.c_batch : nullptr,
                           epilogue,
-                          team.scratch,
-                          inner,
-                          widening};
-    const bool dots = inner == multiply && prefers_dots(g) &&
-                      !(widening && g.k * kDotColumns > kPackedB);
-    dots ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
+                          team.scratch};
+    prefers_dots(g) ? by_dots(product, rows, columns) : by_panels(product, rows, columns);
   }
-}
-
-void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
-          float* c, const Epilogue& epilogue) {
-  gemm_with(multiply, team, g, a, b, bias, c, epilogue);
-}
-
-void gemm_widening(const Team& team, const Gemm& g, const float* a, const Widening& widening,
-                   const void* b, const float* bias, float* c, const Epilogue& epilogue) {
-  gemm_with(multiply, team, g, a, (const float*)b, bias, c, epilogue, &widening);
 }
 
 void gemm_pack(const Team& team, const Gemm& g, const float* b, float* packed) {
   const Range columns = team.share(g.n, kPanel);
   for (i64 batch = 0; batch < (g.b_batch ? g.batch : 1); ++batch) {
-    pack_panels(g, b + batch * g.b_batch, {0, g.k}, columns,
+    pack_panels(g, Factor{b, g.b_packing}.at(batch * g.b_batch), {0, g.k}, columns,
                 packed + batch * packed_matrix(g) + columns.begin * g.k);
   }
 }

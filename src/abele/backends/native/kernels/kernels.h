@@ -35,6 +35,30 @@ using Epilogue = EpilogueOf<float>;
 
 // ---- Matrix products ----------------------------------------------------------------------------
 
+// A matrix [terms, columns], one of whose strides is 1, and how to lay it out: in panels of `width`
+// columns, `gap` floats apart, whose rows are adjacent and filled up to whole vectors.
+struct Panels {
+  i64 terms, columns, row, column;
+  i64 width, gap;
+};
+
+struct Panel;
+
+// How a product converts a factor, whose elements have `bytes` each, as it copies blocks of it.
+struct Packing {
+  void (*line)(const void* from, i64 terms, float* to);
+  void (*panels)(const void* from, const Panels& shape, float* to);
+  i64 bytes;
+  // If two successive terms go in each float, as bfloat16, the inner loop for those.
+  void (*multiply)(const Panel&);
+};
+
+// Floats, from 16-bit numbers or from floats that are rounded to those. These serve only b.
+extern const Packing kFromHalf, kFromBFloat, kThroughHalf, kThroughBFloat;
+// Pairs, from bfloat16 or from floats. Sums are still in float32.
+extern const Packing kPairs, kRoundedPairs;
+void multiply_pairs(const Panel& panel);
+
 // c[batch, m, n] = a[batch, m, k] b[batch, k, n]. The strides of a and b may be anything, zero too.
 struct Gemm {
   i64 batch, m, n, k;
@@ -43,22 +67,16 @@ struct Gemm {
   i64 c_batch, c_row;      // The elements of a row of c are adjacent.
   bool packed = false;      // b is what gemm_pack wrote.
   bool accumulate = false;  // Add to what c holds. There is no bias then.
+  // A factor with one of these has a stride of 1, and strides that count its own elements. If b is
+  // made into pairs, k counts pairs, and a is made into them too or else consists of them.
+  const Packing *a_packing = nullptr, *b_packing = nullptr;
+  bool odd = false;  // The last pair has only one term.
 };
 
 // `bias` is n adjacent floats added to each row, or null. With an epilogue `c` may be null, and
 // then the product exists only as the blocks that the epilogue sees.
 void gemm(const Team& team, const Gemm& shape, const float* a, const float* b, const float* bias,
           float* c, const Epilogue& epilogue = {});
-
-// How to make floats of some adjacent elements, which have `bytes` each.
-struct Widening {
-  void (*run)(const void* from, i64 count, float* to);
-  i64 bytes;
-};
-
-// `gemm`, with a b that is widened a block at a time. It is one matrix, one of whose strides is 1.
-void gemm_widening(const Team& team, const Gemm& shape, const float* a, const Widening& widening,
-                   const void* b, const float* bias, float* c, const Epilogue& epilogue = {});
 
 // `gemm` in float64, for a k of at least 1, and neither `packed` nor `accumulate`.
 void gemm_double(const Team& team, const Gemm& shape, const double* a, const double* b,
@@ -72,21 +90,6 @@ void gemm_grouped(const Team& team, const Gemm& shape, bool inner, const int* en
 
 // Lays out a b that many products will use, in batch * k * (n rounded up to 16) floats.
 void gemm_pack(const Team& team, const Gemm& shape, const float* b, float* packed);
-
-// A batch of matrices with rows of k elements. Either `row` or `column` is 1.
-struct Pairing {
-  i64 batch, rows, k;
-  i64 matrix, row, column;
-};
-
-// Rounds to bfloat16, and puts elements i and i + h of a row in the space of one float, where h is
-// half of k, rounded up. The result is dense [batch, rows, h] if `column` is 1, and otherwise
-// [batch, h, rows].
-void round_in_pairs(const Team& team, const Pairing& shape, const float* from, float* to);
-
-// `gemm`, where the elements of a and b are such pairs, and k counts them. Sums are in float32.
-void gemm_of_pairs(const Team& team, const Gemm& shape, const float* a, const float* b,
-                   const float* bias, float* c, const Epilogue& epilogue = {});
 
 // ---- Convolution --------------------------------------------------------------------------------
 
@@ -103,6 +106,8 @@ struct Conv {
   i64 batch, in_channels, out_channels, groups;
   Axis height, width;
   bool packed = false;  // For conv_forward: the weight is what conv_pack wrote.
+  // Another inner loop, such as multiply_pairs, unless this is a plain matrix product or depthwise.
+  void (*multiply)(const Panel&) = nullptr;
 };
 
 constexpr i64 kMaxTaps = 1024;
@@ -179,6 +184,7 @@ struct Attention {
   i64 batch, heads, key_heads, queries, keys, depth;
   float scale;
   bool causal;
+  const Packing* pairs = nullptr;  // kRoundedPairs, to round the factors of each product.
 };
 
 // `mask` is [batch, heads, queries, keys], or has null data. `logsumexp` is dense

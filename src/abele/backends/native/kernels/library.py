@@ -23,15 +23,17 @@ DEPTHWISE = "depthwise"
 SLIDING_DEPTHWISE, SLIDING_MIXING = "sliding_depthwise", "sliding_mixing"
 """One of these counts as called with the sliding kernels."""
 
+WIDENING, BFLOAT16 = "widening", "bfloat16"
+"""These count as called by a product that widens a factor, or that multiplies pairs."""
+
 _GEMM = ("tile", "pack", "gemm")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
-    "gemm_widening": _GEMM,
     "gemm_grouped": (*_GEMM, "grouped"),
     "gemm_double": ("gemm_double",),
-    "round_in_pairs": (*_GEMM, "bfloat16"),
-    "gemm_of_pairs": (*_GEMM, "bfloat16"),
+    WIDENING: (WIDENING,),
+    BFLOAT16: (BFLOAT16,),
     "conv_forward": (*_GEMM, "conv"),
     "conv_pack": (*_GEMM, "conv"),
     "conv_input_grad": (*_GEMM, "conv"),

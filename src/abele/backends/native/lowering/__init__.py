@@ -17,10 +17,12 @@ from abele.backends.native.lowering import (
     activations,
     attention,
     convolutions,
+    factors,
     gathers,
     losses,
     norms,
     ordered,
+    paired_convolutions,
     pointwise,
     pooling,
     products,
@@ -131,10 +133,10 @@ def _share(builder: Builder, result: Value) -> None:
     """Prepare for several users. If a product will need it in memory, all may as well read that."""
     if result.dtype in HALVES and _reaches_library(builder.node):
         result = builder.widen(result)
-        if products.narrow_weight(result):
+        if factors.narrow_weight(result):
             return
-    elif result.narrower and not _reaches_library(builder.node):
-        result = result.narrower  # It takes half the memory.
+    elif result.root.narrower and not _reaches_library(builder.node):
+        result = result.root.narrower  # It takes half the memory.
     users = list(builder.node.users)
     users += [user for view in users if view.target is aten.reshape.default for user in view.users]
     if (
@@ -147,12 +149,17 @@ def _share(builder: Builder, result: Value) -> None:
 
 
 def _reaches_library(node: fx.Node) -> bool:
-    """Whether the kernel library, which takes only float32, will read `node` or a view of it."""
+    """Whether the kernel library will read `node`, or a view of it, as float32."""
     return any(
-        packet in _LIBRARY or (packet in _VIEWS and _reaches_library(user))
+        (packet in _LIBRARY and not _takes_pairs(user))
+        or (packet in _VIEWS and _reaches_library(user))
         for user in node.users
         for packet in [getattr(user.target, "overloadpacket", None)]
     )
+
+
+def _takes_pairs(node: fx.Node) -> bool:
+    return factors.is_paired_product(node) or paired_convolutions.is_paired(node)
 
 
 def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:

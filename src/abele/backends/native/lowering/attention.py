@@ -7,7 +7,9 @@ import torch
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.expressions import Expr, where
+from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import dense, reading, single, writing
+from abele.backends.native.lowering.factors import are_paired
 from abele.backends.native.lowering.pointwise import exp, log
 from abele.backends.native.lowering.products import product
 from abele.backends.native.lowering.reductions import finish
@@ -15,6 +17,9 @@ from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call
 from abele.backends.native.values import Value
+
+_SHORTEST_PAIRED = 64
+"""With a shorter side, rounding the factors of each block to bfloat16 costs what it saves."""
 
 
 def _heads(builder: Builder, x: Value) -> list:
@@ -54,11 +59,14 @@ def _attention(
             [pointer, *(s * (n > 1) for s, n in zip(strides, mask.shape, strict=False))]
         )
     scale = depth**-0.5 if scale is None else float(scale)
-    return (
-        [batch, heads, key_heads, queries, keys, depth, scale, causal],
-        operands,
-        2 * q.size * keys,
-    )
+    shape = [batch, heads, key_heads, queries, keys, depth, scale, causal]
+    is_paired = min(queries, keys, depth) >= _SHORTEST_PAIRED and are_paired(*builder.node.args[:3])
+    return [*shape, *["&kRoundedPairs"] * is_paired], operands, 2 * q.size * keys
+
+
+def _call(builder: Builder, function: str, shape: list, operands: list, work: int) -> None:
+    extras = [library.BFLOAT16] * ("&kRoundedPairs" in shape)
+    builder.add(Call(function, [shape, *operands], work, None, extras))
 
 
 class _Whole:
@@ -137,7 +145,7 @@ def _attention_forward(
     shape, operands, work = _attention(builder, q, k, v, dropout, causal, attn_mask, scale)
     result, heads = _new_heads(builder, q)
     totals = builder.empty(q.shape[:3], torch.float32)
-    builder.add(Call("attention_forward", [shape, *operands, heads, writing(totals)], work))
+    _call(builder, "attention_forward", shape, [*operands, heads, writing(totals)], work)
     return finish(builder, result, 0), finish(builder, totals, 1)
 
 
@@ -161,11 +169,6 @@ def _attention_backward(
     shape, operands, work = _attention(builder, q, k, v, dropout, causal, attn_mask, scale)
     results, heads = zip(*(_new_heads(builder, x) for x in (q, k, v)), strict=True)
     saved = [_heads(builder, out), dense(builder, totals)]
-    builder.add(
-        Call(
-            "attention_backward",
-            [shape, _heads(builder, grad), *operands, *saved, *heads],
-            3 * work,
-        )
-    )
+    operands = [_heads(builder, grad), *operands, *saved, *heads]
+    _call(builder, "attention_backward", shape, operands, 3 * work)
     return [finish(builder, result, place) for place, result in enumerate(results)]

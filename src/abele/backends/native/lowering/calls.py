@@ -10,9 +10,11 @@ from abele.backends.native.lowering.table import require
 from abele.backends.native.tasks import Call, Pointer
 from abele.backends.native.values import Strided, Value
 
+_FLOATS = (torch.float32, torch.float64)
+
 
 def single(builder: Builder, x: Value) -> Value:
-    """`x` as float32, the only type that the library takes."""
+    """`x` as float32, the type that most of the library takes."""
     require(REGISTERS[x.dtype] == torch.float32)
     return builder.widen(x)
 
@@ -20,6 +22,11 @@ def single(builder: Builder, x: Value) -> Value:
 def reading(memory: Strided) -> Pointer:
     """The address of memory that a call only reads."""
     return Pointer(memory.buffer, memory.offset)
+
+
+def as_floats(memory: Strided) -> Pointer:
+    """The address of a factor, which the library takes as floats whatever it holds."""
+    return Pointer(memory.buffer, memory.offset, as_floats=memory.buffer.dtype not in _FLOATS)
 
 
 def writing(value: Value) -> Pointer:
@@ -41,5 +48,5 @@ def scratch(builder: Builder, size: int) -> Pointer:
 def packed(builder: Builder, function: str, shape: list, weight: Strided, size: int) -> Pointer:
     """The `size` floats that `function` makes of `weight`, just once if it is constant."""
     target = scratch(builder, size)
-    builder.add(Call(function, [shape, reading(weight), target], 32 * size))
+    builder.add(Call(function, [shape, as_floats(weight), target], 32 * size))
     return Pointer(target.buffer)

@@ -10,6 +10,7 @@ from abele.backends.native.builder import Builder
 from abele.backends.native.indexing import Position
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import dense, packed, reading, scratch, single, writing
+from abele.backends.native.lowering.paired_convolutions import Pointwise, Windowed, is_paired
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.table import lowers, per_axis, require
 from abele.backends.native.lowering.unfolded import Unfolded
@@ -215,7 +216,10 @@ class _Volume:
 
 def _plain(
     builder: Builder, x: Sequence[int], y: Sequence[int], weight: Value, *others: Any
-) -> _Convolution | _Volume | Unfolded:
+) -> _Convolution | _Volume | Unfolded | Pointwise | Windowed:
+    if is_paired(builder.node):
+        plain = _Convolution(builder, x, y, weight, *others)
+        return Pointwise(plain) if plain.is_product else Windowed(plain)
     kind = Unfolded if weight.dtype == torch.float64 else _Volume if len(x) == 5 else _Convolution
     return kind(builder, x, y, weight, *others)
 

@@ -1,23 +1,23 @@
 """Matrix products, as calls of the kernel library, or as loops for integers."""
 
 from math import prod
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import fx
 
-from abele.backends.native.body import TYPES
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import HALVES, REGISTERS, Expr, Number
-from abele.backends.native.indexing import Axis, counter
+from abele.backends.native.expressions import REGISTERS, Expr, Number
 from abele.backends.native.kernels import library
-from abele.backends.native.lowering.calls import packed, reading, single, writing
+from abele.backends.native.lowering import factors
+from abele.backends.native.lowering.calls import as_floats, packed, reading, single, writing
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.shapes import concatenate
 from abele.backends.native.lowering.table import lowers, require
 from abele.backends.native.tasks import Call, Matrix
-from abele.backends.native.values import Strided, Value
+from abele.backends.native.values import Value
 from abele.ir.graph import value
+from abele.rules.bfloat16 import bfloat16_product
 
 aten = torch.ops.aten
 _PLAIN = (aten.mm.default, aten.addmm.default)
@@ -36,10 +36,11 @@ def product(
 ) -> Value:
     """The product of two matrices, or of two batches of them, in the type of their registers.
 
-    If it `rounds`, the factors are taken to bfloat16 first.
+    If it `rounds`, the factors are taken to bfloat16, and multiplied in pairs.
     """
     require(REGISTERS[a.dtype] == REGISTERS[b.dtype] != torch.bool)
-    a, b = builder.widen(a), builder.widen(b)
+    if not rounds:
+        a, b = builder.widen(a), builder.widen(b)
     *batch, m, k = a.shape
     n, count = b.shape[-1], prod(batch)
     is_double = a.dtype == torch.float64
@@ -56,41 +57,45 @@ def product(
     if not a.dtype.is_floating_point or is_outer or (is_double and (m <= _THIN or n == 1)):
         return biased(_by_loops(builder, a, b))
     if batch and not builder.strided(b).strides[0]:
-        matrix = b.narrow(0, 0, 1).reshape([k, n])
-        return product(builder, a.reshape([count * m, k]), matrix, bias, rounds).reshape(
+        only = b.narrow(0, 0, 1).reshape([k, n])
+        return product(builder, a.reshape([count * m, k]), only, bias, rounds).reshape(
             [count, m, n]
         )
     is_reused = _repays_packing(builder, m, n, k)
-    narrow = None if batch or rounds or is_reused else narrow_weight(b)
     if rounds:
-        a, b = _in_pairs(builder, a), _in_pairs(builder, b.transpose()).transpose()
-        k = a.shape[-1]
-    left, right = builder.strided(a), narrow.memory if narrow else builder.strided(b)
+        first, second = factors.in_place(factors.paired(builder, a), k), factors.paired(builder, b)
+    else:
+        narrow = None if batch or is_reused else factors.narrow_weight(b)
+        first = factors.Factor(builder.strided(a))
+        second = narrow or factors.Factor(builder.strided(b))
+    left, right = first.memory, second.memory
     is_narrow = n < _NARROW and m >= min(4 * n, 2 * _NARROW) and k >= 2 * _NARROW
     if is_narrow and left.strides[-2] == 1 and not rounds:
         result = product(builder, b.transpose(), a.transpose()).transpose()
         builder.dense(result)
         return biased(result)
-    shape = [count, m, n, k, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
-    operand = reading(right)
+    depth = (k + 1) // 2 if rounds else k
+    shape = [count, m, n, depth, *(0, *left.strides)[-3:], *(0, *right.strides)[-3:], m * n, n]
+    options = [False, first.packing, second.packing, 2 * depth > k] if rounds else []
+    extras = [library.BFLOAT16] * rounds
+    if second.packing and not rounds:
+        options, extras = [False, None, second.packing], [library.WIDENING]
+    operand, is_packed = as_floats(right), False
     fixed = right.buffer.constant and not left.buffer.constant
     fixed &= not (left.strides[-1] == right.strides[-2] == 1 and library.reads_in_place(m, n, k))
     if not is_double and (fixed or (right.strides[-1] != 1 and is_reused)):
-        if (key := (right, count, k, n)) not in builder.packings:
-            size = library.gemm_packed_size(count, k, n)
-            builder.packings[key] = packed(builder, "gemm_pack", shape, right, size)
-        operand, shape = builder.packings[key], [*shape, True]
-    result = builder.empty([*batch, m, n], a.dtype)
+        if (key := (right, count, k, n, rounds)) not in builder.packings:
+            size = library.gemm_packed_size(count, depth, n)
+            unpacked = [*shape, False, *options]
+            builder.packings[key] = packed(builder, "gemm_pack", unpacked, right, size)
+        operand, is_packed = builder.packings[key], True
+    result = builder.empty([*batch, m, n], REGISTERS[a.dtype])
     target = writing(result)
-    added = bias and reading(builder.dense(builder.convert(bias, a.dtype)))
-    arguments: list = [shape, reading(left), operand, added, target]
-    function = "gemm_double" if is_double else "gemm_of_pairs" if rounds else "gemm"
-    if narrow:
-        stored = right.buffer.dtype
-        widening = [f"widen<{TYPES[narrow.dtype]}, {TYPES[stored]}>", stored.itemsize]
-        function, arguments[2:2] = "gemm_widening", [widening]
-    work = result.size * k * (1 + is_double)
-    builder.add(Call(function, arguments, work, Matrix(target.buffer, m, n, True)))
+    added = bias and reading(builder.dense(builder.convert(bias, result.dtype)))
+    arguments: list = [[*shape, is_packed, *options], as_floats(left), operand, added, target]
+    function, work = ("gemm_double", 2 * k) if is_double else ("gemm", k)
+    matrix = Matrix(target.buffer, m, n, True)
+    builder.add(Call(function, arguments, result.size * work, matrix, extras))
     return result
 
 
@@ -102,30 +107,6 @@ def _repays_packing(builder: Builder, m: int, n: int, k: int) -> bool:
     factor = cast(fx.Node, node.args[-1])
     uses = sum(user.target in _PLAIN and user.args[-1] is factor for user in factor.users)
     return uses > 1 and uses * m >= 128 and value(factor).shape == (k, n)
-
-
-class NarrowWeight(NamedTuple):
-    memory: Strided
-    dtype: torch.dtype
-    """The 16-bit type that it is stored in, or rounded to."""
-
-
-def narrow_weight(b: Value) -> NarrowWeight | None:
-    """Where a matrix is, if it is a changing slot in 16 bits, which a product widens as it goes."""
-    if b.rank != 2 or b.cost > 1 or min(b.shape) == 1 or b.root.memory:
-        return None
-    axes = [Axis(extent) for extent in b.shape]
-    element = b.at(tuple(map(counter, axes)))
-    read = element.args[0] if element.op == "narrow" else element
-    if read.op != "load" or read.index is None or any(read.index.nested()):
-        return None
-    buffer, strides = read.detail, tuple(read.index.terms.get(axis, 0) for axis in axes)
-    dtype = buffer.dtype if read is element else element.detail
-    if dtype not in HALVES or buffer.dtype not in (dtype, torch.float32) or 1 not in strides:
-        return None
-    if buffer.slot is None or buffer.constant:
-        return None
-    return NarrowWeight(Strided(buffer, strides, read.index.constant), dtype)
 
 
 def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
@@ -142,17 +123,14 @@ def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
     return builder.reduce("add", terms, [-2]).reshape([*batch, m, n])
 
 
-def _in_pairs(builder: Builder, x: Value) -> Value:
-    """`x` in bfloat16, with two elements of a row in each element of the result."""
-    *batch, rows, k = x.shape
-    memory = builder.strided(x, lambda strides: 1 in strides[-2:], range(x.rank))
-    order = list(range(x.rank))
-    if memory.strides[-1] != 1:
-        order[-2:] = order[-1], order[-2]
-    pairs = builder.empty([*batch, rows, (k + 1) // 2], torch.float32, order)
-    shape = [prod(batch), rows, k, *(0, *memory.strides)[-3:]]
-    builder.add(Call("round_in_pairs", [shape, reading(memory), writing(pairs)], 16 * x.size))
-    return pairs
+def _of_node(builder: Builder, a: Value, b: Value, bias: Value | None = None) -> Value:
+    """The product of the node's factors, in pairs if they are bfloat16 and that is faster."""
+    rounds = factors.is_paired_product(builder.node)
+    if rounds and builder.node.target is not bfloat16_product:
+        a, b = (builder.convert(x, torch.bfloat16) for x in (a, b))
+    if bias is None and _is_wanted_transposed(builder):
+        return product(builder, b.transpose(), a.transpose(), None, rounds).transpose()
+    return product(builder, a, b, bias, rounds)
 
 
 def _is_wanted_transposed(builder: Builder) -> bool:
@@ -163,20 +141,9 @@ def _is_wanted_transposed(builder: Builder) -> bool:
     return flips % 2 == 1
 
 
-@lowers("mm.default", "bmm.default")
-def _mm(builder: Builder, a: Value, b: Value, rounds: bool = False) -> Value:
-    if _is_wanted_transposed(builder):
-        return finish(
-            builder, product(builder, b.transpose(), a.transpose(), None, rounds).transpose()
-        )
-    return finish(builder, product(builder, a, b, None, rounds))
-
-
-@lowers("abele::bfloat16_product")
-def _bfloat16_product(builder: Builder, a: Value, b: Value, bias: Value | None) -> Value:
-    if bias is None:
-        return _mm(builder, a, b, rounds=True)
-    return finish(builder, product(builder, a, b, bias, rounds=True))
+@lowers("mm.default", "bmm.default", "abele::bfloat16_product")
+def _mm(builder: Builder, a: Value, b: Value, bias: Value | None = None) -> Value:
+    return finish(builder, _of_node(builder, a, b, bias))
 
 
 @lowers("mv")
@@ -189,8 +156,8 @@ def _addmm(
     builder: Builder, c: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1
 ) -> Value:
     if alpha == beta == 1 and c.shape[-1:] == (c.size,) == b.shape[-1:]:
-        return finish(builder, product(builder, a, b, c))
-    result = builder.map(lambda x: x * alpha, product(builder, a, b))
+        return _mm(builder, a, b, c)
+    result = builder.map(lambda x: x * alpha, _of_node(builder, a, b))
     if beta != 0:
         result = builder.map(lambda x, c: x + c * beta, result, builder.widen(c))
     return finish(builder, result)
