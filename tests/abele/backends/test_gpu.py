@@ -12,6 +12,7 @@ from native_support import plan
 from reference import PlainLoop, assert_same_weights, options_for
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import popart
 import poptorch
@@ -19,11 +20,13 @@ from abele.backends.gpu import GpuChooser, GpuFrame, chooser, executable
 from abele.backends.gpu.lowering import FAULT, lower
 from abele.backends.replay import as_function
 from abele.base import settings, torch_private
-from abele.capture import trace
-from abele.ir.graph import inputs
+from abele.capture import current, trace
+from abele.ir.graph import calls, inputs, value
 from abele.ir.program import Segment
 from abele.ir.slots import Role, Slot
-from abele.ops import guard
+from abele.ops import check, guard
+from abele.rules import bfloat16
+from abele.rules.half import HALF
 
 CPU = torch.device("cpu")
 
@@ -38,10 +41,20 @@ def gpu(request, monkeypatch):
     return request.param
 
 
+def under_rules(function):
+    def recorded(*arguments):
+        with current().applying(bfloat16.BFLOAT16), current().applying(HALF):
+            return function(*arguments)
+
+    return recorded
+
+
 def lowered(function, *examples, role=Role.OUTPUT):
-    graph = trace(function, *examples)
+    graph = trace(under_rules(function), *examples)
     reads = tuple(range(len(inputs(graph))))
-    writes = reads[:1] if role is Role.STATE else tuple(range(len(graph.output_node().args[0])))
+    writes = (
+        reads[:1] if role is not Role.OUTPUT else tuple(range(len(graph.output_node().args[0])))
+    )
     slots = [Slot("", (), torch.float32, role)] * 8
     (segment,), messages = lower([Segment(graph, reads, writes)], slots, CPU)
     return segment, messages
@@ -61,6 +74,85 @@ def test_attention_is_rewritten_with_its_gradient(heads, causal):
     segment, _ = lowered(attend, *tensors)
     assert "attention" not in str(segment.graph)
     torch.testing.assert_close(as_function(segment)(*tensors), list(attend(*tensors)))
+
+
+def operand_types(segment, *words):
+    """The dtypes of the first operands of the operators whose names have any of `words`."""
+    nodes = [x for x in calls(segment.graph) if any(word in str(x.target) for word in words)]
+    return [value(node.args[0]).dtype for node in nodes]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_products_and_their_gradients_stay_in_half(dtype):
+    def function(x, weight, bias, kernel):
+        y = functional.conv1d(x[:2], kernel).sum() + functional.linear(x, weight, bias).sum()
+        y = y + (x @ x.mT).mean()
+        return y, *torch.autograd.grad(y, (x, weight, bias, kernel))
+
+    shapes = [(2, 64, 64), (64, 64), (64,), (3, 64, 2)]
+    tensors = [(torch.randn(shape) / 8).to(dtype).requires_grad_() for shape in shapes]
+    segment, _ = lowered(function, *tensors)
+    assert operand_types(segment, "mm", "convolution") == [dtype] * 8
+    assert "abele" not in str(segment.graph) and "on_host" not in str(segment.graph)
+    expected = [x.to(dtype) for x in function(*(x.float() for x in tensors))]
+    torch.testing.assert_close(as_function(segment)(*tensors), expected, rtol=0.03, atol=0.1)
+
+
+def test_a_product_that_is_wanted_in_float32_stays_there(monkeypatch):
+    def function(x, y):
+        return x.float() @ x.float(), (x.float() @ y).half(), y @ y
+
+    monkeypatch.setattr(bfloat16, "is_fast", lambda: True)
+    monkeypatch.setenv("ABELE_PRODUCTS", "bfloat16")
+    segment, _ = lowered(function, torch.ones(64, 64).half(), torch.ones(64, 64))
+    assert operand_types(segment, "mm") == [torch.float32] * 3
+    assert "on_host" not in str(segment.graph)
+
+
+def half_attention(heads, causal, masked):
+    def attend(query, key, values, mask):
+        result = functional.scaled_dot_product_attention(
+            query, key, values, mask if masked else None, is_causal=causal, enable_gqa=True
+        )
+        return result, *torch.autograd.grad(result.square().sum(), (query, key, values))
+
+    tensors = [torch.randn(2, n, 5, 8).half().requires_grad_() for n in (4, heads, heads)]
+    return attend, [*tensors, torch.randn(5, 5).half().index_fill(1, torch.tensor(3), -math.inf)]
+
+
+@pytest.mark.parametrize("case", [(4, False, False), (2, True, False), (2, True, True)], ids=str)
+def test_half_attention_reaches_torchs_fused_kernels(case):
+    attend, tensors = half_attention(*case)
+    segment, _ = lowered(attend, *tensors)
+    assert operand_types(segment, "mm", "attention") == [torch.float16] * 2
+    with torch.inference_mode(), torch.profiler.profile() as profile:
+        results = as_function(segment)(*(x.clone() for x in tensors))
+    fused = [x.name for x in profile.events() if "flash_attention" in x.name]
+    assert [name.endswith("backward") for name in fused] == [False, False, True]
+    torch.testing.assert_close(results, list(attend(*tensors)), rtol=0.01, atol=0.02)
+
+
+@pytest.mark.long
+def test_inductor_calls_fused_attention():
+    attend, tensors = half_attention(2, True, False)
+    segment, _ = lowered(attend, *tensors)
+    segment = Segment(segment.graph, segment.reads, (4, 5, 6, 7))
+    expected = list(attend(*tensors))
+    results = list(map(torch.empty_like, expected))
+    executable._fused(segment, CPU)([x.detach() for x in tensors], results)
+    torch.testing.assert_close(results, expected, rtol=0.01, atol=0.02)
+
+
+def test_a_failed_check_stops_writes_to_the_callers_tensors():
+    def step(weight, x):
+        check(x > 0, "a branch")
+        return weight + x
+
+    segment, messages = lowered(step, torch.ones(1), torch.ones(1), role=Role.BORROWED)
+    assert messages == ["a branch"] and "on_host" not in str(segment.graph)
+    for x, expected in [(2.0, (3, 0)), (-2.0, (1, 1))]:
+        sound = torch.tensor(0, dtype=torch.int32)
+        assert tuple(as_function(segment)(torch.ones(1), torch.tensor([x]), sound)) == expected
 
 
 def test_a_fault_number_names_the_first_failure_and_stops_writes():
@@ -171,6 +263,49 @@ def test_training_with_a_fault_and_a_detach(gpu, layout):
     train()
     assert_same_weights(model, plain.model, rtol=1e-3, atol=1e-4)
     trainer.destroy()
+
+
+class HalfEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(64, 2, 64, 0.0, batch_first=True).half()
+
+    def forward(self, x):
+        y = self.layer(x)
+        return y, poptorch.identity_loss((y.float() - 1).square().mean(), "sum")
+
+
+def half_trainer():
+    torch.manual_seed(0)
+    model = HalfEncoder()
+    return poptorch.trainingModel(model, optimizer=poptorch.optim.SGD(model.parameters(), 0.01))
+
+
+def test_no_product_of_a_half_models_training_step_is_widened(monkeypatch):
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    trainer = half_trainer()
+    trainer.compile(torch.ones(2, 8, 64).half())
+    program = trainer._executable.session.step.program
+    (segment,), _ = lower(program.segments, program.slots, CPU)
+    assert operand_types(segment, "attention") == [torch.float16] * 2
+    assert operand_types(segment, "mm") == [torch.float16] * 11
+    trainer.destroy()
+
+
+def test_a_half_model_trains_on_fused_attention(gpu, monkeypatch):
+    batches = torch.randn(5, 2, 8, 64).half()
+
+    def results():
+        trainer = half_trainer()
+        found = [trainer(batch) for batch in batches]
+        trainer.destroy()
+        return found
+
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
+        on_gpu = results()
+    monkeypatch.delenv("ABELE_DEVICES")
+    monkeypatch.setenv("ABELE_BACKEND", "replay")
+    torch.testing.assert_close(on_gpu, results(), rtol=0.02, atol=0.02)
 
 
 class WithCuts(nn.Module):

@@ -82,6 +82,11 @@ class GpuExecutable(Executable):
             self._chunk = max(1, int(_SLICE * count / (time.perf_counter() - start)))
         return True
 
+    def rebind(self) -> None:
+        """Go on after some of the frame's slots have been bound to other stacks."""
+        if self._window is not None:
+            self._window, self._graph, self._runs = self._one_iteration(), None, 0
+
     def set_profiling(self, enabled: bool) -> None:
         """Kernels on a GPU are not timed one by one: torch.profiler does that."""
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from abele import ops
+from abele.backends.gpu import attention, halves
 from abele.base import torch_private
 from abele.base.torch_private import Operator
 from abele.capture import rewrite
 from abele.ir.graph import (
     Opaque,
-    Rules,
     add_input,
     add_node,
     calls,
@@ -36,11 +36,14 @@ aten = torch.ops.aten
 FAULT = -1
 """The slot number that stands for the fault number, which is 0 or counts from 1 in the messages."""
 
+_FALLIBLE = (ops.guard, ops.check)
 _ON_ANY_DEVICE = (
     ops.strided,
     ops.strided_scatter,
     recurrent.recurrent,
     recurrent.recurrent_backward,
+    attention.fused_attention,
+    attention.fused_attention_backward,
 )
 
 
@@ -56,64 +59,16 @@ class OnHost(Opaque):
         return map_tensors(lambda x: x.to(self._device), self._target(*args, **kwargs))
 
 
-def _weights(query: Tensor, key: Tensor, causal: bool, mask: Tensor | None, scale: float) -> Any:
-    scores = query @ key.mT * scale
-    if causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        scores = scores.masked_fill(~visible, -torch.inf)
-    scores = scores if mask is None else scores + mask
-    total = scores.logsumexp(-1, keepdim=True)
-    total = total.masked_fill(total == -torch.inf, 0)  # A row that sees nothing gives zeros.
-    return (scores - total).exp(), total.squeeze(-1)
-
-
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    copies = query.shape[1] // x.shape[1]
-    return x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2)
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    values: Tensor,
-    dropout: float = 0,
-    causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    weights, total = _weights(query, _for_each_head(key, query), causal, attn_mask, scale)
-    return weights @ _for_each_head(values, query), total
-
-
-def _attention_backward(
-    grad: Tensor, *args: Any, attn_mask: Tensor | None = None, scale: float | None = None
-) -> tuple[Tensor, ...]:
-    query, key, values, result, _, _, causal = args
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    heads, key, values = key.shape[1], _for_each_head(key, query), _for_each_head(values, query)
-    weights, _ = _weights(query, key, causal, attn_mask, scale)
-    scores = weights * (grad @ values.mT - (grad * result).sum(-1, keepdim=True)) * scale
-    shared = (scores.mT @ query, weights.mT @ grad)
-    return scores @ key, *(x.unflatten(1, (heads, -1)).sum(2) for x in shared)
-
-
-_CPU_ONLY: Rules = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
-}
-
-
 def lower(
     segments: Sequence[Segment], slots: Sequence[Slot], device: torch.device
 ) -> tuple[list[Segment], list[str]]:
     """The segments for `device`, and the message of each fault number."""
-    guarded = any(node.target is ops.guard for part in segments for node in calls(part.graph))
+    guarded = any(node.target in _FALLIBLE for part in segments for node in calls(part.graph))
     messages: list[str] = []
     lowered = []
     for segment in segments:
-        segment = Segment(rewrite(segment.graph, _CPU_ONLY), segment.reads, segment.writes)
+        graph = rewrite(halves.narrowed(segment.graph), halves.IN_FLOAT32)
+        segment = Segment(graph, segment.reads, segment.writes)
         if guarded:
             segment = _with_fault_number(segment, slots, messages)
         _place(segment.graph, device)
@@ -136,8 +91,8 @@ def _with_fault_number(segment: Segment, slots: Sequence[Slot], messages: list[s
             return add_node(graph, target, args, {}, val=like)
 
     fault = before = read(FAULT, number)
-    for node in [node for node in calls(graph) if node.target is ops.guard]:
-        safe, ok, message = node.args
+    for node in [node for node in calls(graph) if node.target in _FALLIBLE]:
+        safe, (ok, message) = node.args[0], node.args[-2:]
         messages.append(str(message))
         failed = add(aten.logical_not.default, flag, add(aten.all.default, flag, ok))
         first = add(aten.logical_and.default, flag, failed, add(aten.eq.Scalar, flag, fault, 0))
@@ -148,7 +103,7 @@ def _with_fault_number(segment: Segment, slots: Sequence[Slot], messages: list[s
     sound = add(aten.eq.Scalar, flag, fault, 0)
     results = {
         slot: add(aten.where.self, value(new), sound, new, read(slot, value(new)))
-        if slots[slot].role is Role.STATE
+        if slots[slot].role in (Role.STATE, Role.BORROWED)
         else new
         for slot, new in zip(segment.writes, outputs(graph), strict=True)
     }
