@@ -88,10 +88,10 @@ def compiled_functions_uncompiled() -> Iterator[None]:
         yield
 
 
-def hollow_tensor(cls: type[Subclass], like: Tensor) -> Subclass:
-    """An instance of `cls` on the CPU with the geometry of `like` and no memory."""
+def hollow_tensor(cls: type[Subclass], like: Tensor, device: torch.device = _CPU) -> Subclass:
+    """An instance of `cls` on `device` with the geometry of `like` and no memory."""
     made: Any = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
     torch._C._set_conj(made, like.is_conj())
     torch._C._set_neg(made, like.is_neg())
@@ -124,6 +124,13 @@ def is_composite(operator: Operator) -> bool:
         and has_kernel(name, "CompositeImplicitAutograd")
         and not has_kernel(name, "CPU")
     )
+
+
+@cache
+def runs_on_cpu(operator: Operator) -> bool:
+    """Whether `operator` has a kernel for the CPU, or one for every device."""
+    has_kernel: Any = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(operator.name()) and has_kernel(operator.name(), "CPU")
 
 
 def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -427,9 +434,9 @@ outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpr
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor's elements lie in the CPU's memory as its strides say."""
+    """Whether a tensor's elements lie in its device's memory as its strides say."""
     odd = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    plain = tensor.is_cpu and tensor.layout is torch.strided and not odd
+    plain = not tensor.is_meta and tensor.layout is torch.strided and not odd
     return plain and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
@@ -457,12 +464,14 @@ def keep_saved_result(tensor: Tensor) -> None:
                 node._raw_saved_result.register_hooks(Tensor.clone, lambda copy: copy)
 
 
-def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def tensor_at(
+    address: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
+) -> Tensor:
     """A contiguous tensor in memory that something else owns."""
     with torch.inference_mode(False):
         size = torch.Size(shape).numel() * dtype.itemsize
-        storage: Any = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
-        return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
+        storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage).view(tuple(shape))
 
 
 def generator_id(generator: Any) -> int:
@@ -489,14 +498,14 @@ def is_only_gradient(grad: Any) -> bool:
 
 
 @contextmanager
-def autocast_kept() -> Iterator[None]:
-    """Leave the CPU's autocast as it was, whatever the block does."""
-    enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+def autocast_kept(device_type: str) -> Iterator[None]:
+    """Leave a device's autocast as it was, whatever the block does."""
+    enabled, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     try:
         yield
     finally:
-        torch.set_autocast_enabled("cpu", enabled)
-        torch.set_autocast_dtype("cpu", dtype)
+        torch.set_autocast_enabled(device_type, enabled)
+        torch.set_autocast_dtype(device_type, dtype)
 
 
 def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:

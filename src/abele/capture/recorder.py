@@ -45,6 +45,9 @@ _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class Recorder(torch_private.DispatchMode):
     """One capture. Each table of `rules` is tried on an operator in turn."""
 
+    device = torch.device("cpu")
+    """Where the tensors that are being made say that they are. The graph does not know."""
+
     def __init__(self, *rules: Rules) -> None:
         super().__init__()
         self.tape = Tape()
@@ -370,7 +373,7 @@ class Recorder(torch_private.DispatchMode):
         return self.tape.local(self._seen(tensor).read(self.tape))
 
     def _wrap(self, view: View) -> Traced:
-        tensor = torch_private.hollow_tensor(Traced, view.layout)
+        tensor = torch_private.hollow_tensor(Traced, view.layout, self.device)
         tensor.view_record, tensor.tape, tensor.level = view, self.tape, self.tape.levels[-1]
         return tensor
 

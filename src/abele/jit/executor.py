@@ -17,7 +17,7 @@ from abele.backends.native.tasks import Fallback
 from abele.base import torch_private
 from abele.errors import Fault
 from abele.ir.graph import calls
-from abele.jit.plan import Routine
+from abele.jit.plan import Reason, Routine
 from abele.jit.recycling import Recycler
 from abele.report import Profiler, Span, Subject, memory
 from abele.runtime.runner import Runner
@@ -77,6 +77,14 @@ class Executor:
     @property
     def building(self) -> bool:
         return self._build is not None
+
+    @property
+    def backend(self) -> str:
+        return "native" if self.native else "replay"
+
+    def refusal_for(self, error: Exception) -> Reason | None:
+        """Why no more calls should be tried, after one has ended in `error`."""
+        return None
 
     def prepare(self, seconds: float | None, also: Callable[..., object] | None = None) -> None:
         """Work towards native code, keeping the caller for at most about `seconds` if given.

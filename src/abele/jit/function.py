@@ -200,6 +200,8 @@ class Compiled:
                         raise Stopped(*stopped[1])
                     return [self._run_chosen(shapes, variant, found, args, kwargs)]
                 except Stopped as error:
+                    if variant.refusal:
+                        return _Eager("", variant)
                     if not error.another_path:
                         return _Eager("the data made the program stop")
                     change, furthest = f"a change in {error.subject}", float("inf")

@@ -15,7 +15,8 @@ from abele.jit.partial_gradients import partial_gradients
 from abele.jit.places import Saved
 from abele.jit.plan import Args, Kwargs
 from abele.jit.tracing.attempt import History
-from abele.jit.variant import Found, Variant
+from abele.jit.tracing.placement import CPU
+from abele.jit.variant import Found, Variant, empty_on
 
 Grads = Sequence[Tensor | None]
 
@@ -67,7 +68,8 @@ class Forward:
             results = [again[group.outputs[position]] for position in given]
             return partial_gradients(results, sources, [*given.values()], torch.is_grad_enabled())
         seeds = [_laid_out(x, self._plan.outputs[group.outputs[n]]) for n, x in given.items()]
-        filled = [grad and torch_private.empty_strided(*grad) for grad in group.grads]
+        devices = iter(group.routine.devices[len(kept) + len(seeds) :])
+        filled = [grad and empty_on(grad, next(devices, CPU)) for grad in group.grads]
         tensors = [*kept, *seeds, *(x for x in filled if x is not None)]
         with self._variant.workspace.lock:
             self._variant.backwards[number].run(list(map(Tensor.data_ptr, tensors)), ())
@@ -83,10 +85,12 @@ class Forward:
         try:
             with (
                 torch.enable_grad(),
-                torch.autocast("cpu", *plan.autocast),
+                contextlib.ExitStack() as autocasts,
                 torch_private.outside_transforms(),
                 contextlib.redirect_stdout(None),
             ):
+                for arguments in plan.autocast:
+                    autocasts.enter_context(torch.autocast(*arguments))
                 self._require(self._is_same(plan.match(function, args, kwargs)))
                 result = function(*args, **kwargs)
                 stored = [x.get() for x in self._before.places if x.access in places.IN_PYTHON]
@@ -133,7 +137,7 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 def _laid_out(tensor: Tensor, like: Geometry) -> Tensor:
     fits = tensor.stride() == like.stride and tensor.dtype == like.dtype
-    return tensor if fits else torch_private.empty_strided(*like).copy_(tensor)
+    return tensor if fits else empty_on(like, tensor.device).copy_(tensor)
 
 
 class CompiledFunction(torch.autograd.Function):

@@ -22,6 +22,10 @@ class Routine(NamedTuple):
     fixed: dict[int, Tensor]
     addressed: int
     numbers: int
+    gpu: torch.device | None = None
+    """Where it runs, unless that is the CPU."""
+    devices: tuple[torch.device, ...] = ()
+    """For one on a GPU, the device of each address."""
 
 
 class Backward(NamedTuple):
@@ -103,7 +107,8 @@ class Plan(Matcher):
     positions: dict[int, tuple[int, bool]]
     """For an output with a gradient: where it is among the tensors that are returned and stored,
     and whether what is there is only a view of it."""
-    autocast: tuple[torch.dtype, bool]
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]
+    """For each type of device in use, the arguments of `torch.autocast`."""
     loop: Loop | None
     slot_names: list[tuple[str, str]]
     """The name and the kind of each addressed slot, if a profile is wanted."""

@@ -144,7 +144,7 @@ def _summary(candidate: Candidate) -> VariantSummary:
     backend, in_pytorch, profile = "eager", Counter[str](), dict[str, float]()
     reason = candidate.refusal.text if candidate.refusal else ""
     if isinstance(candidate, Variant) and not reason:
-        backend = "native" if candidate.executor.native else "replay"
+        backend = candidate.executor.backend
         backend, profile = (
             backend if candidate.ready else "not built",
             dict(sorted(candidate.profile.items(), key=lambda pair: -pair[1])),
@@ -225,7 +225,7 @@ def _difference(first: Any, second: Any) -> float:
         )
         for item in (first, second)
     )
-    if x.shape != y.shape:
+    if x.shape != y.shape or x.device != y.device:
         return float("inf")
     gaps = (
         (x - y)

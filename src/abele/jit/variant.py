@@ -1,7 +1,7 @@
 """One captured way through a function, ready to run on the tensors of any call that matches it."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from inspect import getargvalues
 from itertools import starmap
@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abele.base import torch_private
+from abele.base import settings, torch_private
+from abele.capture.shapes import Geometry
 from abele.jit import twister
 from abele.jit.executor import Executor, Workspace
+from abele.jit.gpu_executor import GpuExecutor
 from abele.jit.pacing import TIMED_CALLS, Trial
 from abele.jit.places import GENERATOR, Place, Saved
 from abele.jit.plan import Matcher, Plan, Reason
@@ -27,7 +29,13 @@ from abele.report.memory import GRADIENTS, STREAMS
 Found = tuple[Sequence[Tensor], Sequence[float], Sequence[Any]]
 """A call's tensors, numbers and variables, as the checks find them."""
 
-_address, _empty, _state = Tensor.data_ptr, torch_private.empty_strided, torch.Generator.get_state
+_address, _state = Tensor.data_ptr, torch.Generator.get_state
+
+
+def empty_on(like: Geometry, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch_private.empty_strided(*like)
+    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=device)
 
 
 class CompiledStep(torch.autograd.Function):
@@ -75,11 +83,12 @@ class Candidate:
 
 
 class Variant(Candidate):
-    def __init__(self, plan: Plan, why: str, workspace: Workspace, mode: str) -> None:
+    def __init__(self, plan: Plan, why: str, workspace: Workspace, mode: settings.Backend) -> None:
         super().__init__(plan, why, None)
         self.plan, self.workspace, self._mode = plan, workspace, mode
-        self.executor = Executor(plan.routine, workspace, mode)
-        self.backwards = [Executor(each.routine, workspace, mode) for each in plan.backwards]
+        kind = Executor if plan.routine.gpu is None else GpuExecutor
+        self.executor = kind(plan.routine, workspace, mode)
+        self.backwards = [kind(each.routine, workspace, mode) for each in plan.backwards]
         self.ready, self.loops = self.executor.ready, plan.loop is not None
         self._gradient_for = workspace.recycler.gradient_for
         self._reusable = [
@@ -88,6 +97,10 @@ class Variant(Candidate):
         ]
         reused = dict(plan.reusable)
         self._fresh = [tuple(like) for n, like in enumerate(plan.outputs) if n not in reused]
+        self._empty: Callable[..., Tensor] = torch_private.empty_strided
+        if plan.routine.gpu is not None:
+            devices = plan.routine.devices[-len(plan.outputs) :]
+            self._empty, self._fresh = empty_on, list(zip(plan.outputs, devices, strict=False))
         self.repeated = 0
         """How many backward passes have had to make the call again."""
         self.profile: dict[str, float] = {}
@@ -148,7 +161,7 @@ class Variant(Candidate):
         addresses = list(map(_address, tensors))
         if self._overlaps is not None and self._overlaps.are_new(addresses):
             raise Stopped("which tensors share memory", True)
-        outputs = list(starmap(_empty, self._fresh))
+        outputs = list(starmap(self._empty, self._fresh))
         for order, number, variable, like in self._reusable:
             outputs.insert(number, self._gradient_for(order, variables[variable], like))
         draws: list[Tensor] = []
@@ -168,6 +181,7 @@ class Variant(Candidate):
                 generator.set_state(state)
             if not isinstance(error, Exception) or _is_from_a_signal(error):
                 raise
+            self.refusal = executor.refusal_for(error)
             raise Stopped(str(error), str(error) in plan.assumptions) from None
         for number, message in plan.spent:
             outputs[number] = _spent(_ANCHOR, outputs, number, message)

@@ -37,6 +37,8 @@ class Group:
     chosen: tuple[int, ...] = ()
     seeds: list[fx.Node] = field(default_factory=list)
     grads: list[tuple[fx.Node, Geometry] | None] = field(default_factory=list)
+    devices: list[torch.device] = field(default_factory=list)
+    """Those of the seeds, and then of the gradients that are not None."""
 
 
 def differentiate(heap: Heap, results: dict[int, Tensor]) -> tuple[list[Group], dict[int, str]]:
@@ -63,6 +65,7 @@ def differentiate(heap: Heap, results: dict[int, Tensor]) -> tuple[list[Group], 
         sources = [leaf.tensor for leaf in group.leaves] + [live[n] for n in group.parents]
         wanted = [live[group.outputs[position]] for position in group.chosen]
         group.seeds, grads = _gradients(heap, wanted, sources)
+        group.devices = [x.device for x in (*wanted, *grads) if x is not None]
         with attempt.aside(), torch.no_grad():
             for source, grad in zip(sources, grads, strict=True):
                 if grad is None:
@@ -85,7 +88,10 @@ def _gradients(
 ) -> tuple[list[fx.Node], Sequence[Tensor | None]]:
     """Placeholders for the gradients of `results`, and the gradients that follow from them."""
     with heap.attempt.aside(), heap.recorder.paused():
-        blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in results]
+        blanks = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for x in results
+        ]
         nodes, seeds = zip(*map(heap.recorder.given, blanks), strict=True)
     return list(nodes), partial_gradients(results, sources, seeds, create_graph=False)
 

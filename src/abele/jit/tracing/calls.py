@@ -61,6 +61,7 @@ class Calls:
         """What to call instead, if anything. `used` says whether the result is."""
         function, args, kwargs = _unwrapped(function, args, kwargs)
         heap, kind = self.heap, type(function)
+        heap.recorder.placement.note_call(function)
         if showing.only_shows(function, args, used):
             return lambda: showing.put_off(heap, function, args, kwargs)
         if id(function) in self._own or id(function) in self._engines:

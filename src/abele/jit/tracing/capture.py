@@ -22,6 +22,7 @@ from abele.jit.tracing.calls import Calls
 from abele.jit.tracing.distributed import BACKWARD_INSIDE
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.numbers import Numbers
+from abele.jit.tracing.placement import GPU_TYPES, PORTABLE
 from abele.jit.tracing.planning import MODES, Planner, refused
 from abele.jit.tracing.recorder import StepRecorder
 from abele.jit.tracing.rules import VALUE_RULES
@@ -33,7 +34,7 @@ from abele.rules.guards import GUARDS
 from abele.rules.half import HALF
 from abele.rules.optimizers import FOREACH
 
-_RULES = (FOREACH, VALUE_RULES, BAGS, GUARDS, BFLOAT16, HALF)
+_RULES = (PORTABLE, FOREACH, VALUE_RULES, BAGS, GUARDS, BFLOAT16, HALF)
 _MOST_ATTEMPTS = 8
 
 
@@ -79,7 +80,8 @@ def _undone(heap: Heap) -> Iterator[None]:
         undo.callback(torch.clear_autocast_cache)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        undo.enter_context(torch_private.autocast_kept())
+        for device_type in ("cpu", *GPU_TYPES):
+            undo.enter_context(torch_private.autocast_kept(device_type))
         undo.enter_context(torch_private.compiled_functions_uncompiled())
         undo.callback(heap.recorder.restore)
         undo.callback(heap.saved.restore)
@@ -110,7 +112,13 @@ def _plan(
     if settings.profile_dir():
         recorder.origins.layer_at = partial(naming.layer_at, heap)
     watcher = Watcher(Calls(Attributes(heap)))
-    with recorder.recording(), torch.set_grad_enabled(recording), watcher.watching():
+    with (
+        recorder.recording(),
+        torch.set_grad_enabled(recording),
+        # Autograd would run a GPU's backward pass on another thread, where nothing watches it.
+        torch.autograd.set_multithreading_enabled(False),
+        watcher.watching(),
+    ):
         unchanged = torch_private.settings_check()
         with watcher.calls.distributed.following():
             result = call_watched(function, *args, **kwargs)
@@ -124,6 +132,7 @@ def _plan(
         groups, spent = differentiate(heap, planner.differentiable)
     if groups and watcher.calls.distributed.count:  # That backward pass may repeat the call.
         attempt.refuse("A collective is made, and a result has a gradient", BACKWARD_INSIDE)
+    recorder.placement.require_followed()
     _settle(heap, shared)
     return planner.plan(groups, spent)
 

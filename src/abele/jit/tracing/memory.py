@@ -38,7 +38,9 @@ def ordinary_alias(tensor: Tensor) -> Tensor:
     """A tensor in the memory of an inference tensor, which is not one itself."""
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *place)
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+            tensor.untyped_storage(), *place
+        )
 
 
 def clashes(spans: Iterable[tuple[int, int, bool]]) -> list[tuple[int, int]]:

@@ -13,13 +13,14 @@ from abele.ir.graph import calls, has_effect, value
 from abele.ir.slots import Role
 from abele.jit import places
 from abele.jit.places import VALUES, Place
-from abele.jit.plan import Backward, Loop, Plan, Reason, Refused
+from abele.jit.plan import Backward, Loop, Plan, Reason, Refused, Routine
 from abele.jit.script import listed
 from abele.jit.tracing import naming
 from abele.jit.tracing.backward import Group, backward_routine
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.kinds import is_value
 from abele.jit.tracing.numbers import is_symbol
+from abele.jit.tracing.placement import CPU
 from abele.jit.tracing.results import Results
 from abele.jit.tracing.routines import routine
 from abele.report.memory import ACTIVATIONS, GRADIENTS, STREAMS
@@ -84,11 +85,14 @@ class Planner:
         self._regions = regions = list(recorder.regions.values())
         inputs = [region.placeholder for region in regions] + [node for node, _ in recorder.draws]
         numbers = [node for node, _ in self._heap.numbers.inputs]
+        gpu = recorder.placement.gpu
+        self._devices = [region.members[0].tensor.device for region in regions]
+        self._devices += [CPU] * len(recorder.draws) + [x.device for x in results.outputs]
         reusable = {
             number: results.index(output.replaces)
             for number, output in enumerate(results.outputs)
             if output.replaces
-            and not groups
+            and not (groups or gpu)
             and value(self._outputs[number]).nbytes >= _WORTH_REUSING
         }
         lasting = {node: slot for slot, node in enumerate(inputs) if node not in self._updates}
@@ -100,6 +104,10 @@ class Planner:
             for number, node in enumerate([*self._outputs, *saved])
         ]
         layouts = [*(output.view.layout for output in results.outputs), *map(value, saved)]
+        made = self._placed(
+            routine(inputs, self._updates, filled, numbers, self._effects),
+            [*map(self._device_of, range(first_saved + len(saved)))],
+        )
         positions = self._positions() if groups else {}
         finish, find_places, labels = self._python(len(filled))
         self._check_overlaps()
@@ -112,7 +120,7 @@ class Planner:
         )
         return Plan(
             *_matcher(self._heap, ", ".join(found)),
-            routine=routine(inputs, self._updates, filled, numbers, self._effects),
+            routine=made,
             sizes=tuple(value(region.placeholder).nbytes for region in regions),
             written=tuple(region.placeholder in self._updates for region in regions),
             draws=tuple(draw for _, draw in recorder.draws),
@@ -125,10 +133,25 @@ class Planner:
             place_labels=labels,
             backwards=backwards,
             positions=positions,
-            autocast=(torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")),
-            loop=None if groups or recorder.generators else self._loop(inputs, numbers),
+            autocast=tuple(
+                (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+                for kind in {"cpu", (gpu or CPU).type}
+            ),
+            loop=None if groups or gpu or recorder.generators else self._loop(inputs, numbers),
             slot_names=self._slot_names(len(inputs), len(saved)) if settings.profile_dir() else [],
         )
+
+    def _device_of(self, slot: int) -> torch.device:
+        """What is saved for a backward pass, in the last slots, stays where it is computed."""
+        known = slot < len(self._devices)
+        return self._devices[slot] if known else self._recorder.placement.gpu or CPU
+
+    def _placed(self, made: Routine, devices: list[torch.device]) -> Routine:
+        if (gpu := self._recorder.placement.gpu) is None:
+            return made
+        if made.program.has_cuts:
+            self._heap.attempt.refuse("A collective, a loop or a branch is used with a GPU")
+        return made._replace(gpu=gpu, devices=tuple(devices))
 
     def _slot_names(self, first_output: int, saved: int) -> list[tuple[str, str]]:
         names = naming.tensor_names(self._heap)
@@ -151,7 +174,7 @@ class Planner:
             lasting[x] if x in lasting else saved.setdefault(x, first + len(saved)) for x in kept
         ]
         return Backward(
-            made,
+            self._placed(made, [*map(self._device_of, slots), *group.devices]),
             tuple(group.outputs),
             group.chosen,
             tuple(self._results.index(leaf.name) for leaf in group.leaves),

@@ -1,7 +1,8 @@
 """A recorder for which the user's own tensors are the inputs, so that it knows every value."""
 
 import gc
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ from torch import Tensor, fx
 from abele import ops
 from abele.base import torch_private
 from abele.capture import Recorder, Traced
-from abele.capture.mutation import functional_twin, written_values
+from abele.capture.mutation import functional_twin, written_arguments, written_values
 from abele.capture.views import View
 from abele.errors import CaptureError
-from abele.ir.graph import Rules, add_input, compute, stand_in, tensors_of, value
+from abele.ir.graph import Rules, add_input, compute, map_tensors, stand_in, tensors_of, value
 from abele.jit.tracing import memory
 from abele.jit.tracing.attempt import Attempt
+from abele.jit.tracing.placement import CPU, Placement
 from abele.jit.tracing.sparse import SparseTensors
 
 aten = torch.ops.aten
@@ -98,6 +100,8 @@ class StepRecorder(Recorder):
         """How many elements of each mask are assumed to be true."""
         self.copied_views: list[CopiedView] = []
         self.sparse = SparseTensors(self, attempt)
+        self.placement = Placement(attempt)
+        self._outer: torch.device | None = None
         self._shared = shared
         self._in_inference_mode = torch.is_inference_mode_enabled()
         self._fresh: Tensor | None = None
@@ -141,13 +145,13 @@ class StepRecorder(Recorder):
             self.attempt.checks.require(self.attempt.checks.call(_is_unusual, name), label)
             kind = f"{type(tensor).__name__}, {tensor.layout}, on {tensor.device}"
             self.attempt.refuse(
-                f"{label} is not an ordinary dense tensor on the CPU ({kind})",
+                f"{label} is not an ordinary dense tensor ({kind})",
                 "Only those are compiled.",
             )
 
     def given(self, values: Tensor) -> tuple[fx.Node, Traced]:
         """A new placeholder that holds the dense tensor `values` in its memory order."""
-        with self.paused():
+        with self.paused(), self._on(values.device):
             order = memory.memory_order(values)
             placeholder = self._placeholder(values.detach().permute(order))
             layout = torch.empty_strided(
@@ -179,6 +183,10 @@ class StepRecorder(Recorder):
             for node in self.tape.graph.nodes:
                 if node.target is ops.guard or node.target is ops.check:
                     self._evaluate(node)
+
+    def call(self, target: Any, args: Sequence[Any], like: Any) -> Any:
+        with self._on(next((x.device for x in tensors_of(args) if not x.is_cpu), CPU)):
+            return super().call(target, args, like)
 
     def call_known(self, target: Any, source: Tensor, values: Tensor) -> Tensor:
         """Record a cut of one argument and one result, which in this call holds `values`."""
@@ -216,6 +224,8 @@ class StepRecorder(Recorder):
     def rebind(self, tensor: Tensor, new: Tensor) -> None:
         """Assign to `.data`: the tensor then shares the memory of `new`."""
         traced, other = self.traced(tensor), self.traced(new)
+        if tensor.device != new.device:
+            self.attempt.refuse("A tensor's .data is given another device")
         if (outside := self.outside.get(id(tensor))) is not None:
             if (tensor.shape, tensor.stride(), tensor.dtype) != (
                 new.shape,
@@ -259,6 +269,14 @@ class StepRecorder(Recorder):
         for generator, state in self.generators.values():
             generator.set_state(state)
 
+    @contextmanager
+    def _on(self, device: torch.device) -> Iterator[None]:
+        before, self.device = self.device, self.placement.note(device)
+        try:
+            yield
+        finally:
+            self.device = before
+
     def _placeholder(self, values: Tensor) -> fx.Node:
         node = add_input(self.tape.graph, stand_in(tuple(values.shape), values.dtype))
         self._values[node] = values
@@ -267,6 +285,10 @@ class StepRecorder(Recorder):
     def _evaluate(self, wanted: fx.Node) -> Any:
         """The first evaluations keep only small results, since keeping all can double the peak."""
         values, order, pending = self._values, dict[fx.Node, None](), [wanted]
+
+        def on_cpu(node: fx.Node) -> Any:  # The graph's operators are the CPU's.
+            return values[node].cpu() if node.op == "placeholder" else values[node]
+
         while pending:
             last = pending[-1]
             missing = [n for n in last.all_input_nodes if n not in values and n not in order]
@@ -276,14 +298,14 @@ class StepRecorder(Recorder):
         last_user = {source: node for node in order for source in node.all_input_nodes}
         dropped = False
         for node in order:
-            values[node] = compute(node, values.__getitem__)
+            values[node] = compute(node, on_cpu)
             for source in node.all_input_nodes if self._lean else ():
                 large = sum(x.numel() for x in tensors_of(value(source))) > _SMALL
                 if large and source in order and last_user[source] is node:
                     del values[source]
                     dropped = True
         self._lean -= dropped
-        return values[wanted]
+        return on_cpu(wanted)
 
     def _lift(self, tensor: Tensor) -> Traced:
         if isinstance(tensor, Traced) or id(tensor) in self._lifted:
@@ -295,8 +317,9 @@ class StepRecorder(Recorder):
                 self._fresh is tensor or id(tensor) in map(id, gc.get_objects(0))
             ):
                 self.attempt.refuse("A tensor comes from code that cannot be followed")
-            return super()._lift(tensor)
-        with self.paused():
+            with self._on(tensor.device):
+                return super()._lift(tensor)
+        with self.paused(), self._on(tensor.device):
             self.examine(outside)
             outside.original = self._view_of(outside)
             self.substitute(tensor, self._wrap(outside.original))
@@ -315,7 +338,7 @@ class StepRecorder(Recorder):
         region = self._by_span.get(span) if span else None
         if region is None:
             low, high = span or own
-            flat = torch_private.tensor_at(low, [(high - low) // size], tensor.dtype)
+            flat = torch_private.tensor_at(low, [(high - low) // size], tensor.dtype, tensor.device)
             placeholder, traced = self.given(flat)
             region = Region(traced.view_record, placeholder, low)
             self.regions[region.root] = self._by_span[low, high] = region
@@ -326,7 +349,24 @@ class StepRecorder(Recorder):
         return region.root.derive(aten.as_strided.default, place, {})
 
     def _dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        before = self._outer, self.device
+        device = self.placement.of_results(operator, args, kwargs, self._outer)
+        self._outer = self.device = device
+        try:
+            result = self._dispatch_placed(operator, args, kwargs)
+            if device is CPU or written_arguments(operator) or "_foreach_" in operator.name():
+                return result
+            # A rule may have made it of constants, or of operands on the CPU.
+            return map_tensors(
+                lambda x: self._wrap(self._lift(x).view_record) if x.is_cpu else x, result
+            )
+        finally:
+            self._outer, self.device = before
+
+    def _dispatch_placed(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if rule := self.sparse.rule_for(operator, args, kwargs):
+            if self.placement.gpu is not None:
+                self.attempt.refuse("A sparse tensor is used with a GPU", "Use dense tensors.")
             return self._inside((-1, operator), rule)
         if operator is aten.as_strided.default and len(args) > 3 and args[3] is not None:
             region = self.regions.get(self._lift(args[0]).view_record.root)

@@ -28,6 +28,7 @@ class Output:
     view: View
     traced: Tensor | None
     """The tensor that it is to the step, unless it is only the memory of several."""
+    device: torch.device
     replaces: str | None = None
     """The variable of the tensor whose gradient it becomes, if the old one may be used for it."""
 
@@ -280,7 +281,9 @@ class Results:
             (name, traced), *others = users
             if not others and memory.is_dense(traced):
                 lines.append(f"{name} = o{len(self.outputs)}")
-                self.outputs.append(Output(traced.view_record, traced, self._replacing.get(name)))
+                self.outputs.append(
+                    Output(traced.view_record, traced, traced.device, self._replacing.get(name))
+                )
                 continue
             whole = f"o{len(self.outputs)}"
             bases = [torch_private.base(x) for _, x in users if x.requires_grad]
@@ -290,7 +293,9 @@ class Results:
             usable = base is None or (base.grad_fn is not None and all(x is base for x in bases))
             if not (entire and usable) or any(x.dtype != layout.dtype for _, x in users):
                 self.attempt.refuse("Views of one tensor are kept in a rare form", "Clone them.")
-            self.outputs.append(Output(root if base is None else base.view_record, base))
+            self.outputs.append(
+                Output(root if base is None else base.view_record, base, traced.device)
+            )
             for name, traced in users:
                 source = whole + ".detach()" * (base is not None and not traced.requires_grad)
                 lines.append(

@@ -17,14 +17,15 @@ from abele.base import torch_private
 from abele.capture import Traced
 from abele.functional import layers
 from abele.functional.substitutes import eager_substitutes
-from abele.ir.graph import Rules, rule_table, tensors_of
+from abele.ir.graph import Rules, map_tensors, rule_table, tensors_of
 from abele.jit.tracing.attempt import is_users
 from abele.jit.tracing.heap import Heap
 from abele.jit.tracing.kinds import UnreadTexts, is_library
-from abele.jit.tracing.numbers import Array, Later, is_symbol
+from abele.jit.tracing.numbers import Array, Later, is_symbol, map_symbols
 from abele.jit.tracing.recorder import CopiedView
 from abele.jit.tracing.showing import with_keywords
 from abele.jit.tracing.sparse import PaddedLookup
+from abele.ops.recurrent import RECURRENT
 
 SUBSTITUTES: Rules = {}
 _substitute = rule_table(SUBSTITUTES)
@@ -99,6 +100,10 @@ def _type(heap: Heap, *args: Any) -> Any:
 def _from_array(function: Any, shares: bool) -> Callable[..., Any]:
     def convert(heap: Heap, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         known = heap.find(data)
+        if isinstance(data, list | tuple) and (tensors := list(tensors_of(data))):
+            asked = torch.device(kwargs.get("device") or "cpu")
+            if asked.type != "cpu" or not all(x.is_cpu for x in tensors):
+                heap.attempt.refuse("A tensor is made of tensors on a GPU", "Use torch.stack.")
         if type(data) is not np.ndarray:
             return NotImplemented
         if known is None:
@@ -139,6 +144,51 @@ def _embedding(heap: Heap, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     heap.use(args)
     return PaddedLookup.apply(heap.recorder.sparse, *args[:2], heap.numbers.fix(args[2]))
+
+
+def _as_on_cpu(function: Any, autocast_dtype: torch.dtype | None) -> Callable[..., Any]:
+    """For a function that has operators of its own on a GPU. A move records nothing in the graph.
+
+    Under autocast its operands are cast to `autocast_dtype`, or else to autocast's own.
+    """
+
+    def call(heap: Heap, *args: Any, **kwargs: Any) -> Any:
+        first = next(tensors_of((args, kwargs)), None)
+        if first is None or first.is_cpu:
+            return NotImplemented
+        heap.use((args, kwargs))
+        args, kwargs = map_symbols(heap.numbers.fix, args), map_symbols(heap.numbers.fix, kwargs)
+        if kwargs.get("dropout_p") or any(args[4:5]):
+            heap.attempt.refuse("Attention's dropout draws from a GPU's generator", "Set it to 0.")
+        kind = first.device.type
+        dtype = autocast_dtype or torch.get_autocast_dtype(kind)
+
+        def moved(x: Tensor) -> Tensor:
+            casts = x.is_floating_point() and x.dtype != torch.float64
+            return x.to("cpu", dtype if casts and autocasting else x.dtype)
+
+        autocasting = torch.is_autocast_enabled(kind)
+        with torch_private.without_autocast():
+            return function(*map_tensors(moved, args), **map_tensors(moved, kwargs)).to(
+                first.device
+            )
+
+    return call
+
+
+for _function, _dtype in (
+    (functional.scaled_dot_product_attention, None),
+    (torch.rms_norm, torch.float32),
+):
+    SUBSTITUTES[_function] = _as_on_cpu(_function, _dtype)
+
+
+@_substitute(*RECURRENT)
+def _recurrent(heap: Heap, *args: Any, **kwargs: Any) -> Any:
+    first = next(tensors_of((args, kwargs)), None)
+    if first is not None and not first.is_cpu and torch.is_autocast_enabled(first.device.type):
+        heap.attempt.refuse("A recurrent layer is under a GPU's autocast", "Turn that off for it.")
+    return NotImplemented
 
 
 @_substitute(torch.sparse_coo_tensor)
