@@ -6,12 +6,15 @@ import torch.nn.functional as F
 from native_support import plan, run, with_gradients
 
 from abele.backends import native
+from abele.rules import bfloat16
 
 HALVES = torch.float16, torch.bfloat16
 SIZES = [(1, 70, 300), (5, 19, 33), (16, 300, 790), (40, 130, 1100), (130, 300, 21), (3, 6, 17000)]
 
 
-def test_products_widen_weights_as_they_go():
+def test_products_widen_weights_as_they_go(monkeypatch):
+    monkeypatch.setattr(bfloat16, "is_fast", lambda: False)
+
     def products(x, weight):
         weight = weight.to(x.dtype)
         return x @ weight[:, 1:], F.linear(x[:, : weight.shape[1]], weight[:, : x.shape[1]])

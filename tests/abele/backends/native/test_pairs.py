@@ -49,11 +49,22 @@ CASES = {
     "several passes": (lambda a, b: a.mm(b).relu(), whole(230, 2101), whole(2101, 17)),
     "slices": (lambda a, b: a[:, 1:33].mm(b[::2, ::2]), whole(20, 34), whole(64, 40)),
     "batches": (lambda a, b: a.bmm(b.mT), whole(3, 17, 32), whole(3, 21, 32)),
+    "one matrix for a batch": (
+        lambda a, b: a.bmm(b.expand(2, 16, 18)),
+        whole(2, 17, 16),
+        whole(16, 18),
+    ),
+    "equal rows": (lambda a, b: a.expand(20, 33).mm(b), whole(1, 33), whole(33, 18)),
+    "equal columns": (lambda a, b: a.mm(b.expand(33, 18)), whole(20, 33), whole(33, 1)),
     "pointwise": (F.conv2d, whole(2, 24, 5, 7), master(17, 24, 1, 1), whole(17)),
     "pointwise in parts": (F.conv2d, whole(2, 16, 32, 33), whole(18, 16, 1, 1)),
     "strided": (
         lambda x, w, b: F.conv2d(x, w, b, 2, 1),
         *(whole(2, 18, 17, 15), master(70, 18, 3, 3), whole(70)),
+    ),
+    "small images": (
+        lambda x, w: F.conv2d(x, w, None, 1, 1),
+        *(whole(4, 32, 6, 5), whole(32, 32, 3, 3)),
     ),
     "strided with one tap": (
         lambda x, w: F.conv2d(x, w, None, 2),
@@ -108,6 +119,12 @@ def test_every_pass_takes_pairs(name):
     calls = calls_in(native.generate(plan([(in_bfloat16(function), arguments)])[0]))
     paired = [call for call in calls if "pairs" in call.lower()]
     assert (len(calls), len(paired)) == (3, 2 if name == "an odd batch of lines" else 3)
+
+
+def test_winograds_algorithm_keeps_large_images():
+    case = in_bfloat16(F.conv2d), [whole(4, 64, 58, 58), whole(64, 64, 3, 3)]
+    calls = native.generate(plan([case])[0]).library_calls
+    assert "winograd" in calls and "bfloat16" not in calls
 
 
 def test_a_nan_or_an_infinity_reaches_only_its_own_sums():

@@ -117,18 +117,21 @@ def slide_parts(packed_size: int, output: Sequence[int]) -> int:
     return parts
 
 
-def winograd_tile(weight_shape: Sequence[int], output: Sequence[int], *, packed_once: bool) -> int:
+def winograd_tile(
+    weight_shape: Sequence[int], output: Sequence[int], *, packed_once: bool, direct: float = 1
+) -> int:
     """The tile with which Winograd's algorithm is clearly the fastest, or 0 if there is none.
 
     This is for a 3 x 3 kernel that kernels.h allows it, and an `output` of batch, height and width.
-    Costs are measured ones, in multiply-adds for each pair of channels.
+    Costs are measured ones, in multiply-adds for each pair of channels. The alternative takes
+    `direct` times as long as a plain float32 convolution.
     """
     channels, (batch, height, width) = weight_shape[:2], output
     if any(count % 16 or not (16 if packed_once else 32) <= count <= 1024 for count in channels):
         return 0
     fetching, transforming = (16, 16) if packed_once else (20, 64)
     each_square = 1 + sum(20 / count for count in channels)
-    costs = {0: 0.85 * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)}
+    costs = {0: 0.85 * direct * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)}
     for tile in (2, 4):
         costs[tile] = (tile + 2) ** 2 * (_squares(tile, output) * each_square + transforming)
     return min(costs, key=costs.__getitem__)

@@ -23,6 +23,8 @@ aten = torch.ops.aten
 _OPERANDS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _LEAST_USES = 1024
 """The pixels times taps that repay pairing a weight in a pass of its own."""
+_PAIRED_TIME = 0.65
+"""The time of a convolution in pairs, with its pairing, over that in float32."""
 _SMALL_WEIGHT, _PART, _MOST_PARTS = 1 << 14, 512, 16
 """The gradient of a weight smaller than this is summed in parts of at least so many pixels."""
 
@@ -55,9 +57,16 @@ def is_paired(node: fx.Node) -> bool:
     pixels = min(value(x).numel() // max(value(x).shape[1], 1) for x in _images(node, count))
     if prod(kernel) == 1 and is_dense and not any(per_axis(padding, 1)):
         return pixels >= SHORTEST
-    # Winograd's algorithm saves more than pairs would.
-    is_even = inputs % 2 == outputs % 2 == 0
-    return is_even and pixels * prod(kernel) >= _LEAST_USES and not (is_dense and kernel == [3, 3])
+    if inputs % 2 or outputs % 2 or pixels * prod(kernel) < _LEAST_USES:
+        return False
+    return not (is_dense and kernel == [3, 3] and _prefers_winograd(args[count - 1], args[0]))
+
+
+def _prefers_winograd(weight: fx.Node, images: fx.Node) -> bool:
+    trains = any(user.target is aten.convolution_backward.default for user in weight.users)
+    batch, _, *size = value(images).shape
+    shape, pixels = value(weight).shape, [batch, *size]
+    return library.winograd_tile(shape, pixels, packed_once=not trains, direct=_PAIRED_TIME) > 0
 
 
 def _images(node: fx.Node, count: int) -> Any:
