@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch._library import simple_registry
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
@@ -93,8 +94,9 @@ def hollow_tensor(cls: type[Subclass], like: Tensor, device: torch.device = _CPU
     made: Any = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
-    torch._C._set_conj(made, like.is_conj())
-    torch._C._set_neg(made, like.is_neg())
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(made, like.is_conj())
+        torch._C._set_neg(made, like.is_neg())
     return made
 
 
@@ -373,6 +375,8 @@ _SELF_CONTAINED = """_dynamo _compile _ops _library _jit_internal _guards _loggi
     utils._config_module _subclasses.fake_impls"""
 SELF_CONTAINED_MODULES = tuple(f"torch.{name}" for name in _SELF_CONTAINED.split())
 """Modules whose Python handles only tensors and torch's own settings, or just passes a call on."""
+BEFORE_EACH_DISPATCH = vars(simple_registry)
+"""The globals of the Python that torch runs before it hands an operator to a dispatch mode."""
 
 empty_strided: Callable[..., Tensor] = _guards._empty_strided_cpu
 """Takes a shape, strides and a dtype, in half the time of torch's public function."""

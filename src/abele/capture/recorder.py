@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from math import prod
 from operator import getitem
 from typing import Any, cast
@@ -222,7 +223,7 @@ class Recorder(torch_private.DispatchMode):
             return self._wrap(View(args[0].view_record.layout, self._node(args[0])))
         if operator.is_view or operator is aten._unsafe_view.default:
             return self._wrap(self._seen(args[0]).derive(operator, args[1:], kwargs))
-        if _depends_on_data(operator, kwargs):
+        if _depends_on_data(operator) and kwargs.get("output_size") is None:
             return self._fold(operator, args, kwargs)
         if _is_random(operator):
             raise CaptureError(
@@ -394,13 +395,13 @@ def _placing(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _depends_on_data(operator: Operator, kwargs: dict[str, Any]) -> bool:
-    if _NEEDS_DATA.isdisjoint(operator.tags):
-        return False
+@cache
+def _depends_on_data(operator: Operator) -> bool:
     # Indexing is tagged for its masks, which a rule removes.
-    return operator is not aten.index.Tensor and kwargs.get("output_size") is None
+    return operator is not aten.index.Tensor and not _NEEDS_DATA.isdisjoint(operator.tags)
 
 
+@cache
 def _is_random(operator: Operator) -> bool:
     # Attention is tagged for its dropout, which the CPU kernel does not offer.
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator)

@@ -10,6 +10,8 @@ from torch import Tensor
 from abele.ir.graph import frozen, map_tensors, tensors_of
 
 _LARGEST_TRIAL = 1 << 21
+_DEAR_TO_TRY = torch.ops.aten.convolution_backward.default
+"""Nor need it be, since the forward pass has had its arguments checked."""
 _REMEMBERED = 20_000
 _ABOUT_VALUES = re.compile(
     "ZeroDivisionError|singular|positive|allocated size|sum (of|to)|offsets|Pivots|pivots passed"
@@ -37,7 +39,8 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
     if key in _known:
         return _known[key]
     small = sum(tensor.numel() for tensor in tensors_of((args, kwargs))) <= _LARGEST_TRIAL
-    first, second = ("cpu", "meta") if may_run and small else ("meta", "cpu")
+    tried = may_run and small and operator is not _DEAR_TO_TRY
+    first, second = ("cpu", "meta") if tried else ("meta", "cpu")
     try:
         result = _run_on(first, operator, args, kwargs)
     except Exception as error:

@@ -83,8 +83,9 @@ class Tape:
         val = map_tensors(lambda tensor: stand_in(tuple(tensor.shape), tensor.dtype), like)
         node = add_node(self.graph, target, args, options, val=val, **self.origin._asdict())
         node.meta["stretch"] = self.stretch
-        foldable = isinstance(target, Constant) or target is getitem or is_pure(node)
-        if foldable and all(source in self._static for source in node.all_input_nodes):
+        if self._static.issuperset(node.all_input_nodes) and (
+            isinstance(target, Constant) or target is getitem or is_pure(node)
+        ):
             self._static.add(node)
         return node
 

@@ -157,15 +157,13 @@ def ancestors(nodes: Sequence[fx.Node], stop: Container[fx.Node] = ()) -> set[fx
 
 def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
     """`item` with `function` applied to each tensor in it, through lists, tuples and dicts."""
-    if isinstance(item, Tensor):
-        return function(item)
-    if isinstance(item, list):
-        return [map_tensors(function, part) for part in item]
-    if isinstance(item, tuple) and not isinstance(item, torch.Size):
-        return tuple(map_tensors(function, part) for part in item)
+    if isinstance(item, tuple) and type(item) is not torch.Size:
+        return tuple([map_tensors(function, part) for part in item])
     if isinstance(item, dict):
         return {key: map_tensors(function, part) for key, part in item.items()}
-    return item
+    if isinstance(item, list):
+        return [map_tensors(function, part) for part in item]
+    return function(item) if type(item) is not int and isinstance(item, Tensor) else item
 
 
 def tensors_of(item: Any) -> Iterator[Any]:

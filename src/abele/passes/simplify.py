@@ -54,7 +54,7 @@ def _fold(graph: fx.Graph) -> bool:
     """Replace small static subgraphs of `graph` by their values. Say whether there were any."""
     known: dict[fx.Node, Any] = {}
     for node in graph.nodes:
-        if _can_fold(node) and all(source in known for source in node.all_input_nodes):
+        if all(source in known for source in node.all_input_nodes) and _can_fold(node):
             try:
                 known[node] = compute(node, known.__getitem__)
             except Fault:

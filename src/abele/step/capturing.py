@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from abele.base import settings
+from abele.base.collector import without_collection
 from abele.base.signals import signals_at_safe_points
 from abele.ir.layout import Layout
 from abele.step import optim
@@ -18,7 +19,7 @@ _capturing = threading.RLock()
 def capture_step(model: Model, layout: Layout, optimizer: optim.Optimizer | None = None) -> Step:
     """Run `model.forward` once and make the program of one iteration, with an update if asked."""
     start = time.perf_counter()
-    with _capturing, signals_at_safe_points():
+    with _capturing, without_collection(), signals_at_safe_points():
         if optimizer is None:
             step = Assembly(model, layout).build()
         else:

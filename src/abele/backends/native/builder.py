@@ -54,6 +54,8 @@ class Builder:
         """The node being lowered."""
         self.packings: dict[tuple[Strided, int, int, int, bool], Pointer] = {}
         """The matrices that have been laid out for products, by their memory and their shape."""
+        self.transposed_later: dict[fx.Node, bool] = {}
+        """What products have found of the sums that they go into, whose chains may be long."""
         self._written: set[Buffer] = set()
         self._extracts: dict[Buffer, list[Value]] = {}
 
@@ -347,5 +349,7 @@ def _chunk_length(extent: int, most: int) -> int:
 
 
 def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank = max(map(len, shapes))
     return tuple(map(max, zip(*[(1,) * (rank - len(s)) + s for s in shapes], strict=True)))

@@ -85,7 +85,10 @@ class Expr:
         self.op, self.dtype, self.args, self.index = op, dtype, args, index
         self.detail = detail
         """A constant's value, a load's buffer, or the type to narrow to."""
-        self.cost: int = min(_COSTS.get(op, _FUNCTION_COST) + sum(a.cost for a in args), _DEAREST)
+        cost = _COSTS.get(op, _FUNCTION_COST)
+        for arg in args:
+            cost += arg.cost
+        self.cost: int = min(cost, _DEAREST)
         """Roughly how many instructions it takes."""
 
     def __add__(self, other: Operand) -> Expr:

@@ -202,12 +202,8 @@ class Kernel:
 
 def hazards(first: Task, second: Task) -> set[Buffer]:
     """The buffers that both tasks touch and at least one writes."""
-    return {
-        buffer
-        for one, other in ((first, second), (second, first))
-        for buffer in one.writes
-        if buffer in other.reads or buffer in other.writes
-    }
+    ones, others = set(first.writes), set(second.writes)
+    return ones & others | ones.intersection(second.reads) | others.intersection(first.reads)
 
 
 def is_chain(cuts: set[int]) -> bool:

@@ -121,6 +121,8 @@ class Index:
 
     def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
         """This index with some of its axes replaced."""
+        if not self.terms:
+            return self
         parts = [_substitute(atom, mapping) for atom in self.terms]
         return dot(parts, list(self.terms.values()), self.constant)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
@@ -59,6 +58,7 @@ class Loop:
         self.expr, self.target, self.index = expr, target, index
         self.combine, self.scatter, self.condition = combine, scatter, condition
         self.origin = NO_ORIGIN
+        self._alignments: dict[Buffer, int] = {}
         self.leaves = leaves([expr, *_looked_up(index), *filter(None, [condition])])
         self.now = {leaf.index: leaf.index for leaf in self.leaves if leaf.index is not None}
         self.reads = list(dict.fromkeys(leaf.detail for leaf in self.leaves if leaf.op == "load"))
@@ -118,13 +118,17 @@ class Loop:
 
     def alignment(self, buffer: Buffer) -> int:
         """A count n, such that the i-th n-th of the iterations stays in that n-th of `buffer`."""
-        return min(_alignment(index, self.axes, buffer.size) for index in self.accesses(buffer))
+        if buffer not in self._alignments:
+            each = (_alignment(index, self.axes, buffer.size) for index in self.accesses(buffer))
+            self._alignments[buffer] = min(each)
+        return self._alignments[buffer]
 
     def rewritten(
         self, mapping: Mapping[Axis, Index], kept: Sequence[Axis], serial: Sequence[Axis]
     ) -> Loop:
         """The same work over other axes."""
-        loop = copy(self)
+        loop = object.__new__(Loop)
+        vars(loop).update(vars(self))
         loop.kept, loop.serial = ([a for a in axes if a.extent > 1] for axes in (kept, serial))
         loop._substitute(mapping)
         return loop
@@ -133,7 +137,7 @@ class Loop:
         """Use other buffers. Every loop that reads them must, since loops share expressions."""
         for leaf in self.leaves:
             leaf.detail = names.get(leaf.detail, leaf.detail)
-        self.target = names.get(self.target, self.target)
+        self.target, self._alignments = names.get(self.target, self.target), {}
         self.reads = list(dict.fromkeys(names.get(buffer, buffer) for buffer in self.reads))
 
     def settled(self) -> Loop:
@@ -156,7 +160,7 @@ class Loop:
 
     def _substitute(self, mapping: Mapping[Axis, Index]) -> None:
         self.now = {old: index.substitute(mapping) for old, index in self.now.items()}
-        self.index = self.index.substitute(mapping)
+        self.index, self._alignments = self.index.substitute(mapping), {}
 
     def _sums(self) -> list[Index]:
         return [part for index in (self.index, *self.now.values()) for part in index.sums()]
@@ -200,7 +204,7 @@ class Loop:
 
 def count(axes: Iterable[Axis]) -> int:
     """The iterations of loops over `axes`."""
-    return prod(axis.extent for axis in axes)
+    return prod([axis.extent for axis in axes])
 
 
 def leaves(roots: Iterable[Expr]) -> list[Expr]:

@@ -1,9 +1,7 @@
 """A program as C++ functions, and the tables that say when to call them and on what."""
 
-import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -22,6 +20,7 @@ from abele.backends.native.shares import meetings, share_of
 from abele.backends.native.sharing import Shared, share
 from abele.backends.native.tasks import Call, Check, Fallback, Task
 from abele.base import settings
+from abele.base.collector import without_collection
 from abele.ir.interface import ARENA, Flag
 from abele.ir.program import Cut, Phase, Program
 from abele.ir.slots import Role
@@ -113,22 +112,10 @@ class Source:
 
 def generate(program: Program) -> Source:
     """The source of `program`. Its code is the same for any number of iterations or replicas."""
-    with _without_collection():
+    with without_collection():
         source = _generate(program)
     settings.debug(settings.CODE, source.code)
     return source
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pause the garbage collector, whose passes over many small live objects double the time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _generate(program: Program) -> Source:

@@ -61,8 +61,10 @@ class Value:
         self.patches: Patches | None = None
         """What it is the sum of, if it is mostly zeros."""
         self._element, self._inputs = element, inputs
-        self._cost: int = cost + sum(value.cost for value in inputs)
-        self._depth: int = 1 + max((value.depth for value in inputs), default=0)
+        self._cost, self._depth = cost, 1
+        for value in inputs:
+            self._cost += value.cost
+            self._depth = max(self._depth, value.depth + 1)
         self._elements: dict[Position, Expr] = {}
 
     @staticmethod

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from abele.base import settings, torch_private
+from abele.base.collector import without_collection
 from abele.base.signals import signals_deferred
 from abele.ir.graph import value
 from abele.jit.plan import Args, Kwargs, Plan, Reason, Refused
@@ -42,15 +43,12 @@ def capture(
     function: Callable[..., Any], args: Args, kwargs: Kwargs, history: History
 ) -> Plan | Refused | None:
     """What to do about calls like this one. There is no answer if a signal comes first."""
-    collecting = gc.isenabled()
-    gc.disable()  # A finalizer must not be taken for a part of the step.
-    try:
-        gc.collect(0)
-        return _capture(function, args, kwargs, history)
-    finally:
-        gc.collect(0)  # The capture's cycles hold the user's tensors.
-        if collecting:
-            gc.enable()
+    with without_collection():  # A finalizer must not be taken for a part of the step.
+        try:
+            gc.collect(0)
+            return _capture(function, args, kwargs, history)
+        finally:
+            gc.collect(0)  # The capture's cycles hold the user's tensors.
 
 
 def _capture(function: Any, args: Args, kwargs: Kwargs, history: History) -> Plan | Refused | None:

@@ -16,7 +16,7 @@ from abele.capture.mutation import functional_twin, written_arguments, written_v
 from abele.capture.views import View
 from abele.errors import CaptureError
 from abele.ir.graph import Rules, add_input, compute, map_tensors, stand_in, tensors_of, value
-from abele.jit.tracing import memory
+from abele.jit.tracing import memory, stack
 from abele.jit.tracing.attempt import Attempt
 from abele.jit.tracing.placement import CPU, Placement
 from abele.jit.tracing.sparse import SparseTensors
@@ -111,11 +111,13 @@ class StepRecorder(Recorder):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.attempt.unwatched += 1
+        stack.suspend_tracing(thread := stack.this_thread())
         try:
             return super().__torch_dispatch__(func, types, args, kwargs)
         except CaptureError as error:
             self.attempt.refuse(str(error).removesuffix("."), "")
         finally:
+            stack.resume_tracing(thread)
             self.attempt.unwatched -= 1
 
     def meet(self, tensor: Tensor, name: str, label: str, replace: bool) -> Outside:

@@ -30,6 +30,13 @@ NULL: Any = object()
 
 _word = ctypes.c_size_t.from_address
 
+this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+suspend_tracing, resume_tracing = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
+    for verb in ("Enter", "Leave")
+)
+"""These take `this_thread()`. Python is twice as slow under a trace function, however idle."""
+
 
 class Instruction(NamedTuple):
     name: str

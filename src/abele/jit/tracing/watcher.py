@@ -68,7 +68,7 @@ class Watcher:
             raise
 
     def _tracer_for(self, frame: FrameType) -> Any:
-        if self.attempt.unwatched:
+        if self.attempt.unwatched or frame.f_globals is torch_private.BEFORE_EACH_DISPATCH:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_name == "_find_and_load" and module.endswith(

@@ -167,8 +167,7 @@ def _lower_node(builder: Builder, args: Any, kwargs: Any) -> Any:
     if node.target is getitem:
         return args[0][args[1]]
     rule = lowering_of(node.target)
-    operands = [source.meta["val"] for source in node.all_input_nodes]
-    tensors = tensors_of([operands, value(node)])
+    tensors = tensors_of([*map(value, node.all_input_nodes), value(node)])
     if rule and all(t.dtype in REGISTERS and (t.numel() or rule.takes_empty) for t in tensors):
         with suppress(Unsupported):
             return rule.lower(builder, *args, **kwargs)

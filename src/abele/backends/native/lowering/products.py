@@ -1,5 +1,6 @@
 """Matrix products, as calls of the kernel library, or as loops for integers."""
 
+from itertools import islice
 from math import prod
 from typing import Any, cast
 
@@ -105,8 +106,9 @@ def _repays_packing(builder: Builder, m: int, n: int, k: int) -> bool:
     if node.target not in _PLAIN or n < _NARROW or k * n > _KEPT_PACKED:
         return False
     factor = cast(fx.Node, node.args[-1])
-    uses = sum(user.target in _PLAIN and user.args[-1] is factor for user in factor.users)
-    return uses > 1 and uses * m >= 128 and value(factor).shape == (k, n)
+    users = (user for user in factor.users if user.target in _PLAIN and user.args[-1] is factor)
+    enough = max(2, -(-128 // m))
+    return len([*islice(users, enough)]) == enough and value(factor).shape == (k, n)
 
 
 def _by_loops(builder: Builder, a: Value, b: Value) -> Value:
@@ -135,10 +137,15 @@ def _of_node(builder: Builder, a: Value, b: Value, bias: Value | None = None) ->
 
 def _is_wanted_transposed(builder: Builder) -> bool:
     """Whether the result is transposed before any use but a sum, as a weight's gradient may be."""
-    node, flips = builder.node, 0
-    while len(node.users) == 1 and (node := next(iter(node.users))).target in _PASSED_THROUGH:
-        flips += node.target is aten.t.default
-    return flips % 2 == 1
+    node, chain, known = builder.node, [], builder.transposed_later
+    while node not in known and len(node.users) == 1:
+        if (node := next(iter(node.users))).target not in _PASSED_THROUGH:
+            break
+        chain.append(node)
+    flipped = False
+    for node in reversed(chain):
+        flipped = known.setdefault(node, flipped) != (node.target is aten.t.default)
+    return flipped
 
 
 @lowers("mm.default", "bmm.default", "abele::bfloat16_product")

@@ -1,6 +1,7 @@
 """The table of operators that generated code handles itself."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from abele.backends.native.expressions import Unsupported
@@ -35,8 +36,14 @@ def lowers(*names: str, empty: bool = False) -> Callable[[Function], Function]:
 def lowering_of(target: Any) -> Rule | None:
     if not hasattr(target, "overloadpacket"):
         return None
-    namespace, name, overload = str(target).split(".")
-    return _TABLE.get(f"{namespace}::{name}.{overload}") or _TABLE.get(f"{namespace}::{name}")
+    exact, general = _names(target)
+    return _TABLE.get(exact) or _TABLE.get(general)
+
+
+@cache
+def _names(operator: Any) -> tuple[str, str]:
+    namespace, name, overload = str(operator).split(".")
+    return f"{namespace}::{name}.{overload}", f"{namespace}::{name}"
 
 
 def rule_names(namespace: str) -> list[str]:
