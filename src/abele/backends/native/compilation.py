@@ -20,6 +20,8 @@ _INCLUDE = Path(__file__).parent / "include"
 _PROGRAM_FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-w"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-tree-vectorize"),
+    # These passes take a quarter of GCC's time, and do nothing for loops of explicit vectors.
+    *("-fno-schedule-insns2", "-fno-gcse", "-fno-tree-vrp", "-fno-expensive-optimizations"),
     # A value that two kernels each compute must be the same in both.
     "-ffp-contract=off",
 )
