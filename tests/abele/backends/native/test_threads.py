@@ -107,6 +107,21 @@ def test_a_kernel_takes_the_threads_that_its_work_repays(size, share, monkeypatc
     assert marks.any(1).tolist() == [rank < share for rank in range(16)]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_weight_that_is_packed_together_gives_the_same_bits(dtype, monkeypatch):
+    use("usual", monkeypatch)
+    x, weight = torch.randn(500, 700), torch.randn(150, 700).to(dtype)
+    native, frame, _ = load(*plan([(lambda x, weight: x @ weight.t().float(), [x, weight])]))
+    results = []
+    for threads in (1, 3, 16):
+        torch.set_num_threads(threads)
+        native.run_segment(0, Place(0, 0, 0))
+        results.append(frame.stacks[-1].clone())
+        assert bool(native._pool.any()) == (threads == 16)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+    torch.testing.assert_close(results[0], x @ weight.t().float(), rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_the_team_is_as_large_as_torch_and_the_quota_allow(way, monkeypatch):
     use(way, monkeypatch)
