@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import WIDE, Buffer, Expr, identity
+from abele.backends.native.expressions import WIDE, Buffer, Expr, has_short_nans, identity
 from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
 from abele.backends.native.loops import Loop
 from abele.backends.native.sharing import marked
@@ -259,7 +259,9 @@ class Body:
         texts = [
             self._as(vector, term, arg).text for term, arg in zip(terms, expr.args, strict=True)
         ]
-        if expr.op == "narrow":
+        if expr.op == "narrow" and expr.detail == torch.bfloat16 and has_short_nans(expr.args[0]):
+            text = f"nearest_bfloat({texts[0]})"
+        elif expr.op == "narrow":
             text = f"narrow<{TYPES[expr.detail]}>({texts[0]})"
         elif expr.op == "cast":
             text = _converted(texts[0], expr.args[0].dtype, expr.dtype, vector)

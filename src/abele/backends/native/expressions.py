@@ -244,6 +244,17 @@ def _fits(x: Expr, dtype: torch.dtype) -> bool:
     return (x.detail.dtype if x.op == "load" else x.detail) == dtype
 
 
+def has_short_nans(x: Expr, depth: int = 4) -> bool:
+    """Whether `x` is never a NaN with more bits than a bfloat16, which rounding has to test for.
+
+    Arithmetic gives the NaN of an operand, or one that has only its leading bits.
+    """
+    if x.op in ("add", "sub", "mul", "div", "fma", "neg", "abs", "where"):
+        operands = x.args[1:] if x.op == "where" else x.args
+        return depth > 0 and all(has_short_nans(arg, depth - 1) for arg in operands)
+    return x.op == "constant" or (x.op in ("load", "narrow") and _fits(x, torch.bfloat16))
+
+
 def _alike(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
     if len(dtypes) != 1:

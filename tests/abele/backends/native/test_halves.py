@@ -60,6 +60,26 @@ def test_lower_precision_adds_no_pass_over_weights_or_activations(dtype):
     assert large_loops(dtype) == large_loops(torch.float32)
 
 
+def test_chains_of_bfloat16_arithmetic_round_as_eager_does():
+    def chain(x, y, wide):
+        z = wide.bfloat16()
+        return (
+            (x * y + x) / y - x,
+            x.maximum(y) * 3 + z,
+            (x - y).relu() * z * 1.7,
+            x * y * torch.nan,
+        )
+
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16)
+    x = x[~(x.abs() < 1e-9) | (x == 0)]  # Denormal results would count as zero.
+    y = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
+    y = torch.where((y.abs() > 1e9) & y.isfinite(), 1.5, y)
+    wide = torch.tensor([-1, 0x7FFFFFFF, 0x3F818000]).int().view(torch.float32)
+    arguments = [x, y, wide.repeat(len(x))[: len(x)]]
+    (outcome,) = run([(chain, arguments)])
+    torch.testing.assert_close(outcome.results, chain(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
 def test_rounding_to_bfloat16_between_operators():
     upper = torch.tensor([0, 1, 0x3F80, 0x3F81, 0x7F7F, 0x7F80, 0x7FFF, -1, -128, -129, -0x4000])
     lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])

@@ -53,8 +53,12 @@ struct Format<float> {
   static ABELE_INLINE vi encode(vf x) { return (vi)x; }
 };
 
-// In each lane, `set` if `x` has `bit` and otherwise `clear`.
-ABELE_DEFAULT vi by_bit(vi x, int bit, vi set, vi clear) { return (x & bit) != 0 ? set : clear; }
+// The nearest bfloat16, with ties to even, unless `x` is a NaN with bits in its lower half. The two
+// sums differ in their upper halves only at a tie, and there one of them is even.
+ABELE_INLINE vf nearest_bfloat(vf x) {
+  return (vf)(((vu)x + 0x8000) & ((((vu)x + 0x7fff) & 0x10000) | 0xfffe0000u));
+}
+ABELE_INLINE float nearest_bfloat(float x) { return nearest_bfloat(splat(x))[0]; }
 
 template <>
 struct Format<BFloat> {
@@ -62,11 +66,8 @@ struct Format<BFloat> {
   using Scalar = float;
   using Vector = vf;
   static ABELE_INLINE vf decode(vi bits) { return (vf)((vu)bits << 16); }
-  // The upper half of this is the nearest, with ties to even.
-  static ABELE_INLINE vu raised(vf x) {
-    return (vu)x + (vu)by_bit((vi)x, 0x10000, splat(0x8000), splat(0x7fff));
-  }
-  static ABELE_INLINE vi encode(vf x) { return x != x ? splat(0x7fc0) : (vi)(raised(x) >> 16); }
+  static ABELE_INLINE vf rounded(vf x) { return x == x ? nearest_bfloat(x) : splat(kNaN); }
+  static ABELE_INLINE vi encode(vf x) { return (vi)((vu)rounded(x) >> 16); }
 };
 
 template <>
@@ -121,9 +122,7 @@ ABELE_INLINE auto narrow(typename Format<T>::Vector x) {
 template <>
 ABELE_INLINE auto narrow<Half>(vf x) { return from_shorts<Half>(to_shorts<Half>(x)); }
 template <>
-ABELE_INLINE auto narrow<BFloat>(vf x) {
-  return x == x ? (vf)(Format<BFloat>::raised(x) & 0xffff0000u) : x;
-}
+ABELE_INLINE auto narrow<BFloat>(vf x) { return Format<BFloat>::rounded(x); }
 template <class T>
 ABELE_INLINE auto narrow(typename Format<T>::Scalar x) { return +narrow<T>(splat(x))[0]; }
 

@@ -39,10 +39,8 @@ struct Pairs {
 struct RoundedPairs {
   using Stored = float;
   static constexpr int kTerms = 2;
-  // The high half is the nearest bfloat16.
-  static ABELE_INLINE vu rounded(Vec x) { return x == x ? Format<BFloat>::raised(x) : ~vu{}; }
   static ABELE_INLINE Vec pair(Vec first, Vec second) {
-    return Vec(rounded(first) >> 16 | (rounded(second) & kHigh));
+    return Vec(vu(narrow<BFloat>(first)) >> 16 | vu(narrow<BFloat>(second)));
   }
   static ABELE_INLINE Vec along(const float* p, int terms) {
     const Vec a = get(p, min(terms, kLanes)), b = get(p + kLanes, max(terms - kLanes, 0));

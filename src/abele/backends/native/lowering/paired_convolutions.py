@@ -1,14 +1,14 @@
 """Convolutions of bfloat16 images, on processors that multiply those in pairs."""
 
 from collections.abc import Sequence
-from math import nan, prod
+from math import prod
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
 from abele.backends.native.builder import Builder
-from abele.backends.native.expressions import Expr, call, where
+from abele.backends.native.expressions import Expr, call
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import as_floats, dense, packed, scratch, writing
 from abele.backends.native.lowering.factors import SHORTEST, are_paired
@@ -154,11 +154,9 @@ class Windowed:
         return list(replaced(self.plain.shape, place, self.plain.shape[place] // 2))
 
     def _paired(self, x: Value, dim: int) -> Value:
-        def bits(x: Expr) -> Expr:  # A NaN may have nothing but its exponent in the high half.
-            return Expr("reinterpret", torch.int32, (where(x.ne(x), nan, x),))
-
         def pair(first: Expr, second: Expr) -> Expr:
-            return (call("shr", bits(first), 16) & 0xFFFF) | bits(second)
+            low, high = (Expr("reinterpret", torch.int32, (each,)) for each in (first, second))
+            return (call("shr", low, 16) & 0xFFFF) | high
 
         x = self.builder.convert(x, torch.bfloat16)
         return self.builder.map(pair, *(x.narrow(dim, i, x.shape[dim] // 2, 2) for i in (0, 1)))

@@ -56,9 +56,6 @@ ABELE_INLINE vf smaller(vf a, vf b) { return __builtin_ia32_minps512_mask(a, b, 
 ABELE_INLINE hd smaller(hd a, hd b) { return __builtin_ia32_minpd512_mask(a, b, b, -1, 4); }
 ABELE_INLINE vi as_ints(Shorts x) { return __builtin_ia32_pmovsxwd512_mask(x, vi{}, -1); }
 ABELE_INLINE Shorts as_shorts(vi x) { return __builtin_ia32_pmovdw512_mask(x, Shorts{}, -1); }
-ABELE_INLINE vi by_bit(vi x, int bit, vi set, vi clear) {
-  return __builtin_ia32_blendmd_512_mask(clear, set, __builtin_ia32_ptestmd512(x, bit + vi{}, -1));
-}
 #endif
 
 ABELE_INLINE Chars load_part(const char* p, int n) {
