@@ -75,6 +75,15 @@ def _to(target: str) -> type:
     return type(f"Pointer<{target}>", (ctypes.c_void_p,), {})
 
 
+Bands = _structure(
+    "Bands",
+    steps=Long,  # In the chain, if this step is its first, and otherwise zero.
+    finest=Long,  # The number of bands must divide this,
+    fewest=Long,  # and should be at least this.
+    images=Long,  # No band reads across the edges of so many equal parts.
+    lag=Long,  # The bands by which this step follows the first.
+)
+"""A step's part in a chain of steps that can run on one band of their rows after another."""
 Step = _structure(
     "Step",
     function=Long,
@@ -83,6 +92,7 @@ Step = _structure(
     meeting=Long,  # and the most that meet before it.
     first_argument=Long,
     argument_count=Long,
+    bands=Bands,
 )
 Argument = _structure("Argument", slot=Long, offset=Long)
 Slot = _structure(

@@ -43,6 +43,8 @@ _INFIX = {
 }
 _VECTORS = {torch.float32: "vf", torch.float64: "vd", torch.int64: "vl"}
 _UNROLLED = 4
+_SHORT = 24
+"""The statements up to which masks would be much of a loop's work, so that it pays to repeat it."""
 _FETCHED = 1 << 20
 """The bytes from which a buffer is unlikely to be in the second-level cache."""
 _LARGEST_BLOCK = 1 << 15
@@ -148,10 +150,13 @@ class Body:
             return [f"#pragma GCC unroll {_UNROLLED}"] * short + loop(begin, end, "1")
         if not self._ragged:
             return loop(begin, end, "W")
-        if axis in self._bounds or axis.extent < WIDEST:
+        if (axis.extent < WIDEST and axis not in self._bounds) or (
+            axis in self._bounds and len(body) > _SHORT
+        ):
             return loop(begin, end, "W", f"const int n = lanes_left({end} - {name});")
-        whole = f"{end} / W * W"
-        tail = loop(whole, end, "W", f"const int n = {end} % W;")
+        left = f"u64({end} - {begin}) % W" if axis in self._bounds else f"{end} % W"
+        whole = f"{end} - i64({left})" if axis in self._bounds else f"{end} / W * W"
+        tail = loop(whole, end, "W", f"const int n = {left};")
         return loop(begin, whole, "W", "constexpr int n = W;") + tail
 
     def _unrounded(self, loop: Loop) -> Term:

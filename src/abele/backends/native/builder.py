@@ -262,12 +262,14 @@ class Builder:
         axes, position = _axes(value.shape)
         expr = value.at(position)
         shape = [1 if dim in dims else n for dim, n in enumerate(value.shape)]
-        strides = dense_strides(shape, _order(axes, expr))
+        order = _order(axes, expr)
+        strides = dense_strides(shape, order)
         index = dot(position, [0 if dim in dims else s for dim, s in enumerate(strides)])
         loop = Loop(*_parted(axes, dims), expr, Buffer(expr.dtype, prod(shape)), index, combine)
-        return Value.stored(shape, Strided(self._reduce_in_stages(loop, combine), strides))
+        row = value.shape[next(dim for dim in reversed(order) if dim in dims)]
+        return Value.stored(shape, Strided(self._reduce_in_stages(loop, combine, row), strides))
 
-    def _reduce_in_stages(self, loop: Loop, combine: str) -> Buffer:
+    def _reduce_in_stages(self, loop: Loop, combine: str, row: int) -> Buffer:
         """Cut a long reduction into chunks, whose results are then reduced.
 
         Long sums stay accurate, and threads can share the chunks. Their size depends on the shape
@@ -283,7 +285,7 @@ class Builder:
         while count(inner) * outer[-1].extent <= longest:
             inner.insert(0, outer.pop())
         axis = outer.pop()
-        length = _chunk_length(axis.extent, longest // count(inner))
+        length = _chunk_length(axis.extent, longest // count(inner), row)
         whole, rest = divmod(axis.extent, length)
         size, chunks = loop.target.size, whole + (rest > 0)
         partial = Buffer(loop.target.dtype, count(outer) * chunks * size)
@@ -343,9 +345,13 @@ def _lazy_parents(value: Value) -> list[Value]:
     return parents
 
 
-def _chunk_length(extent: int, most: int) -> int:
-    """A divisor of `extent` that is not much under `most`, or else `most`."""
-    return next((n for n in range(most, most // 4, -1) if extent % n == 0), most)
+def _chunk_length(extent: int, most: int, row: int) -> int:
+    """A divisor of `extent` that is not much under `most`, or else `most`.
+
+    It is whole rows or an equal part of one if it can be, since other kernels divide by rows.
+    """
+    near = [n for n in range(most, most // 4, -1) if extent % n == 0]
+    return max(near, key=lambda n: n % row == 0 or row % n == 0, default=most)
 
 
 def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

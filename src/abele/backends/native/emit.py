@@ -33,6 +33,8 @@ class Function(NamedTuple):
     """For a buffer that it writes, those that it reads and that may be at the same address."""
     starts: dict[Buffer, int]
     """The elements that the addresses point to. Kernels that differ only in these share code."""
+    rows: int = 0
+    """A team whose size divides this gets equal and consecutive parts of the loops."""
 
 
 def emit(kernel: Kernel, private: set[Buffer], denormals: Condition) -> Function:
@@ -40,7 +42,7 @@ def emit(kernel: Kernel, private: set[Buffer], denormals: Condition) -> Function
     emitter = _Emitter(kernel, private, denormals)
     lines = emitter.call(kernel.head) if isinstance(kernel.head, Call) else emitter.loops()
     body = "\n".join(indented([OPENING, *lines]))
-    return Function(body, list(emitter.arguments), emitter.in_place, emitter.starts)
+    return Function(body, list(emitter.arguments), emitter.in_place, emitter.starts, emitter.rows)
 
 
 class _Emitter:
@@ -49,6 +51,7 @@ class _Emitter:
         self.arguments: dict[Buffer, int] = {}
         self.in_place: dict[Buffer, list[Buffer]] = {}
         self.starts: dict[Buffer, int] = {}
+        self.rows = 0
         nests = Counter(
             buffer
             for nest in kernel.nests
@@ -78,8 +81,11 @@ class _Emitter:
             before = arrays
             lines = [x for first, rest in nests for x in ("{", *indented(first + rest), "}")]
         if columns:
+            is_flat = count(self.kernel.nests[0].leader.kept) == columns and columns % WIDEST == 0
+            self.rows = columns // WIDEST if is_flat else 0
             lines = [f"const Range part = team.share({marked(columns)}, {WIDEST});", *lines]
         elif tiles > 1 or self.kernel.shared:
+            self.rows = tiles
             rows = "for (i64 row = part.begin; row < part.end; ++row) {"
             lines = [
                 f"const Range part = team.share({marked(tiles)});",
@@ -189,7 +195,7 @@ class _Emitter:
         leader = first.leader.over(_axes(first.cuts))
         by_columns = leader.lanes_kept and bool(leader.kept)
         rows = leader.kept[: len(leader.kept) - by_columns]
-        if by_columns and count(rows) < min(_ENOUGH_TILES, leader.kept[-1].extent // WIDEST):
+        if by_columns and count(rows) < min(_ENOUGH_TILES // 2, leader.kept[-1].extent // WIDEST):
             return 1, leader.kept[-1].extent
         sizes = (count(rows[:depth]) for depth in range(len(rows)))
         return next((size for size in sizes if size >= 4 * _ENOUGH_TILES), count(rows)), 0

@@ -274,6 +274,7 @@ class NativeExecutable(Executable):
                 meeting=s.meeting,
                 first_argument=n,
                 argument_count=len(s.arguments),
+                bands=interface.Bands(**s.bands._asdict()),
             )
             for s, n in zip(source.steps, starts, strict=False)
         ]

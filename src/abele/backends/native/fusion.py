@@ -101,7 +101,7 @@ class Kernel:
     def tile_counts(self, rows: int | None = None, extra: Iterable[set[int]] = ()) -> Iterator[int]:
         """The numbers of tiles that every nest can be cut into, smallest first."""
         cuts = set().union(*(nest.cuts for nest in self.nests), *extra)
-        for tiles in _divisors(rows or self.rows):
+        for tiles in divisors(rows or self.rows):
             if all(cut % tiles == 0 or tiles % cut == 0 for cut in cuts):
                 yield tiles
 
@@ -229,6 +229,7 @@ def _work(loop: Loop) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
+    """In rising order."""
     small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

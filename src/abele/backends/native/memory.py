@@ -18,7 +18,9 @@ class Use:
     writes: Sequence[Buffer]
     shared: bool
     in_place: Mapping[Buffer, Sequence[Buffer]]
-    """For a buffer that it writes, those that it may overwrite if it is the last to read them."""
+    """For a buffer that it writes, those that it may overwrite if no later step reads them."""
+    interleaved: bool = False
+    """Whether the next step may start before it has finished."""
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -43,17 +45,18 @@ def allocate(
     ]
     last_use = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
-    gaps, end = _Gaps(start), start
+    gaps, end, dead = _Gaps(start), start, list[Buffer]()
     for number, buffers in enumerate(touched):
-        dying = [buffer for buffer in buffers if last_use[buffer] == number]
+        dead += (buffer for buffer in buffers if last_use[buffer] == number)
         for buffer in (buffer for buffer in buffers if buffer not in offsets):
-            if spent := [old for old in steps[number].in_place.get(buffer, ()) if old in dying]:
+            if spent := [old for old in steps[number].in_place.get(buffer, ()) if old in dead]:
                 offsets[buffer] = offsets[spent[0]]
-                dying.remove(spent[0])
+                dead.remove(spent[0])
             else:
                 offsets[buffer] = gaps.take(aligned(buffer.bytes))
                 end = max(end, gaps.top)
-        for buffer in dying:
+        while dead and not steps[number].interleaved:
+            buffer = dead.pop()
             gaps.give(offsets[buffer], aligned(buffer.bytes))
     return offsets, end
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from abele.backends.native import denormals
+from abele.backends.native.bands import Bands, arrange
 from abele.backends.native.emit import Function, emit
 from abele.backends.native.expressions import Buffer
 from abele.backends.native.fusion import Kernel
@@ -47,6 +48,7 @@ class Step(NamedTuple):
     """The most that run it."""
     meeting: int = 0
     """The most that meet before it."""
+    bands: Bands = Bands()
 
 
 class Span(NamedTuple):
@@ -166,6 +168,13 @@ class _Plan:
             )
         ]
         self.uses = list(map(_use, self.kernels, self.functions))
+        self.bands = [Bands()] * self.main
+        kernels, functions, main = self.kernels[self.main :], self.functions[self.main :], self.main
+        arranged = list(arrange(kernels, functions, self.uses[main:]))
+        for place, (number, use, bands) in enumerate(arranged, main):
+            self.kernels[place], self.functions[place] = kernels[number], functions[number]
+            self.uses[place] = use
+            self.bands.append(bands)
         read_later = (buffer for use in self.uses[self.main :] for buffer in use.reads)
         self.lasting = [b for b in dict.fromkeys(read_later) if b.constant and b.slot is None]
 
@@ -202,8 +211,8 @@ def _add_steps(source: Source, plan: _Plan) -> None:
         for part in (slice(plan.main), slice(plan.main, None))
         for wait in meetings(shares[part], barriers(plan.uses[part], source.offsets))
     ]
-    for kernel, function, threads, wait in zip(
-        plan.kernels, plan.functions, shares, waits, strict=True
+    for kernel, function, threads, wait, bands in zip(
+        plan.kernels, plan.functions, shares, waits, plan.bands, strict=True
     ):
         head = kernel.head
         flags = Flag.BARRIER * (wait > 1) + Flag.SHARED * (threads > 1)
@@ -218,7 +227,19 @@ def _add_steps(source: Source, plan: _Plan) -> None:
             continue
         number = source.functions.setdefault(function.body, len(source.functions))
         source.steps.append(
-            Step(number, flags, arguments, name, scope, None, kernel.load, stage, threads, wait)
+            Step(
+                number,
+                flags,
+                arguments,
+                name,
+                scope,
+                None,
+                kernel.load,
+                stage,
+                threads,
+                wait,
+                bands,
+            )
         )
         if isinstance(head, Call):
             source.library_calls.update((head.function, *head.extras))

@@ -35,6 +35,19 @@ class Matrix(NamedTuple):
     """Whether the call can do without memory for it."""
 
 
+class Rows(NamedTuple):
+    """How a call can run in bands: in equal ones, if their number divides `total`."""
+
+    total: int
+    most: int
+    """With more bands it would be slow, or would read beyond the next band."""
+    buffers: Sequence[Buffer]
+    """Those of which each band touches only its own part."""
+    near: Buffer | None = None
+    """One of them, of which a band also reads the parts on each side, within its image."""
+    images: int = 0
+
+
 @dataclass(eq=False)
 class Call:
     """A call of `function(team, *arguments)` in the kernel library.
@@ -50,6 +63,7 @@ class Call:
     matrix: Matrix | None = None
     extras: Sequence[str] = ()
     """Other parts of the library that it needs for these arguments."""
+    rows: Rows | None = None
     origin: Origin = NO_ORIGIN
 
     @cached_property

@@ -60,6 +60,8 @@ class Value:
         """What it repeats along some dimensions, or else itself."""
         self.patches: Patches | None = None
         """What it is the sum of, if it is mostly zeros."""
+        self.rescaled: Callable[[Value, Value], Value] | None = None
+        """Makes it anew with a constant factor and term for each channel, if those cost nothing."""
         self._element, self._inputs = element, inputs
         self._cost, self._depth = cost, 1
         for value in inputs:

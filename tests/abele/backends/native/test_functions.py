@@ -42,6 +42,16 @@ def outcomes(request):
     }
 
 
+def test_the_sigmoid_is_accurate_far_into_its_tails():
+    x = torch.cat([torch.linspace(-87, 30, 100_001), torch.tensor(EDGES), -torch.tensor(EDGES)])
+    ((ours,), _), exact = run([(torch.sigmoid, [x])])[0], x.double().sigmoid()
+    allowed = exact * (2.5 + x.abs().clamp(max=90) / 8) * torch.finfo().eps + torch.finfo().tiny
+    assert torch.equal(ours.isnan(), x.isnan())
+    assert not ((ours - exact).abs() > allowed).any()
+    assert ours[x == 0].eq(0.5).all()
+    assert ours[x > 18].eq(1).all()
+
+
 @pytest.mark.parametrize("name", SINGLES + PAIRS)
 def test_results_are_within_a_few_roundings(outcomes, name):
     ours, exact = outcomes[name]

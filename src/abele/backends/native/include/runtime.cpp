@@ -44,34 +44,46 @@ char* address(const Program& program, Argument argument, const Place& place) {
          place.micro_batch * slot.by_micro_batch + place.replica * slot.by_replica;
 }
 
-// Returns whether the step passed. Every thread gets the same answer.
-bool run_step(const Program& program, const Team& team, const Step& step, const Place& place) {
-  if (team.rank >= step.threads) return true;
+void call(const Program& program, const Team& team, const Step& step, const Place& place) {
   char* all[step.argument_count + 1];
   char** const addresses = all + 1;
   for (i64 i = 0; i < step.argument_count; ++i) {
     addresses[i] = address(program, program.arguments[step.first_argument + i], place);
   }
-  if (step.flags & kCheck) return *(const int*)addresses[0] != 0;
   const Function& function = kFunctions[step.function];
   addresses[-1] = (char*)function.numbers;
-  function.run(team.first(step.threads), addresses);
-  return true;
+  function.run(team, addresses);
 }
 
-// Returns the step that failed, if one did.
+void note_time(Timing& timing, i64 start, i64 calls) {
+  __atomic_fetch_add(&timing.nanoseconds, now() - start, __ATOMIC_RELAXED);
+  __atomic_fetch_add(&timing.calls, calls, __ATOMIC_RELAXED);
+}
+
+#include "bands.h"
+
+// Returns the step that failed, if one did. Every thread gets the same answer.
 i64 run_span(const Program& program, const Team& team, Span span, const Place& place) {
   for (i64 number = span.begin; number < span.end; ++number) {
     const Step& step = program.steps[number];
+    if (const i64 chained = step.bands.steps; chained && number + chained <= span.end) {
+      if (const i64 count = count_bands(step.bands, team.size)) {
+        run_bands(program, team, number, count, place);
+        number += chained - 1;
+        continue;
+      }
+    }
     if (team.rank < step.meeting) team.first(step.meeting).barrier();
     const i64 start = program.timings ? now() : 0;
-    if (!run_step(program, team, step, place)) return number;
-    if (program.timings) {
-      team.barrier();
-      if (team.rank != 0) continue;
-      __atomic_fetch_add(&program.timings[number].nanoseconds, now() - start, __ATOMIC_RELAXED);
-      __atomic_fetch_add(&program.timings[number].calls, 1, __ATOMIC_RELAXED);
+    if (step.flags & kCheck) {
+      const char* flag = address(program, program.arguments[step.first_argument], place);
+      if (!*(const int*)flag) return number;
+    } else if (team.rank < step.threads) {
+      call(program, team.first(step.threads), step, place);
     }
+    if (!program.timings) continue;
+    team.barrier();
+    if (team.rank == 0) note_time(program.timings[number], start, 1);
   }
   return kNoFault;
 }

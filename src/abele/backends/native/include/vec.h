@@ -166,7 +166,16 @@ ABELE_INLINE vf log1p(vf x) {
   return sum == 1.0f ? x : x == kInfinity ? x : corrected;
 }
 
-ABELE_INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exp(-x)); }
+// In fewer steps than `exp` takes, as e^-x = 2^n 2^f with a minimax polynomial. Far below zero, the
+// error is a quarter of what rounding x would cause.
+ABELE_INLINE vf sigmoid(vf x) {
+  constexpr float kWhole = 0x1.8p23f;
+  const vf limited = clamp(x, -89.0f, 20.0f), factor = splat(-1.44269504f);
+  const vf n = fma(limited, factor, splat(kWhole)) - kWhole, f = fma(limited, factor, -n);
+  const vf power = polynomial(f, 1.32647352e-3f, 9.67151754e-3f, 5.55073377e-2f, 2.40222420e-1f,
+                              6.93146978e-1f, 1.0f);
+  return 1.0f / (1.0f + scale(power, n));
+}
 
 ABELE_INLINE vf tanh(vf x) {
   vf n;

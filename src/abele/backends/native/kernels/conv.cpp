@@ -46,7 +46,7 @@ class Gather {
 
   void run(const Team& team, const float* source, const float* weight, const float* bias,
            float* result, const Epilogue& epilogue, bool pooled = false) const {
-    const i64 cuts = pixel_cuts(team.size), across = team.size / cuts;
+    const i64 cuts = team.by_rows ? team.size : pixel_cuts(team.size), across = team.size / cuts;
     const bool packed = pooled || (conv_.packed && !backward_);
     const i64 size = channels_.groups * round_up(results_, kLanes) * sources_ * channels_.taps;
     if (!packed && team.should_pool(size, cuts, lines() * result_.width / cuts)) {

@@ -64,32 +64,6 @@ class WeightGrad {
     add_parts(shared, parts, size);
   }
 
-  // A plain product with many pixels reads each of them once, in parts.
-  void run_as_products(const float* x, const float* dy, float* shared) const {
-    const i64 pixels = conv_.batch * conv_.height.input * conv_.width.input;
-    const i64 inputs = conv_.in_channels, outputs = conv_.out_channels, size = inputs * outputs;
-    i64 parts = 2;
-    while (parts < kMaxParts && 2 * parts * kBoxPixels <= pixels) parts *= 2;
-    // Tiles are fullest along a side that has several vectors, and few idle lanes.
-    const auto cost = [](i64 rows, i64 columns) {
-      return rows * (round_up(columns, kLanes) + kLanes);
-    };
-    const bool turned = cost(inputs, outputs) < cost(outputs, inputs);
-    const i64 m = turned ? inputs : outputs, n = turned ? outputs : inputs;
-    float* const spare = team_.scratch + kGemmScratch;
-    const Range mine = team_.share(parts);
-    for (i64 part = mine.begin; part < mine.end; ++part) {
-      const Range some = split(pixels, parts, part);
-      const float *a = (turned ? x : dy) + some.begin * m, *b = (turned ? dy : x) + some.begin * n;
-      float* const sums = shared + part * size;
-      gemm(team_.alone(), {1, m, n, some.size(), 0, 1, m, 0, n, 1, 0, n}, a, b, nullptr,
-           turned ? spare : sums);
-      if (turned) copy_matrix(spare, 1, n, outputs, inputs, sums, inputs);
-    }
-    team_.barrier();
-    add_parts(shared, parts, size);
-  }
-
  private:
   float* sums() const { return team_.scratch; }  // [input channel, tap, output channel]
   float* held() const { return team_.scratch + kSums; }
@@ -220,12 +194,32 @@ void conv_weight_grad(const Team& team, const Conv& c, const float* x, const flo
   const i64 inputs = c.in_channels, outputs = c.out_channels;
   const i64 pixels = c.batch * c.height.input * c.width.input;
   if (!is_product(c) || inputs * outputs < 1 << 14) {
-    const WeightGrad grad(team, c, dw, epilogue);
-    const bool has_parts = is_product(c) && pixels >= 2 * kBoxPixels;
-    return has_parts ? grad.run_as_products(x, dy, shared) : grad.run(x, dy, shared);
+    return WeightGrad(team, c, dw, epilogue).run(x, dy, shared);
   }
   gemm(team, {1, outputs, inputs, pixels, 0, 1, outputs, 0, inputs, 1, 0, inputs}, dy, x, nullptr,
        dw, epilogue);
+}
+
+void conv_weight_parts(const Team& team, const Conv& c, i64 parts, const float* x, const float* dy,
+                       float* sums) {
+  const i64 pixels = c.batch * c.height.input * c.width.input;
+  const i64 inputs = c.in_channels, outputs = c.out_channels;
+  // Tiles are fullest along a side that has several vectors, and few idle lanes.
+  const auto cost = [](i64 rows, i64 columns) {
+    return rows * (round_up(columns, kLanes) + kLanes);
+  };
+  const bool turned = cost(inputs, outputs) < cost(outputs, inputs);
+  const i64 m = turned ? inputs : outputs, n = turned ? outputs : inputs;
+  float* const spare = team.scratch + kGemmScratch;
+  const Range mine = team.share(parts);
+  for (i64 part = mine.begin; part < mine.end; ++part) {
+    const Range some = split(pixels, parts, part);
+    const float *a = (turned ? x : dy) + some.begin * m, *b = (turned ? dy : x) + some.begin * n;
+    float* const to = sums + part * m * n;
+    gemm(team.alone(), {1, m, n, some.size(), 0, 1, m, 0, n, 1, 0, n}, a, b, nullptr,
+         turned ? spare : to);
+    if (turned) copy_matrix(spare, 1, n, outputs, inputs, to, inputs);
+  }
 }
 
 }  // namespace abele

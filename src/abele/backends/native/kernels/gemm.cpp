@@ -508,7 +508,8 @@ void pack_together(const Team& team, const Gemm& g, const float* b, float* packe
 
 void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const float* bias,
           float* c, const Epilogue& epilogue) {
-  if (team.size >= kLeastCopies && pools_b(team, {g, 0, a, b, bias, c, epilogue, nullptr})) {
+  if (team.pool && team.size >= kLeastCopies &&
+      pools_b(team, {g, 0, a, b, bias, c, epilogue, nullptr})) {
     Gemm shape = g;
     shape.packed = true;
     return team.pooling([&](float* to) { pack_together(team, g, b, to); },
@@ -518,7 +519,7 @@ void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const
   if (team.size > 1 && g.batch < 8 * team.size) {
     while (g.batch * parts % team.size) ++parts;
   }
-  const i64 cuts = parts == 1 ? 1 : row_cuts(g, parts);
+  const i64 cuts = parts == 1 || team.by_rows ? parts : row_cuts(g, parts);
   const i64 b_batch = g.packed && g.b_batch ? packed_matrix(g) : g.b_batch;
   const Range items = team.share(g.batch * parts);
   for (i64 item = items.begin; item < items.end; ++item) {
@@ -526,7 +527,7 @@ void gemm(const Team& team, const Gemm& g, const float* a, const float* b, const
     Range rows{0, g.m}, columns{0, g.n};
     if (parts > 1) {
       batch = item / parts;
-      rows = split(g.m, cuts, item % parts / (parts / cuts), 2);
+      rows = split(g.m, cuts, item % parts / (parts / cuts), team.by_rows ? 1 : 2);
       columns = split(g.n, parts / cuts, item % (parts / cuts), column_grain(g));
     }
     if (!rows.size() || !columns.size()) continue;

@@ -129,6 +129,11 @@ void conv_input_grad(const Team& team, const Conv& shape, const float* dy, const
 void conv_weight_grad(const Team& team, const Conv& shape, const float* x, const float* dy,
                       float* dw, float* shared, const Epilogue& epilogue = {});
 
+// For a plain matrix product with a weight of at most 2^16 floats: its gradient from each of `parts`
+// of the pixels, in `sums`, one after another.
+void conv_weight_parts(const Team& team, const Conv& shape, i64 parts, const float* x,
+                       const float* dy, float* sums);
+
 // Winograd's algorithm, for a 3 x 3 kernel with one group, no stride or dilation, padding of at
 // most 2, and at most 1024 channels in multiples of 16. It makes squares of `tile` x `tile` pixels,
 // where `tile` is 2 or 4, with 4/9 or 1/4 of the products. Rounding errors grow to a few parts in a
@@ -160,10 +165,13 @@ void slide_pack(const Team& team, const Sliding& shape, const float* weight, flo
 void slide(const Team& team, const Sliding& shape, const float* source, const float* packed,
            const float* bias, float* result, const Epilogue& epilogue = {});
 
-// As conv_weight_grad, but `dw` is never null. Rows of dy are summed in `parts`, for each of which
-// `shared` has room for a packed weight.
-void slide_weight_grad(const Team& team, const Conv& shape, i64 parts, const float* x,
-                       const float* dy, float* dw, float* shared, const Epilogue& epilogue = {});
+// The sums for the weight's gradient over each of `parts` of the rows of dy, like packed weights.
+void slide_weight_parts(const Team& team, const Conv& shape, i64 parts, const float* x,
+                        const float* dy, float* sums);
+
+// Adds those up, and is otherwise as conv_weight_grad. `dw` is never null.
+void slide_weight_grad(const Team& team, const Conv& shape, i64 parts, const float* sums, float* dw,
+                       const Epilogue& epilogue = {});
 
 // ---- Attention ----------------------------------------------------------------------------------
 

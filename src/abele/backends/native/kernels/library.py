@@ -1,7 +1,7 @@
 """What a program must compile and set aside in order to call the kernels of kernels.h."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import isqrt, prod
 from pathlib import Path
 
 DIRECTORY = Path(__file__).parent
@@ -38,8 +38,10 @@ _SOURCES = {
     "conv_pack": (*_GEMM, "conv"),
     "conv_input_grad": (*_GEMM, "conv"),
     "conv_weight_grad": (*_GEMM, "conv_weight_grad"),
+    "conv_weight_parts": (*_GEMM, "conv_weight_grad"),
     DEPTHWISE: ("tile_lanewise",),
-    **dict.fromkeys(("slide", "slide_pack", "slide_weight_grad"), ("pack", "sliding")),
+    **dict.fromkeys(("slide", "slide_pack"), ("pack", "sliding")),
+    **dict.fromkeys(("slide_weight_parts", "slide_weight_grad"), ("pack", "sliding")),
     **{name: (name,) for name in (SLIDING_DEPTHWISE, SLIDING_MIXING)},
     "winograd": (*_GEMM, "winograd"),
     "winograd_pack": (*_GEMM, "winograd"),
@@ -106,15 +108,34 @@ def slide_packed_size(sources: int, results: int, groups: int, taps: int) -> int
     return lanes * sources * taps
 
 
-def slide_parts(packed_size: int, output: Sequence[int]) -> int:
-    """The parts for `slide_weight_grad`, for an `output` of batch, height and width."""
-    parts, lines = 1, output[0] * output[1]
+def slide_parts(packed_size: int, output: Sequence[int], floats: int) -> int:
+    """The parts for `slide_weight_parts`, for an `output` of batch, height and width.
+
+    `floats` is the size of its two images.
+    """
     # Each costs a pass over the weight, so it takes ever more pixels to earn further ones.
-    while 2 * parts <= min(lines, 16, (1 << 19) // packed_size) and 64 * parts * parts <= prod(
-        output
-    ):
-        parts *= 2
-    return parts
+    for_threads = min(16, isqrt(prod(output) // 16), (1 << 19) // packed_size)
+    lines = output[0] * output[1]
+    return _parts(lines, min(lines, max(for_threads, _earned_parts(packed_size, floats))))
+
+
+def product_parts(weight_size: int, output: Sequence[int], floats: int) -> int:
+    """The same for `conv_weight_parts`, or 0 where `conv_weight_grad` is the faster."""
+    for_threads = min(16, prod(output) // 512) if weight_size < 1 << 14 else 0
+    earned = min(_earned_parts(weight_size, floats), prod(output) // 192)
+    most = max(for_threads, earned if earned >= 4 and weight_size <= 1 << 16 else 0)
+    return _parts(output[0] * output[1], most) if most > 1 else 0
+
+
+def _earned_parts(weight_size: int, floats: int) -> int:
+    """So many that each stays in cache, unless their sums would add much to what is read."""
+    return floats // max(8 * weight_size, 1 << 14)
+
+
+def _parts(rows: int, most: int) -> int:
+    """A number of parts that threads can share evenly, and that divides `rows` if one is near."""
+    even = (n for n in range(most, most // 3, -1) if rows % n == 0 and n % 4 == 0)
+    return next(even, 1 << max(most, 1).bit_length() - 1)
 
 
 def winograd_tile(

@@ -245,27 +245,32 @@ void slide(const Team& team, const Sliding& shape, const float* source, const fl
   }
 }
 
-void slide_weight_grad(const Team& team, const Conv& c, i64 parts, const float* x, const float* dy,
-                       float* dw, float* shared, const Epilogue& epilogue) {
+void slide_weight_parts(const Team& team, const Conv& c, i64 parts, const float* x, const float* dy,
+                        float* all) {
   const Vectors vectors(c, false);
   const Slider slider(c, false, true);
   const i64 each = vectors.weights(), size = vectors.count * each, slices = vectors.slices();
   const Range items = team.share(parts * slices);
   for (i64 item = items.begin; item < items.end; ++item) {
     const Range slice = vectors.slice(item % slices);
-    float* const sums = shared + item / slices * size;
+    float* const sums = all + item / slices * size;
     __builtin_memset(sums + slice.begin * each, 0, slice.size() * each * sizeof(float));
     slider.run(slice, split(c.batch * c.height.output, parts, item / slices), x, sums, nullptr,
                const_cast<float*>(dy), {});
   }
-  team.barrier();
-  const i64 row = each / kLanes;
+}
+
+void slide_weight_grad(const Team& team, const Conv& c, i64 parts, const float* all, float* dw,
+                       const Epilogue& epilogue) {
+  const Vectors vectors(c, false);
+  const i64 each = vectors.weights(), size = vectors.count * each, row = each / kLanes;
   const Range mine = team.share(vectors.count);
+  float* const sums = team.scratch;
   for (i64 v = mine.begin; v < mine.end; ++v) {
-    float* const sums = shared + v * each;
-    for (i64 part = 1; part < parts; ++part) {
+    for (i64 part = 0; part < parts; ++part) {
+      const float* from = all + part * size + v * each;
       for (i64 i = 0; i < each; i += kLanes) {
-        store(sums + i, load(sums + i) + load(sums + part * size + i));
+        store(sums + i, load(from + i) + (part ? load(sums + i) : Vec{}));
       }
     }
     const i64 first = vectors.first_new(v), repeated = first - vectors.channel(v);

@@ -46,12 +46,18 @@ struct Team {
   float* scratch;  // kThreadScratch floats, aligned to 64 bytes. No kernel keeps anything there.
   float* pool = nullptr;  // kThreadPool floats for each thread, which only `pooling` uses.
   int count = 0;          // Which of the barrier's is this team's.
+  bool by_rows = false;   // Work must be cut only between rows, as evenly as can be.
 
   // This thread's part of [0, count). Rank 0 is the first to get any.
   Range share(i64 count, i64 grain = 1) const { return split(count, size, rank, grain); }
 
   // This thread as a team of one, for work that is too small to share.
   Team alone() const { return {0, 1, nullptr, scratch}; }
+
+  // This thread as the one that has band `index` of `bands`. There is no barrier to wait at.
+  Team band(i64 index, i64 bands) const {
+    return {int(index), int(bands), nullptr, scratch, nullptr, 0, true};
+  }
 
   // The first `threads`, a power of two, as a team that never waits for the rest.
   Team first(i64 threads) const {

@@ -77,7 +77,8 @@ class Squares {
 
   void run(const Team& team, const float* source, const float* packed, const float* bias,
            float* result, const Epilogue& epilogue) const {
-    const i64 count = batch_ * down_ * across_, cuts = square_cuts(count, team.size);
+    const i64 count = batch_ * down_ * across_;
+    const i64 cuts = team.by_rows ? team.size : square_cuts(count, team.size);
     const Range mine = split(count, cuts, team.rank % cuts);
     const Range columns = split(results_, team.size / cuts, team.rank / cuts, kPanel);
     if (!columns.size()) return;

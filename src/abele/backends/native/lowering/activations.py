@@ -11,7 +11,7 @@ from abele.backends.native.values import Value
 
 _GELU_CUBIC, _GELU_SCALE = 0.044715, math.sqrt(2 / math.pi)
 
-formula("relu")(lambda x: where(x < 0, 0, x))
+formula("relu")(lambda x: clamp(x, 0))
 formula("threshold")(lambda x, threshold, value: where(x <= threshold, value, x))
 formula("threshold_backward")(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 formula("leaky_relu")(lambda x, slope=0.01: where(x > 0, x, x * slope))
@@ -24,7 +24,7 @@ formula("hardsigmoid_backward")(lambda grad, x: where((x > -3) & (x < 3), grad *
 formula("hardswish")(lambda x: x * (clamp(x + 3, 0, 6) * (1 / 6)))
 formula("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 formula("tanh_backward")(lambda grad, y: grad * (1 - y * y))
-formula("silu")(lambda x: x / (1 + exp(-x)))
+formula("silu")(lambda x: x * sigmoid(x))
 formula("mish")(lambda x: x * call("tanh", call("log1p", exp(x))))
 
 

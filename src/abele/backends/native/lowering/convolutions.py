@@ -1,10 +1,13 @@
 """Convolutions, as calls of the kernel library. Images have their channels last."""
 
 from collections.abc import Sequence
+from copy import copy
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
+from torch import fx
 
 from abele.backends.native.builder import Builder
 from abele.backends.native.indexing import Position
@@ -14,8 +17,11 @@ from abele.backends.native.lowering.paired_convolutions import Pointwise, Window
 from abele.backends.native.lowering.reductions import finish
 from abele.backends.native.lowering.table import lowers, per_axis, require
 from abele.backends.native.lowering.unfolded import Unfolded
-from abele.backends.native.tasks import Call, Matrix, Pointer
+from abele.backends.native.tasks import Call, Matrix, Pointer, Rows
 from abele.backends.native.values import Strided, Value, replaced
+
+_BAND_PIXELS = 96
+"""The fewest that repay fetching or packing a weight."""
 
 _Kernel = tuple[str, list, Pointer, list[str]]
 """A function, with its shape, its weight and the other parts of the library that it needs."""
@@ -42,7 +48,7 @@ class _Convolution:
         self.builder, self.x, self.y, self.weight, self.groups = builder, x, y, weight, groups
         self.shape: list = [x[0], x[1], y[1], groups, *[[1, 1, 1, 1, 0, 1], *spatial][-2:]]
         self.order = [0, *range(2, len(x)), 1]
-        self.work = prod(y) * max(prod(weight.shape[1:]), 32)
+        self.work = max(prod(y) * max(prod(weight.shape[1:]), 32), 8 * weight.size)
         self.extras = [library.DEPTHWISE] * (groups == x[1] == y[1])
         stride, padding, dilation = sliding
         self.is_product = groups == 1 and all(
@@ -65,7 +71,22 @@ class _Convolution:
             call = "conv_forward", [*self.shape, True], taps, self.extras
         else:
             call = "conv_forward", self.shape, reading(weight), self.extras
-        return self._image(call, x, bias, self.y)
+        return self._image(call, x, bias, False, tile)
+
+    def rescaled(
+        self, node: fx.Node, x: Value, bias: Value | None, scale: Value, shift: Value
+    ) -> Value:
+        """`forward` for `node`, with a factor and a term that go into the weight and the bias."""
+        builder, scaled = self.builder, copy(self)
+        scale, shift = scale.reshape([scale.size]), shift.reshape([shift.size])
+        current, builder.node = builder.node, node
+        factors = scale.reshape([scale.size, *[1] * (self.weight.rank - 1)])
+        scaled.weight = builder.map(lambda weight, factor: weight * factor, self.weight, factors)
+        if bias:
+            shift = builder.map(lambda bias, scale, shift: bias * scale + shift, bias, scale, shift)
+        y = scaled.forward(x, shift)
+        builder.node = current
+        return y
 
     def input_grad(self, dy: Value, bias: Value | None = None) -> Value:
         weight = self.builder.dense(single(self.builder, self.weight))
@@ -75,29 +96,75 @@ class _Convolution:
             call = sliding
         else:
             call = "conv_input_grad", self.shape, reading(weight), self.extras
-        return self._image(call, dy, bias, self.x)
+        return self._image(call, dy, bias, True, tile)
 
     def weight_grad(self, x: Value, dy: Value) -> Value:
-        builder, size, extras = self.builder, self.weight.shape, self.extras
+        builder, size, parts = self.builder, self.weight.shape, self.parts
         part, packed_size = self._slides(backward=False)
-        shapes: list
+        work, images = self.work, [dense(builder, image, self.order) for image in (x, dy)]
+        arguments: list
         if tile := self._tile(self.y, packed_once=False):
-            function, shapes = "winograd_weight_grad", [[self.shape, tile, False]]
+            function, arguments = "winograd_weight_grad", [[self.shape, tile, False], *images]
             shared = library.winograd_shared_size(tile, size, _pixels(self.y))
         elif part:
-            parts = library.slide_parts(packed_size, [self.y[0], *(a[1] for a in self.shape[4:])])
-            function, shapes, extras = "slide_weight_grad", [self.shape, parts], [part]
-            shared = parts * packed_size
+            sums = self._in_parts("slide_weight_parts", parts, packed_size, images, [part])
+            function, arguments = "slide_weight_grad", [self.shape, parts, dense(builder, sums)]
+            work, shared = 32 * sums.size, 0
+        elif parts:
+            sums = self._in_parts("conv_weight_parts", parts, prod(size), images, [])
+            return builder.reduce("add", sums, [0]).reshape(size)
         else:
-            function, shapes = "conv_weight_grad", [self.shape]
+            function, arguments = "conv_weight_grad", [self.shape, *images]
             shared = library.conv_weight_grad_shared_size(size)
-        images = [dense(builder, image, self.order) for image in (x, dy)]
         result = builder.empty(size, torch.float32)
         target = writing(result)
-        arguments = [*shapes, *images, target, scratch(builder, shared)]
+        arguments += [target, scratch(builder, shared)] if shared else [target]
         matrix = Matrix(target.buffer, size[0], prod(size[1:]), not part)
-        builder.add(Call(function, arguments, self.work, matrix, extras))
+        builder.add(Call(function, arguments, work, matrix, [] if part else self.extras))
         return result
+
+    @property
+    def parts(self) -> int:
+        """The parts of the rows that the weight's gradient is summed in, if it has any."""
+        output = [self.y[0], *(axis[1] for axis in self.shape[4:])]
+        (part, packed_size), floats = self._slides(backward=False), prod(self.x) + prod(self.y)
+        if part:
+            return library.slide_parts(packed_size, output, floats)
+        return library.product_parts(self.weight.size, output, floats) if self.is_product else 0
+
+    def _in_parts(
+        self, function: str, parts: int, size: int, images: list, extras: list[str]
+    ) -> Value:
+        """The sums for the weight's gradient over each part of the rows."""
+        sums = self.builder.empty([parts, size], torch.float32)
+        target, rows = writing(sums), self._rows(images[0], images[1], backward=False)
+        if rows and rows.total % parts == 0:
+            rows = rows._replace(total=parts, buffers=[*rows.buffers, target.buffer])
+        else:
+            rows = None
+        self.builder.add(
+            Call(function, [self.shape, parts, *images, target], self.work, None, extras, rows)
+        )
+        return sums
+
+    def _rows(self, source: Any, result: Any, backward: bool, tile: int = 1) -> Rows | None:
+        """How a kernel from one image to the other, `tile` rows at once, runs in bands."""
+        shapes = (self.y, self.x) if backward else (self.x, self.y)
+        if [source.buffer.size, result.buffer.size] != list(map(prod, shapes)):
+            return None
+        buffers, batch, pixels = [source.buffer, result.buffer], self.x[0], prod(_pixels(shapes[1]))
+        if self.is_product:
+            return Rows(pixels, pixels // _BAND_PIXELS, buffers)
+        inputs, outputs, kernel, stride, padding, dilation = self.shape[4]
+        above, height = (outputs, inputs) if backward else (inputs, outputs)
+        # The most rows by which a band's sources lie outside the same part of their image.
+        span, drift = dilation * (kernel - 1) + 1, abs(outputs * stride - inputs)
+        reach = max(padding, span - stride - padding, 1) + drift
+        if backward:
+            reach = -(-(max(span - 1 - padding, padding - 1 + stride, 1) + drift) // stride)
+        most = min(max(batch, batch * above // reach), pixels // (_BAND_PIXELS * tile))
+        count = batch if height % tile else batch * height // tile
+        return Rows(count, most, buffers, source.buffer, batch)
 
     def _reads_in_place(self) -> bool:
         pixels = prod(_pixels(self.y))
@@ -129,20 +196,17 @@ class _Convolution:
         return "slide", shape, packed(self.builder, "slide_pack", shape, weight, size), [part]
 
     def _image(
-        self, call: _Kernel, source: Value, bias: Value | None, size: Sequence[int]
+        self, call: _Kernel, source: Value, bias: Value | None, backward: bool, tile: int
     ) -> Value:
         builder, (function, shape, weight, extras) = self.builder, call
+        size = self.x if backward else self.y
         result = builder.empty(size, torch.float32, self.order)
         target = writing(result)
-        arguments = [
-            shape,
-            dense(builder, source, self.order),
-            weight,
-            dense(builder, bias),
-            target,
-        ]
+        image = dense(builder, source, self.order)
+        arguments = [shape, image, weight, dense(builder, bias), target]
+        rows = self._rows(image, target, backward, tile or 1)
         matrix = Matrix(target.buffer, result.size // size[1], size[1], self.is_product)
-        builder.add(Call(function, arguments, self.work, matrix, extras))
+        builder.add(Call(function, arguments, self.work, matrix, extras, rows))
         return result
 
 
@@ -267,7 +331,11 @@ def _convolution(
     copies = _multiplier(weight, groups)
     x = _repeated(x, copies)
     plain = _plain(builder, x.shape, builder.result.shape, weight, sliding, groups * copies)
-    return finish(builder, plain.forward(x, bias))
+    y = finish(builder, plain.forward(x, bias))
+    is_fixed = all(b.constant for each in (weight, bias) if each for b in each.buffers())
+    if isinstance(plain, _Convolution) and is_fixed and y.dtype == torch.float32:
+        y.rescaled = partial(plain.rescaled, builder.node, x, bias)
+    return y
 
 
 @lowers("convolution_backward")
@@ -279,11 +347,14 @@ def _convolution_backward(
     source, result = (grad, x) if transposed else (_repeated(x, copies), grad)
     plain = _plain(builder, source.shape, result.shape, weight, sliding, groups * copies)
     dx = dw = db = None
+    # In bands, the input's gradient can then take the place of the input while that is in cache.
+    if wanted[1] and isinstance(plain, _Convolution) and plain.parts:
+        dw = finish(builder, plain.weight_grad(source, result), 1)
     if wanted[0]:
         dx = plain.forward(grad, None) if transposed else plain.input_grad(grad)
         each = dx.reshape([*x.shape[:2], copies, *x.shape[2:]])
         dx = finish(builder, builder.reduce("add", each, [2]) if copies > 1 else dx, 0)
-    if wanted[1]:
+    if wanted[1] and dw is None:
         dw = finish(builder, plain.weight_grad(source, result), 1)
     if wanted[2]:
         db = finish(builder, builder.reduce("add", grad, plain.order[:-1]), 2)

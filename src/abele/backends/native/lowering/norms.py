@@ -167,7 +167,11 @@ def _batch_norm(
         y = _scale_and_shift(builder, x, centre, scale, shift)
     else:  # In one instruction, as PyTorch has it.
         shift = builder.map(lambda bias, centre, scale: bias - centre * scale, shift, centre, scale)
-        y = builder.map(partial(call, "fma"), x, scale, shift)
+        is_fixed = all(buffer.constant for buffer in scale.buffers() | shift.buffers())
+        if x.rescaled and is_fixed and len(builder.node.all_input_nodes[0].users) == 1:
+            y = x.rescaled(scale, shift)
+        else:
+            y = builder.map(partial(call, "fma"), x, scale, shift)
     if not builder.result[1].numel():
         return finish(builder, y, 0), *(builder.empty(t.shape, t.dtype) for t in builder.result[1:])
     return _finished(builder, (y, centre, inverse))

@@ -41,6 +41,12 @@ def moments(builder: Builder, x: Value, dims: Sequence[int]) -> tuple[Value, Val
     builder.share(x)
     if not (block := _block(builder, x, dims)):
         return _two_passes(builder, x, dims)
+    if rows := _rows_of_block(x, block):
+        outer, shape = block[0], x.shape
+        x = x.reshape([*shape[:outer], shape[outer] // rows, rows, *shape[outer + 1 :]])
+        found = moments(builder, x, [outer, *(dim + (dim >= outer) for dim in dims)])
+        kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
+        return found[0].reshape(kept), found[1].reshape(kept)
     # Both passes run on a block while it is in cache, and then the blocks are pooled.
     centres, within = _two_passes(builder, x, block)
     centre, count = mean(builder, centres, dims), x.size // centres.size
@@ -64,6 +70,13 @@ def _block(builder: Builder, x: Value, dims: Sequence[int]) -> list[int]:
         if count >= 16:
             return ordered[first:] if count < math.prod(x.shape[dim] for dim in dims) else []
     return []
+
+
+def _rows_of_block(x: Value, block: Sequence[int]) -> int:
+    """The part of its first dimension that would do for a long block of short rows, or else 0."""
+    rows, row = x.shape[block[0]], math.prod(x.shape[dim] for dim in block[1:])
+    fitting = (n for n in range(-(-16 // row), 64 // row + 1) if rows % n == 0)
+    return next(fitting, 0) if row > 1 and rows * row > 64 else 0
 
 
 def _accumulated(builder: Builder, x: Value) -> Value:

@@ -97,8 +97,10 @@ KERNEL(conv_weight_grad, conv_shape(s), t[0], t[1], t[2], t[3],
 KERNEL(slide_pack, {conv_shape(s), !!s[17]}, t[0], t[1])
 KERNEL(slide, {conv_shape(s), !!s[17]}, t[0], t[1], t[2], t[3],
        Collector{t[4], 0, s[17] ? s[1] : s[2]}.epilogue())
-KERNEL(slide_weight_grad, conv_shape(s), s[17], t[0], t[1], t[2], t[3],
-       Collector{t[4], 0, s[1] / s[3] * s[6] * s[12]}.epilogue())
+KERNEL(conv_weight_parts, conv_shape(s), s[17], t[0], t[1], t[2])
+KERNEL(slide_weight_parts, conv_shape(s), s[17], t[0], t[1], t[2])
+KERNEL(slide_weight_grad, conv_shape(s), s[17], t[0], t[1],
+       Collector{t[2], 0, s[1] / s[3] * s[6] * s[12]}.epilogue())
 KERNEL(winograd_pack, {conv_shape(s), s[17], !!s[18]}, t[0], t[1])
 KERNEL(winograd, {conv_shape(s), s[17], !!s[18]}, t[0], t[1], t[2], t[3],
        Collector{t[4], 0, s[s[18] ? 1 : 2]}.epilogue())

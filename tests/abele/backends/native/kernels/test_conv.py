@@ -64,8 +64,9 @@ def check(
         channels, taps = [inputs // groups, outputs // groups], kernel[0] * kernel[1]
         assert library.slides(*channels, groups, [sizes[4:10], sizes[10:]])
         size, parts = library.slide_packed_size(*channels, groups, taps), draw.randint(1, 4)
-        shared = [torch.full((parts * size,), torch.nan)]
-        compare("slide_weight_grad", [x, dy], dw, options=[False, parts], shared=shared)
+        sums = torch.full((parts * size,), torch.nan)
+        kernels("slide_weight_parts", [*sizes, False, parts], [x, dy, sums], threads)
+        compare("slide_weight_grad", [sums], dw, options=[False, parts])
         for backward, (source, start, expected) in enumerate([(x, bias, y), (dy, None, dx)]):
             if library.slides(*channels, groups, [sizes[4:10], sizes[10:]]):
                 size = library.slide_packed_size(*channels, groups, taps)
@@ -99,6 +100,10 @@ def check(
     compare("conv_input_grad", [dy, weight, input_bias], dx + input_bias)
     shared = torch.full((library.conv_weight_grad_shared_size(weight.shape),), torch.nan)
     compare("conv_weight_grad", [x, dy], dw, shared=[shared], stores=draw.random() < 0.5)
+    if groups == 1 and height[1:4] == width[1:4] == (1, 1, 0):
+        sums = torch.full((5, *weight.shape), torch.nan)
+        kernels.agreed("conv_weight_parts", [*sizes, False, 5], [x, dy, sums], [sums], threads)
+        torch.testing.assert_close(sums.sum(0), dw, rtol=1e-4, atol=1e-5 * float(dw.abs().max()))
 
 
 @pytest.mark.parametrize("seed", range(6))
