@@ -8,7 +8,7 @@ import torch
 
 from abele.backends.native.expressions import WIDE, Buffer, Expr, has_short_nans, identity
 from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
-from abele.backends.native.loops import Loop
+from abele.backends.native.loops import Loop, count
 from abele.backends.native.sharing import marked
 
 TYPES = {
@@ -47,7 +47,8 @@ _SHORT = 24
 """The statements up to which masks would be much of a loop's work, so that it pays to repeat it."""
 _FETCHED = 1 << 20
 """The bytes from which a buffer is unlikely to be in the second-level cache."""
-_LARGEST_BLOCK = 1 << 15
+_LARGEST_BLOCK = _LARGEST_STEP = 1 << 15
+_MANY_STEPS = 16
 _ROW = 1
 """The level inside the loop over rows."""
 _PREFIX = {"neg": "-", "not": "~"}
@@ -96,7 +97,7 @@ class Body:
         elif leader.scatter and leader.lanes_kept:
             self._axes.sort(key=lambda axis: axis is leader.last)  # Whole rows, one after another.
         self._bounds = {leader.kept[-1]: columns[:2]} if columns else {}
-        self._address = address
+        self._address, self._size = address, count(leader.axes)
         self._counters = {axis: Term(text, _ROW) for axis, text in outer.items()}
         self._counters |= {axis: Term(f"i{n}", n) for n, axis in enumerate(self._axes, _ROW + 1)}
         uneven = columns and not columns.whole
@@ -188,6 +189,8 @@ class Body:
             raise ValueError("A buffer that has no memory is used outside its nest.")
         offset = self._index(place[1])
         stride = place[1].terms.get(self._lanes, 0) if self._lanes else 0
+        if self._lanes and stride == 1 and self._is_time_step(buffer, place[1]):
+            self._fetch(f"{place[0]} + {offset.text} + {marked(self._lanes.extent)}")
         arguments = [f"{place[0]} + {offset.text}", *(term.text for term in stored)]
         arguments += [self._count] * (stride != 0) + [str(stride)] * (stride not in (0, 1))
         return Term(f"{verb}({', '.join(arguments)})", offset.level, stride != 0)
@@ -208,8 +211,21 @@ class Body:
             and (place := self._address(buffer, after))
         ):
             at = f"{place[0]} + {self._index(place[1]).text} + {self._counters[rows].text} * W"
-            if (line := f"__builtin_prefetch({at}, 0, 2);") not in self._opening[-1]:
-                self._opening[-1].append(line)
+            self._fetch(at)
+
+    def _is_time_step(self, buffer: Buffer, index: Index) -> bool:
+        """Whether `index` takes a short piece of each of some long rows, as `x[:, t]` does.
+
+        The next pieces are likely to be wanted soon, and no processor foresees that.
+        """
+        if buffer.bytes < _FETCHED or self._size > _LARGEST_STEP or any(index.nested()):
+            return False
+        steps = [step for axis, step in index.terms.items() if axis is not self._lanes]
+        return bool(steps and self._lanes and min(steps) >= _MANY_STEPS * self._lanes.extent)
+
+    def _fetch(self, address: str) -> None:
+        if (line := f"__builtin_prefetch({address}, 0, 2);") not in self._opening[-1]:
+            self._opening[-1].append(line)
 
     def _index(self, index: Index) -> Term:
         """The value of `index`, in the first lane if it has lanes."""

@@ -121,7 +121,7 @@ class Expr:
         return call("or", self, other)
 
     def __invert__(self) -> Expr:
-        return self.eq(False) if self.dtype == torch.bool else call("not", self)
+        return call("xor", self, True) if self.dtype == torch.bool else call("not", self)
 
     def __lt__(self, other: Operand) -> Expr:
         return compare("lt", self, other)

@@ -102,6 +102,8 @@ class Loop:
         """Whether collecting lanes from all over memory would cost more than vectors save."""
         steps = [index.terms.get(axis, 0) for index in (self.index, *self.now.values())]
         gathers = sum(step not in (0, 1) for step in steps)
+        if all(buffer.dtype.itemsize == 4 for buffer in self.reads):
+            gathers -= steps[1:].count(-1)  # One load and one shuffle.
         wide = self.target.dtype in WIDE or any(buffer.dtype in WIDE for buffer in self.reads)
         return gathers * _GATHER * (3 if wide else 1) > min(axis.extent, 16) * (
             self.expr.cost + len(steps)

@@ -20,9 +20,13 @@ SINGLES = [
     "asin",
     "acos",
     "lgamma",
+    "erfc",
+    "asinh",
+    "acosh",
 ]
 PAIRS = ["atan2", "hypot", "pow", "fmod"]
-EXACT = {"log2", "log10", "hypot", "pow", "fmod"}
+EXACT = {"hypot", "pow", "fmod"}
+POWERS = {2: torch.arange(-126.0, 128), 10: torch.arange(-37.0, 39)}
 
 
 @pytest.fixture(scope="module", params=parameters(HOST, "gcc-SSE2", "clang-NEON"))
@@ -34,6 +38,8 @@ def outcomes(request):
     drawn[1] = drawn[1, torch.randperm(drawn.shape[1], generator=generator)]
     pairs = torch.cat([torch.cartesian_prod(edges, edges).T, drawn], 1)
     cases = {name: (getattr(torch, name), pairs[: 1 + (name in PAIRS)]) for name in SINGLES + PAIRS}
+    for base, exponents in POWERS.items():
+        cases[base] = getattr(torch, f"log{base}"), (base ** exponents.double()).float()[None]
     with building_for(request.param):
         results = run([(function, [*arguments]) for function, arguments in cases.values()])
     return {
@@ -55,8 +61,13 @@ def test_the_sigmoid_is_accurate_far_into_its_tails():
 @pytest.mark.parametrize("name", SINGLES + PAIRS)
 def test_results_are_within_a_few_roundings(outcomes, name):
     ours, exact = outcomes[name]
-    units = 0.5 if name in EXACT else 3
+    units = 0.5 if name in EXACT else 4 if name == "erfc" else 3
     tolerance = {"rtol": units * torch.finfo().eps, "atol": torch.finfo().tiny}
     torch.testing.assert_close(ours, exact, equal_nan=True, **tolerance)
     numbers = ~exact.isnan()
     assert torch.equal(ours.signbit()[numbers], exact.signbit()[numbers])
+
+
+@pytest.mark.parametrize("base", POWERS)
+def test_the_logarithm_of_a_whole_power_is_exact(outcomes, base):
+    assert torch.equal(outcomes[base][0], POWERS[base])

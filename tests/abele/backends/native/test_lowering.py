@@ -263,6 +263,21 @@ CASES = {
         ],
         *(extremes(), whole(-3, 3, 30, 2)),
     ),
+    "the best few of many": (
+        lambda x, odd, i: [
+            *(*x.topk(1), *x.topk(7), *x.double().topk(12, largest=False)),
+            *(y.topk(4, largest=top).values for y in (odd.repeat(3), i) for top in (False, True)),
+        ],
+        *(real(3, 100), extremes().flip(0), whole(-9, 9, 2, 50)),
+    ),
+    "reversed rows": (
+        lambda x, i: [x.flip(1), x.flip(1) * x, i.flip(0) + 1, x.half().flip(1).exp()],
+        *(real(3, 37), whole(-9, 9, 32, dtype=torch.int32)),
+    ),
+    "steps of long sequences": (
+        lambda x: x.select_scatter(x[:, -1].tanh(), 1, 3)[:, 2:5] * x[:, :1],
+        real(8, 1024, 40).detach(),
+    ),
     "long sort": (lambda x: x.sort(stable=True), whole(-(1 << 40), 1 << 40, 2, 5000)),
     "searches": (
         lambda edges, x: [
@@ -306,7 +321,7 @@ CASES = {
         *(real(4, 5), real(4), real(5)),
     ),
     "gamma": (
-        lambda x, y: [x.lgamma(), x.digamma(), y.digamma()],
+        lambda x, y: [x.lgamma(), x.digamma(), y.digamma(), (x.abs() + 1.5).mvlgamma(3)],
         positive(21),
         real(21, dtype=torch.float64),
     ),

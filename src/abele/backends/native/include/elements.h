@@ -150,6 +150,9 @@ ABELE_OUTLINE void store_each(Bits* p, vi bits, int n, i64 stride) {
 template <class T>
 ABELE_INLINE auto get(const T* p, int n, i64 stride) {
   using Bits = typename Format<T>::Bits;
+  if constexpr (sizeof(T) == 4) {
+    if (stride == -1 && n == W) return Format<T>::decode((vi)exchange<W - 1>(load((const float*)p - W + 1)));
+  }
   if constexpr (kGathers && sizeof(T) == 4) {
     if (stride * W == int(stride * W))
       return Format<T>::decode((vi)gather(p, lane_numbers() * int(stride), n));
@@ -253,7 +256,9 @@ ABELE_EXACT(floor, floor) ABELE_EXACT(ceil, ceil) ABELE_EXACT(trunc, trunc)
 ABELE_BY_VECTOR(exp) ABELE_BY_VECTOR(expm1) ABELE_BY_VECTOR(log) ABELE_BY_VECTOR(log1p)
 ABELE_BY_VECTOR(tanh) ABELE_BY_VECTOR(sigmoid)
 
-// sin(x + quarters * pi / 2), from a remainder that is exact enough while x is small.
+constexpr float kReducible = 4096.0f;
+
+// sin(x + quarters * pi / 2), from a remainder that is exact enough while x is under kReducible.
 ABELE_INLINE vf shifted_sine(vf x, int quarters) {
   const vf n = round(x * 0.636619772f);
   vf r = fma(n, splat(-4.83751297e-4f), fma(n, splat(-1.5703125f), x));
@@ -269,7 +274,7 @@ ABELE_INLINE vf shifted_sine(vf x, int quarters) {
 #define ABELE_PERIODIC(name, quarters)                                                \
   ABELE_OUTLINE vf name(vf x) {                                                       \
     vf y = shifted_sine(x, quarters);                                                 \
-    const vi large = !(abs(x) < 4096.0f);                                             \
+    const vi large = !(abs(x) < kReducible);                                          \
     for (int i = min_lanes(large) ? 0 : W; i < W; ++i) {                              \
       if (large[i]) y[i] = __builtin_##name##f(x[i]);                                 \
     }                                                                                 \
@@ -293,13 +298,6 @@ ABELE_PERIODIC(sin, 0) ABELE_PERIODIC(cos, 1)
     return x;                                                               \
   }                                                                         \
   ABELE_WIDE(name)
-#define ABELE_BY_LANE(name)                                                 \
-  ABELE_EXACT(name, name) ABELE_DOUBLES_BY_LANE(name)                       \
-  ABELE_OUTLINE vf name(vf x) {                                             \
-    for (int i = 0; i < W; ++i) x[i] = name(+x[i]);                         \
-    return x;                                                               \
-  }
-ABELE_BY_LANE(erfc) ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh)
 
 #include "functions.h"
 
@@ -311,6 +309,7 @@ ABELE_BY_LANE(erfc) ABELE_BY_LANE(asinh) ABELE_BY_LANE(acosh)
 ABELE_IN_FLOAT(tan) ABELE_IN_FLOAT(asin) ABELE_IN_FLOAT(acos) ABELE_IN_FLOAT(atan)
 ABELE_IN_FLOAT(sinh) ABELE_IN_FLOAT(cosh) ABELE_IN_FLOAT(atanh) ABELE_IN_FLOAT(exp2)
 ABELE_IN_FLOAT(log2) ABELE_IN_FLOAT(log10) ABELE_IN_FLOAT(lgamma) ABELE_IN_FLOAT(erf)
+ABELE_IN_FLOAT(erfc) ABELE_IN_FLOAT(asinh) ABELE_IN_FLOAT(acosh)
 
 #define ABELE_PAIRS_OF(Vector, lanes, name)                                         \
   ABELE_OUTLINE Vector name(Vector x, Vector y) {                                   \

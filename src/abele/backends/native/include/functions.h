@@ -1,19 +1,43 @@
 // The rarer functions of float32, made of the common ones. Some are computed in float64, whose
-// errors vanish on rounding, so that log2(8) is 3. elements.h includes this, and gives the scalars.
+// errors vanish on rounding, so that pow(2, 3) is 8. elements.h includes this, and gives the scalars.
 #pragma once
 
 ABELE_INLINE vd doubled(vf x) { return convert<double, float>(x); }
 ABELE_INLINE vf rounded(vd x) { return convert<float, double>(x); }
 
-ABELE_OUTLINE vf log2(vf x) { return rounded(log(doubled(x)) * splat(1.4426950408889634)); }
-ABELE_OUTLINE vf log10(vf x) { return rounded(log(doubled(x)) * splat(0.4342944819032518)); }
+// These two are exact for whole powers of their bases.
+ABELE_INLINE vf log2(vf x) {
+  vf n;
+  const vf f = log_parts(x, n);
+  return logarithm(x, fma(f, splat(1.44269504f), n));
+}
+
+ABELE_INLINE vf log10(vf x) {
+  vf n;
+  const vf f = log_parts(x, n);
+  return logarithm(x, fma(n, splat(0.30078125f), fma(f, splat(0.434294482f), n * 2.48745664e-4f)));
+}
 
 ABELE_OUTLINE vf exp2(vf x) {
   const vf limited = clamp(x, -160.0f, 130.0f), n = round(limited);
   return scale(exp((limited - n) * 0.693147181f), n);
 }
 
-ABELE_OUTLINE vf tan(vf x) { return x == 0 ? x : sin(x) / cos(x); }
+ABELE_OUTLINE vf tan(vf x) {
+  if (min_lanes(!(abs(x) < kReducible))) return x == 0 ? x : sin(x) / cos(x);
+  return x == 0 ? x : shifted_sine(x, 0) / shifted_sine(x, 1);
+}
+
+// exp(-x^2) times a minimax polynomial. The square is taken in two parts, of which one is exact.
+ABELE_OUTLINE vf erfc(vf x) {
+  const vf size = smaller(splat(10.1f), abs(x)), t = 2.0f / (2.0f + size), q = 0.5f * size * t;
+  const vf tail = polynomial(q, -0.0585055953f, 0.185934539f, -0.146051853f, -0.025509847f,
+                             -0.117887758f, 0.214594606f, 0.486266156f, -1.25675268f, 1.0f);
+  const vf high = (vf)((vi)size & ~0xfff), low = (high - size) * (high + size);
+  const vf y = tail * t * polynomial(low, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.0f, 1.0f);
+  const vf upper = y * exp(-high * high);
+  return x < 0 ? 2.0f - upper : upper;
+}
 
 // Where exp(x) would overflow before half of it does.
 ABELE_INLINE vf half_of_exp(vf x) {
@@ -36,6 +60,20 @@ ABELE_OUTLINE vf atanh(vf x) {
   return size > 1.0f ? splat(__builtin_nanf("")) : copysign(y, x);
 }
 
+// log(1 + x + rest), where `rest` is about x, and not needed, once its square could overflow.
+ABELE_INLINE vf log_of_about_twice(vf x, vf rest) {
+  const vi large = x > 0x1p30f;
+  return log1p(large ? x : x + rest) + (large ? splat(0.693147181f) : vf{});
+}
+
+ABELE_OUTLINE vf asinh(vf x) {
+  return copysign(log_of_about_twice(abs(x), x * x / (1.0f + sqrt(fma(x, x, splat(1.0f))))), x);
+}
+
+ABELE_OUTLINE vf acosh(vf x) {
+  return x < 1.0f ? splat(kNaN) : log_of_about_twice(x - 1.0f, sqrt((x - 1.0f) * (x + 1.0f)));
+}
+
 // Taylor's series, for the distance from the nearest eighth of a turn.
 ABELE_OUTLINE vf atan(vf x) {
   const vf size = abs(x), one = splat(1.0f);
@@ -52,8 +90,23 @@ ABELE_OUTLINE vf atan2(vf y, vf x) {
   return copysign((vi)x < 0 ? 3.14159265f - angle : angle, y);
 }
 
-ABELE_OUTLINE vf asin(vf x) { return atan2(x, sqrt((1.0f - x) * (1.0f + x))); }
-ABELE_OUTLINE vf acos(vf x) { return atan2(sqrt((1.0f - x) * (1.0f + x)), x); }
+// asin(size) up to a half, and acos(size) / 2 from there on, by a minimax polynomial.
+ABELE_INLINE vf small_angle(vf size) {
+  const vi steep = size > 0.5f;
+  const vf z = steep ? 0.5f - 0.5f * size : size * size, r = steep ? sqrt(z) : size;
+  const vf tail = polynomial(z, 0.0422194999f, 0.0241470901f, 0.0454771941f, 0.0749524108f, 0.166667539f);
+  return fma(tail * z, r, r);
+}
+
+ABELE_INLINE vf asin(vf x) {
+  const vf angle = small_angle(abs(x));
+  return copysign(abs(x) > 0.5f ? 1.57079633f - 2.0f * angle : angle, x);
+}
+
+ABELE_INLINE vf acos(vf x) {
+  const vf angle = small_angle(abs(x));
+  return x > 0.5f ? 2.0f * angle : x < -0.5f ? 3.14159265f - 2.0f * angle : 1.57079633f - copysign(angle, x);
+}
 
 ABELE_OUTLINE vf hypot(vf x, vf y) {
   const vf infinity = splat(__builtin_inff());

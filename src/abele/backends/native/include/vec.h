@@ -146,18 +146,28 @@ ABELE_INLINE vf expm1(vf x) {
   return n == 0.0f ? f : 2.0f * fma(half_power, f, half_power - 0.5f);
 }
 
-ABELE_INLINE vf log(vf x) {
+// Returns f and sets n so that log(x) = n log(2) + f, if x is positive and finite.
+ABELE_INLINE vf log_parts(vf x, vf& n) {
   const vi tiny = x < 0x1p-126f;
   const vi bits = (vi)(tiny ? x * 0x1p24f : x);
   const vi exponent = (vi)((vu)bits - 0x3f3504f3u) >> 23;  // Leaves a factor within sqrt(2) of 1.
   const vf f = (vf)((vu)bits - ((vu)exponent << 23)) - 1.0f;
-  const vf n = to_float(exponent - (tiny & 24));
+  n = to_float(exponent - (tiny & 24));
   // log(1 + f) = 2 atanh(s) = f - s (f - odd terms).
   const vf s = f / (f + 2.0f), z = s * s;
-  const vf series = fma(s, fma(z, polynomial(z, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3), -f), f);
-  const vf finite = fma(n, splat(kLog2High), fma(n, splat(kLog2Low), series));
+  return fma(s, fma(z, polynomial(z, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3), -f), f);
+}
+
+// The logarithm of any x, to any base, given what it is if x is positive and finite.
+ABELE_INLINE vf logarithm(vf x, vf finite) {
   const vf positive = x < kInfinity ? finite : x;
   return x > 0.0f ? positive : x == 0.0f ? splat(-kInfinity) : splat(kNaN);
+}
+
+ABELE_INLINE vf log(vf x) {
+  vf n;
+  const vf f = log_parts(x, n);
+  return logarithm(x, fma(n, splat(kLog2High), fma(n, splat(kLog2Low), f)));
 }
 
 ABELE_INLINE vf log1p(vf x) {

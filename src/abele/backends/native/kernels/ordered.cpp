@@ -22,18 +22,29 @@ Bits<T> rank_of(T x) {
 // With its own comparison, libc++ would call code that only its shared library has.
 constexpr auto less = [](auto a, auto b) { return a < b; };
 
+template <class Key>
+void replace_top(Key* heap, i64 size, Key key) {
+  i64 at = 0;
+  for (i64 child = 1; child < size; at = child, child = 2 * at + 1) {
+    child += child + 1 < size && heap[child] < heap[child + 1];
+    if (heap[child] < key) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = key;
+}
+
 }  // namespace
 
 template <class T>
 void scan(const Team& team, const Scan& s, const T* x, T* y) {
   using Total = std::conditional_t<std::is_integral_v<T>, u64, double>;
+  const i64 length = s.length, inner = s.inner;
   const Range lines = team.share(s.outer * s.inner);
   for (i64 line = lines.begin; line < lines.end; ++line) {
-    i64 at = line / s.inner * s.length * s.inner + line % s.inner;
+    i64 at = line / inner * length * inner + line % inner;
     Total total = s.multiply;
-    for (i64 i = 0; i < s.length; ++i, at += s.inner) {
-      y[at] = total = s.multiply ? total * x[at] : total + x[at];
-    }
+    if (s.multiply) for (i64 i = length; i--; at += inner) y[at] = total *= x[at];
+    else for (i64 i = length; i--; at += inner) y[at] = total += x[at];
   }
 }
 
@@ -45,14 +56,21 @@ void sort_rows(const Team& team, const Sort& s, const T* x, i64* places, i64* sh
   const Range rows = team.share(s.rows);
   for (i64 row = rows.begin; row < rows.end; ++row) {
     Key* const keys = shared ? (Key*)shared + row * s.length : (Key*)team.scratch;
-    for (i64 i = 0; i < s.length; ++i) {
-      keys[i] = Key(rank_of(x[row * s.length + i]) ^ flip) << 8 * sizeof(T) | i;
+    const T* const values = x + row * s.length;
+    const auto key = [&](i64 i) { return Key(rank_of(values[i]) ^ flip) << 8 * sizeof(T) | i; };
+    const i64 held = s.kept * 8 <= s.length ? s.kept : s.length;
+    for (i64 i = 0; i < held; ++i) keys[i] = key(i);
+    if (held < s.length) {
+      // A heap of the best so far. Most elements lose to the worst of those, which is its top.
+      std::make_heap(keys, keys + held, less);
+      T worst = values[Bits<T>(keys[0])];
+      for (i64 i = held, end = s.length; i < end; ++i) {
+        if ((flip ? values[i] < worst : values[i] > worst) || key(i) > keys[0]) continue;
+        replace_top(keys, held, key(i));
+        worst = values[Bits<T>(keys[0])];
+      }
     }
-    if (s.kept * 8 <= s.length) {
-      std::partial_sort(keys, keys + s.kept, keys + s.length, less);
-    } else {
-      std::sort(keys, keys + s.length, less);
-    }
+    std::sort(keys, keys + held, less);
     for (i64 i = 0; i < s.kept; ++i) places[row * s.kept + i] = Bits<T>(keys[i]);
   }
 }

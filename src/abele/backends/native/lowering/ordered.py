@@ -129,8 +129,9 @@ def _repeat_interleave(builder: Builder, counts: Value, *, output_size: int) -> 
     check(builder, builder.map(lambda n: n >= 0, counts), "repeats can not be negative")
     fits = builder.map(lambda n: n.eq(output_size), ends.narrow(0, ends.size - 1, 1))
     check(builder, fits, "allocated size does not match required size")
+    require(ends.size < 1 << 31)
     zeros, ones = (
-        builder.full([n], x, torch.int64) for n, x in ((output_size + 1, 0), (ends.size, 1))
+        builder.full([n], x, torch.int32) for n, x in ((output_size + 1, 0), (ends.size, 1))
     )
     passed = scattered(builder, zeros, 0, ends, ones, "add").narrow(0, 0, output_size)
     return finish(builder, _scan(builder, passed, 0))

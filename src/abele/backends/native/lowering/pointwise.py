@@ -208,6 +208,13 @@ def _logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
     return where((x < low) | (x > 1 - constant(low, x.dtype)), outside, grad / (x * (1 - x)))
 
 
+@formula("mvlgamma")
+def _mvlgamma(x: Expr, order: int) -> Expr:
+    require(order <= 32)
+    terms = (call("lgamma", x - step / 2) for step in range(1, order))
+    return sum(terms, call("lgamma", x)) + order * (order - 1) * math.log(math.pi) / 4
+
+
 @formula("digamma")
 def _digamma(x: Expr) -> Expr:
     """By reflection and ten steps of recurrence, up to where the asymptotic series is exact."""
