@@ -263,6 +263,16 @@ CASES = {
         ],
         *(extremes(), whole(-3, 3, 30, 2)),
     ),
+    "running totals of many lines": (
+        lambda x, i: [
+            *(y.cumsum(dim) for y in (x, i) for dim in (0, 1, 2)),
+            *(x.detach().double().cumprod(dim) for dim in (1, 2)),
+            torch.repeat_interleave(
+                torch.stack([i[0, 0, 0], i.min(), 70 - i[0, 0, 0]]), output_size=70
+            ),
+        ],
+        *(real(3, 5, 23), whole(0, 9, 3, 5, 23)),
+    ),
     "the best few of many": (
         lambda x, odd, i: [
             *(*x.topk(1), *x.topk(7), *x.double().topk(12, largest=False)),

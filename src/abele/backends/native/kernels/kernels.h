@@ -235,6 +235,9 @@ struct Search {
 template <class T>
 void search_rows(const Team& team, const Search& shape, const T* sorted, const T* x, i64* places);
 
+// Fills places[size] with each i under `count` in turn, up to ends[i].
+void repeat_places(const Team& team, i64 count, const i64* ends, i64 size, i64* places);
+
 // ---- Triangular matrices, which are dense and small ---------------------------------------------
 
 struct System {

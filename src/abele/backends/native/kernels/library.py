@@ -48,7 +48,7 @@ _SOURCES = {
     "winograd_weight_grad": (*_GEMM, "winograd"),
     "attention_forward": (*_GEMM, "attention"),
     "attention_backward": (*_GEMM, "attention"),
-    **dict.fromkeys(("scan", "sort_rows", "search_rows"), ("ordered",)),
+    **dict.fromkeys(("scan", "sort_rows", "search_rows", "repeat_places"), ("ordered",)),
     **dict.fromkeys(("solve_lower", "cholesky"), ("triangular",)),
     "recurrent_forward": (*_GEMM, "recurrent"),
     "recurrent_backward": (*_GEMM, "recurrent"),

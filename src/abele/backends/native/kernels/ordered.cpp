@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "../include/wide.h"
 #include "kernels.h"
+#include "simd.h"
 
 namespace abele {
 namespace {
@@ -33,18 +35,42 @@ void replace_top(Key* heap, i64 size, Key key) {
   heap[at] = key;
 }
 
+// Some lines that start `gap` apart, side by side, so that no step waits for the last.
+template <int kLines, class T>
+i64 scan_lines(const Scan s, i64 gap, const T* x, T* y) {
+  std::conditional_t<std::is_integral_v<T>, u64, double> totals[kLines];
+  ABELE_UNROLL for (auto& total : totals) total = s.multiply;
+  const auto run = [&](auto combine) __attribute__((always_inline)) {
+    for (i64 i = 0; i < s.length; ++i, x += s.inner, y += s.inner) {
+      ABELE_UNROLL for (int j = 0; j < kLines; ++j) totals[j] = combine(totals[j], x[j * gap]);
+      ABELE_UNROLL for (int j = 0; j < kLines; ++j) y[j * gap] = totals[j];
+    }
+  };
+  s.multiply ? run([](auto a, T b) { return a * b; }) : run([](auto a, T b) { return a + b; });
+  return kLines;
+}
+
 }  // namespace
 
 template <class T>
 void scan(const Team& team, const Scan& s, const T* x, T* y) {
-  using Total = std::conditional_t<std::is_integral_v<T>, u64, double>;
-  const i64 length = s.length, inner = s.inner;
   const Range lines = team.share(s.outer * s.inner);
-  for (i64 line = lines.begin; line < lines.end; ++line) {
-    i64 at = line / inner * length * inner + line % inner;
-    Total total = s.multiply;
-    if (s.multiply) for (i64 i = length; i--; at += inner) y[at] = total *= x[at];
-    else for (i64 i = length; i--; at += inner) y[at] = total += x[at];
+  const i64 gap = s.inner > 1 ? 1 : s.length;
+  for (i64 line = lines.begin; line < lines.end;) {
+    const i64 at = line / s.inner * s.length * s.inner + line % s.inner, left = lines.end - line;
+    const i64 even = s.inner > 1 ? std::min(left, s.inner - line % s.inner) : left;
+    line += even >= 16 && gap == 1 ? scan_lines<16>(s, 1, x + at, y + at)
+            : even >= 4            ? scan_lines<4>(s, gap, x + at, y + at)
+                                   : scan_lines<1>(s, gap, x + at, y + at);
+  }
+}
+
+void repeat_places(const Team& team, i64 count, const i64* ends, i64 size, i64* places) {
+  const Range part = team.share(size);
+  for (i64 i = 0, at = part.begin; i < count && at < part.end; ++i) {
+    const i64 end = std::min(ends[i], part.end);
+    for (; at + W <= end; at += W) put(places + at, splat(i), W);
+    for (; at < end; ++at) places[at] = i;
   }
 }
 

@@ -10,7 +10,7 @@ from abele.backends.native.expressions import Expr, Number, cast, where
 from abele.backends.native.indexing import dense_strides
 from abele.backends.native.kernels import library
 from abele.backends.native.lowering.calls import reading, writing
-from abele.backends.native.lowering.gathers import check, gather, scattered
+from abele.backends.native.lowering.gathers import check, gather
 from abele.backends.native.lowering.reductions import finish, numeric
 from abele.backends.native.lowering.shapes import positions
 from abele.backends.native.lowering.table import lowers, require
@@ -129,9 +129,7 @@ def _repeat_interleave(builder: Builder, counts: Value, *, output_size: int) -> 
     check(builder, builder.map(lambda n: n >= 0, counts), "repeats can not be negative")
     fits = builder.map(lambda n: n.eq(output_size), ends.narrow(0, ends.size - 1, 1))
     check(builder, fits, "allocated size does not match required size")
-    require(ends.size < 1 << 31)
-    zeros, ones = (
-        builder.full([n], x, torch.int32) for n, x in ((output_size + 1, 0), (ends.size, 1))
-    )
-    passed = scattered(builder, zeros, 0, ends, ones, "add").narrow(0, 0, output_size)
-    return finish(builder, _scan(builder, passed, 0))
+    places = builder.empty([output_size], torch.int64)
+    arguments = [ends.size, reading(builder.dense(ends)), output_size, writing(places)]
+    builder.add(Call("repeat_places", arguments, 8 * output_size))
+    return finish(builder, places)
