@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from abele.backends.native.expressions import WIDE, Buffer, Expr, has_short_nans, identity
-from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient
+from abele.backends.native.expressions import WIDE, Buffer, Expr, has_short_nans, identity, load
+from abele.backends.native.indexing import Atom, Axis, Clamped, Index, Lookup, Quotient, counter
 from abele.backends.native.loops import Loop, count
 from abele.backends.native.sharing import marked
 
@@ -48,7 +48,7 @@ _SHORT = 24
 _FETCHED = 1 << 20
 """The bytes from which a buffer is unlikely to be in the second-level cache."""
 _LARGEST_BLOCK = _LARGEST_STEP = 1 << 15
-_MANY_STEPS = 16
+_MANY_STEPS, _LONG_ROW = 16, 256
 _ROW = 1
 """The level inside the loop over rows."""
 _PREFIX = {"neg": "-", "not": "~"}
@@ -97,7 +97,7 @@ class Body:
         elif leader.scatter and leader.lanes_kept:
             self._axes.sort(key=lambda axis: axis is leader.last)  # Whole rows, one after another.
         self._bounds = {leader.kept[-1]: columns[:2]} if columns else {}
-        self._address, self._size = address, count(leader.axes)
+        self._address, self._leader = address, leader
         self._counters = {axis: Term(text, _ROW) for axis, text in outer.items()}
         self._counters |= {axis: Term(f"i{n}", n) for n, axis in enumerate(self._axes, _ROW + 1)}
         uneven = columns and not columns.whole
@@ -189,8 +189,11 @@ class Body:
             raise ValueError("A buffer that has no memory is used outside its nest.")
         offset = self._index(place[1])
         stride = place[1].terms.get(self._lanes, 0) if self._lanes else 0
-        if self._lanes and stride == 1 and self._is_time_step(buffer, place[1]):
-            self._fetch(f"{place[0]} + {offset.text} + {marked(self._lanes.extent)}")
+        if self._lanes and stride == 1 and buffer.bytes >= _FETCHED:
+            if self._is_time_step(place[1]):
+                self._fetch(f"{place[0]} + {offset.text} + {marked(self._lanes.extent)}")
+            elif after := self._next_scattered_row(place[1]):
+                self._fetch(f"{place[0]} + {self._index(after).text}", nearness=3)
         arguments = [f"{place[0]} + {offset.text}", *(term.text for term in stored)]
         arguments += [self._count] * (stride != 0) + [str(stride)] * (stride not in (0, 1))
         return Term(f"{verb}({', '.join(arguments)})", offset.level, stride != 0)
@@ -213,18 +216,32 @@ class Body:
             at = f"{place[0]} + {self._index(place[1]).text} + {self._counters[rows].text} * W"
             self._fetch(at)
 
-    def _is_time_step(self, buffer: Buffer, index: Index) -> bool:
+    def _is_time_step(self, index: Index) -> bool:
         """Whether `index` takes a short piece of each of some long rows, as `x[:, t]` does.
 
         The next pieces are likely to be wanted soon, and no processor foresees that.
         """
-        if buffer.bytes < _FETCHED or self._size > _LARGEST_STEP or any(index.nested()):
+        if count(self._leader.axes) > _LARGEST_STEP or any(index.nested()):
             return False
         steps = [step for axis, step in index.terms.items() if axis is not self._lanes]
         return bool(steps and self._lanes and min(steps) >= _MANY_STEPS * self._lanes.extent)
 
-    def _fetch(self, address: str) -> None:
-        if (line := f"__builtin_prefetch({address}, 0, 2);") not in self._opening[-1]:
+    def _next_scattered_row(self, index: Index) -> Index | None:
+        """`index` for the next turn of a scatter of long rows, if it looks their places up."""
+        leader, terms = self._leader, dict(index.terms)
+        if not (leader.scatter and leader.serial and leader.kept[-1].extent >= _LONG_ROW):
+            return None
+        turn = leader.serial[-1]
+        following = {turn: (counter(turn) + 1).clamp(0, turn.high)}
+        for atom in index.terms:
+            if isinstance(atom, Lookup) and atom.expr.op == "load":
+                at = self._now[atom.expr.index].substitute(following)
+                self._now = self._now | {at: at}
+                terms[Lookup(load(atom.expr.detail, at), atom.high)] = terms.pop(atom)
+        return None if terms == index.terms else Index(terms, index.constant)
+
+    def _fetch(self, address: str, nearness: int = 2) -> None:
+        if (line := f"__builtin_prefetch({address}, 0, {nearness});") not in self._opening[-1]:
             self._opening[-1].append(line)
 
     def _index(self, index: Index) -> Term:

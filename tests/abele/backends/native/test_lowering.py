@@ -284,6 +284,13 @@ CASES = {
         lambda x, i: [x.flip(1), x.flip(1) * x, i.flip(0) + 1, x.half().flip(1).exp()],
         *(real(3, 37), whole(-9, 9, 32, dtype=torch.int32)),
     ),
+    "long rows gathered and scattered": (
+        lambda x, i: [
+            x.index_add(0, i[0], x[i[1]])[:9],
+            x.index_put((i,), x[i.flip(0)], accumulate=True)[:9],
+        ],
+        *(real(900, 300), whole(0, 9, 2, 31)),
+    ),
     "steps of long sequences": (
         lambda x: x.select_scatter(x[:, -1].tanh(), 1, 3)[:, 2:5] * x[:, :1],
         real(8, 1024, 40).detach(),
