@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -64,11 +65,13 @@ class Build(threading.Thread):
 
     def run(self) -> None:
         try:
-            source = native.generate(self._program)
-            self.generated.set()
-            if self._yielding:
-                system.lower_priority()
-            self._outcome = source, native.cached(source) or native.build(source, self.cancel)
+            waited_for = not self._yielding
+            with native.library_begun(self._program, self.cancel) if waited_for else nullcontext():
+                source = native.generate(self._program)
+                self.generated.set()
+                if self._yielding:
+                    system.lower_priority()
+                self._outcome = source, native.cached(source) or native.build(source, self.cancel)
             if self._also:
                 self._also(self.cancel)
         except Exception as error:

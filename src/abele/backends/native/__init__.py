@@ -8,6 +8,7 @@ from abele.backends.native.compilation import (
     build,
     build_file,
     cached,
+    library_begun,
     probably_cached,
     program_key,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "cores",
     "generate",
     "host_fingerprint",
+    "library_begun",
     "probably_cached",
     "program_key",
 ]

@@ -2,8 +2,9 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache as remembered
 from pathlib import Path
 
@@ -29,6 +30,10 @@ _COMMON_FLAGS = ("-pipe", "-fvisibility=hidden", "-fno-stack-protector")
 _EXACT_FLAGS = ("-O2", "-fno-fast-math", "-fno-unsafe-math-optimizations")
 """These undo any fast-math in CXX, which in linking would also change how the process rounds."""
 _MOST_FILES = 8
+_MANY_NODES = 1000
+"""A program with fewer is generated too soon for the compiler to get much done meanwhile."""
+
+_begun: ContextVar[dict[Path, threading.Thread]] = ContextVar("begun")
 
 
 def cached(source: Source) -> Path | None:
@@ -50,6 +55,28 @@ def build(source: Source, cancel: threading.Event | None = None) -> Path:
         (mark := folder / "outline.seen").touch()
         cache.keep(_outline_key(source.program), mark)
         return path
+
+
+@contextmanager
+def library_begun(program: Program, cancel: threading.Event) -> Iterator[None]:
+    """Compile the parts that nearly every program needs, while the block generates and builds."""
+    nodes = sum(len(segment.graph.nodes) for segment in program.segments)
+    if nodes < _MANY_NODES or probably_cached(program):
+        yield
+        return
+
+    def compile_parts() -> None:
+        with suppress(CompilerError), _workplace() as folder:  # A build reports it, if it matters.
+            _make_objects(parts, [], folder, cancel)
+
+    parts, thread = _parts(["gemm"]), threading.Thread(target=compile_parts, daemon=True)
+    token = _begun.set(dict.fromkeys(parts, thread))
+    thread.start()
+    try:
+        yield
+    finally:
+        _begun.reset(token)
+        thread.join()
 
 
 def build_file(file: Path, cancel: threading.Event | None = None) -> Path:
@@ -77,16 +104,30 @@ def _workplace() -> Iterator[Path]:
 
 def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Path:
     objects, jobs = [], []
-    (folder / "interface.h").write_text(interface.header(), encoding="utf-8")
     for number, text in enumerate(source.files(min(system.cores(), _MOST_FILES))):
         file = folder / f"program{number}.cpp"
         file.write_text(text, encoding="utf-8")
         objects.append(file.with_suffix(".o"))
         jobs.append(_compiling(file, objects[-1], _PROGRAM_FLAGS))
+    parts, begun = _parts(source.library_calls), _begun.get({})
+    _make_objects([part for part in parts if part not in begun], jobs, folder, cancel)
+    if awaited := [part for part in parts if part in begun]:
+        begun[awaited[0]].join()
+        _make_objects(awaited, [], folder, cancel)
+    return _link([*objects, *(folder / f"{part.stem}.o" for part in parts)], folder, cancel)
+
+
+def _make_objects(
+    parts: Sequence[Path],
+    jobs: list[list[str | Path]],
+    folder: Path,
+    cancel: threading.Event | None,
+) -> None:
+    """Put the library's `parts` in `folder`, compiling any that the cache lacks beside `jobs`."""
+    (folder / "interface.h").write_text(interface.header(), encoding="utf-8")
     missing: dict[int, tuple[str, Path]] = {}
-    for part in _parts(source):
+    for part in parts:
         key, target = _key(_read(part), *toolchain.compiler()), folder / f"{part.stem}.o"
-        objects.append(target)
         if found := cache.find(key):
             target.write_bytes(found.read_bytes())
         else:
@@ -98,8 +139,8 @@ def _compile(source: Source, folder: Path, cancel: threading.Event | None) -> Pa
         if job in missing and missing[job][1].exists():
             cache.keep(*missing[job])
 
-    toolchain.run(jobs, folder, cancel, keep)
-    return _link(objects, folder, cancel)
+    if jobs:
+        toolchain.run(jobs, folder, cancel, keep)
 
 
 def _link(objects: Sequence[Path], folder: Path, cancel: threading.Event | None) -> Path:
@@ -116,13 +157,13 @@ def _compiling(file: Path, target: Path, flags: Sequence[str]) -> list[str | Pat
     return [*flags, *includes, "-c", file, "-o", target]
 
 
-def _parts(source: Source) -> list[Path]:
-    return [_INCLUDE / "runtime.cpp", *library.sources(source.library_calls)]
+def _parts(calls: Iterable[str]) -> list[Path]:
+    return [_INCLUDE / "runtime.cpp", *library.sources(calls)]
 
 
 def program_key(source: Source) -> str:
     """Equal wherever `source` would be built into an equivalent library."""
-    return _key(source.code, *map(_read, _parts(source)))
+    return _key(source.code, *map(_read, _parts(source.library_calls)))
 
 
 def _outline_key(program: Program) -> str:

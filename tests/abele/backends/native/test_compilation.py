@@ -15,7 +15,8 @@ from native_support import plan, run
 from waiting import eventually, is_running
 
 from abele.backends import native
-from abele.backends.native import cache, sharing, toolchain
+from abele.backends.native import cache, compilation, sharing, toolchain
+from abele.backends.native.kernels import library
 from abele.errors import CompilerError
 from abele_tools.cli import main
 
@@ -62,6 +63,30 @@ def hanging(compiler, tmp_path):
     compiler(f"sleep 300 & echo $! >> '{record}'; wait")
 
     return lambda: [pid for pid in record.read_text().split() if is_running(pid)]
+
+
+def test_parts_of_the_library_that_are_begun_early_are_compiled_once(source, monkeypatch):
+    files, original = [], toolchain.run
+
+    def noting(jobs, *arguments, **options):
+        files.extend(Path(job[-3]).name for job in jobs if "-c" in job)
+        original(jobs, *arguments, **options)
+
+    monkeypatch.setattr(toolchain, "run", noting)
+    monkeypatch.setattr(compilation, "_MANY_NODES", 1)
+    monkeypatch.setitem(library._SOURCES, "gemm", ("pack",))
+    with native.library_begun(source.program, threading.Event()):
+        path = native.build(source)
+    with native.library_begun(source.program, threading.Event()):
+        assert native.build(source) == path
+    assert sorted(files) == ["pack.cpp", "program0.cpp", "runtime.cpp"]
+
+
+def test_a_missing_compiler_is_reported_by_the_build_alone(source, monkeypatch):
+    monkeypatch.setattr(compilation, "_MANY_NODES", 1)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with native.library_begun(source.program, threading.Event()), pytest.raises(CompilerError):
+        native.build(source)
 
 
 def test_a_warm_cache_needs_no_compiler_and_a_damaged_entry_is_rebuilt(source, monkeypatch):
