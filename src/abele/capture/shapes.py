@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from abele.ir.graph import frozen, map_tensors, tensors_of
+from abele.ir.graph import frozen, map_tensors, stand_in, tensors_of
+
+aten = torch.ops.aten
 
 _LARGEST_TRIAL = 1 << 21
-_DEAR_TO_TRY = torch.ops.aten.convolution_backward.default
+_DEAR_TO_TRY = aten.convolution_backward.default
 """Nor need it be, since the forward pass has had its arguments checked."""
 _REMEMBERED = 20_000
 _ABOUT_VALUES = re.compile(
@@ -38,6 +41,8 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
     key = (operator, frozen((args, kwargs), geometry), torch.get_default_dtype())
     if key in _known:
         return _known[key]
+    if may_run and (result := _from_miniature(operator, args, kwargs)) is not None:
+        return _remembered(key, result)
     small = sum(tensor.numel() for tensor in tensors_of((args, kwargs))) <= _LARGEST_TRIAL
     tried = may_run and small and operator is not _DEAR_TO_TRY
     first, second = ("cpu", "meta") if tried else ("meta", "cpu")
@@ -52,11 +57,43 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
             if first == "cpu":
                 raise error from None
             raise
+    return _remembered(key, result) if may_run else result
+
+
+def _remembered(key: Any, result: Any) -> Any:
     if len(_known) >= _REMEMBERED:
         _known.clear()
-    if may_run:
-        _known[key] = result
+    _known[key] = result
     return result
+
+
+def _from_miniature(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """A pointwise result of contiguous tensors, by a trial in which no side is longer than 2."""
+    tensors = list(tensors_of((args, kwargs)))
+    pointwise = torch.Tag.pointwise in getattr(operator, "tags", ())
+    if not (pointwise or operator is aten._to_copy.default) or not all(map(_is_plain, tensors)):
+        return None
+    lengths = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    sides = [set(each) - {1} or {1} for each in lengths][::-1]
+    shape = [max(side) for side in sides]
+    if max(shape, default=0) <= 2 or any(len(side) > 1 for side in sides):
+        return None
+
+    def miniature(tensor: Tensor) -> Tensor:
+        return stand_in(tuple(min(side, 2) for side in tensor.shape), tensor.dtype)
+
+    try:
+        result = infer(operator, *map_tensors(miniature, (args, kwargs)), may_run=True)
+    except Exception:
+        return None  # The error should speak of the real shapes.
+    fits = isinstance(result, Tensor) and [*result.shape] == [min(side, 2) for side in shape]
+    return stand_in(tuple(shape), result.dtype) if fits and _is_plain(result) else None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it has elements, and the strides of a new tensor even where its sides are 1."""
+    strides = stand_in(tuple(tensor.shape), tensor.dtype).stride()
+    return tensor.numel() > 0 and tensor.stride() == strides
 
 
 def _fails_on_zeros(error: Exception) -> bool:
