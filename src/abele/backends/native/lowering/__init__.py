@@ -48,6 +48,7 @@ from abele.ir.graph import (
 )
 from abele.ir.program import Segment
 from abele.ir.slots import Role, Slot
+from abele.passes.trim import trim
 from abele.rules.bfloat16 import bfloat16_product
 
 FAMILIES = (
@@ -99,11 +100,11 @@ def lower(
         index: _piece(index, slots[index], segment, index in constant, replicated)
         for index in (*segment.reads, *segment.writes)
     }
-    builder = Builder()
+    builder, graph = Builder(), trim(segment.graph)
     values: dict[fx.Node, Any] = {}
-    for node, index in zip(inputs(segment.graph), segment.reads, strict=True):
+    for node, index in zip(inputs(graph), segment.reads, strict=True):
         values[node] = _whole(pieces[index], value(node).shape)
-    for node in calls(segment.graph):
+    for node in calls(graph):
         builder.node = node
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = result = _lower_node(builder, args, kwargs)
@@ -113,8 +114,8 @@ def lower(
                 builder.note_extract(result, args[0])
             if len(node.users) > 1:
                 _share(builder, result)
-    results = {node: values[node] for node in outputs(segment.graph)}
-    _write_slots(builder, results, outputs(segment.graph), [pieces[i] for i in segment.writes])
+    results = {node: values[node] for node in outputs(graph)}
+    _write_slots(builder, results, outputs(graph), [pieces[i] for i in segment.writes])
     return without_copies(_needed(builder.tasks))
 
 
