@@ -150,6 +150,11 @@ void winograd_pack(const Team& team, const Winograd& shape, const float* weight,
 void winograd(const Team& team, const Winograd& shape, const float* source, const float* packed,
               const float* bias, float* result, const Epilogue& epilogue = {});
 
+// The same from the weight itself, with a tile of 4. It is faster for a large one and small images.
+void winograd_unpacked(const Team& team, const Winograd& shape, const float* source,
+                       const float* weight, const float* bias, float* result,
+                       const Epilogue& epilogue = {});
+
 // As conv_weight_grad. The shape is not `backward`.
 void winograd_weight_grad(const Team& team, const Winograd& shape, const float* x, const float* dy,
                           float* dw, float* shared, const Epilogue& epilogue = {});

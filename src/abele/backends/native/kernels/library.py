@@ -44,6 +44,7 @@ _SOURCES = {
     **dict.fromkeys(("slide_weight_parts", "slide_weight_grad"), ("pack", "sliding")),
     **{name: (name,) for name in (SLIDING_DEPTHWISE, SLIDING_MIXING)},
     "winograd": (*_GEMM, "winograd"),
+    "winograd_unpacked": (*_GEMM, "winograd"),
     "winograd_pack": (*_GEMM, "winograd"),
     "winograd_weight_grad": (*_GEMM, "winograd"),
     "attention_forward": (*_GEMM, "attention"),
@@ -147,14 +148,30 @@ def winograd_tile(
     Costs are measured ones, in multiply-adds for each pair of channels. The alternative takes
     `direct` times as long as a plain float32 convolution.
     """
+    return _fastest(weight_shape, output, packed_once, direct)[0]
+
+
+def winograd_packs(weight_shape: Sequence[int], output: Sequence[int]) -> bool:
+    """Whether a weight that serves one call is better packed than given to `winograd_unpacked`."""
+    return _fastest(weight_shape, output, False, 1)[1]
+
+
+def _fastest(
+    weight_shape: Sequence[int], output: Sequence[int], packed_once: bool, direct: float
+) -> tuple[int, bool]:
     channels, (batch, height, width) = weight_shape[:2], output
     if any(count % 16 or not (16 if packed_once else 32) <= count <= 1024 for count in channels):
-        return 0
+        return 0, False
     fetching, transforming = (16, 16) if packed_once else (20, 64)
     each_square = 1 + sum(20 / count for count in channels)
-    costs = {0: 0.85 * direct * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)}
+    costs = {
+        (0, False): 0.85 * direct * (batch * (3 * height - 2) * (3 * width - 2) + 9 * fetching)
+    }
     for tile in (2, 4):
-        costs[tile] = (tile + 2) ** 2 * (_squares(tile, output) * each_square + transforming)
+        costs[tile, True] = (tile + 2) ** 2 * (_squares(tile, output) * each_square + transforming)
+    if not packed_once:  # The weight is transformed for each 32 squares, but within the cache.
+        squares = _squares(4, output)
+        costs[4, False] = 36 * (1.08 * squares * each_square + 13 * -(-squares // 32))
     return min(costs, key=costs.__getitem__)
 
 
@@ -167,7 +184,10 @@ def winograd_shared_size(tile: int, weight_shape: Sequence[int], output: Sequenc
     """The floats that `winograd_weight_grad` needs, for an `output` of batch, height and width."""
     out_channels, in_channels = weight_shape[:2]
     squares = min(max(_squares(tile, output), 1), 256)
-    each = out_channels * in_channels + squares * (out_channels + in_channels) + 3 * 16
+    images = squares * (out_channels + in_channels)
+    if squares <= 64 and output[0]:  # Bands of channels are whole, and set apart.
+        return (tile + 2) ** 2 * (images + 128 * squares + 2 * (out_channels + in_channels))
+    each = out_channels * in_channels + images + 3 * 16
     return (tile + 2) ** 2 * each
 
 

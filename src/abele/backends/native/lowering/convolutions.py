@@ -176,6 +176,9 @@ class _Convolution:
         return library.winograd_tile(self.weight.shape, _pixels(result), packed_once=packed_once)
 
     def _winograd(self, tile: int, weight: Strided, backward: bool) -> _Kernel:
+        pixels = _pixels(self.x if backward else self.y)
+        if not weight.buffer.constant and not library.winograd_packs(self.weight.shape, pixels):
+            return "winograd_unpacked", [self.shape, tile, backward], reading(weight), []
         shape, size = (
             [self.shape, tile, backward],
             library.winograd_packed_size(tile, self.weight.shape),
@@ -204,7 +207,8 @@ class _Convolution:
         target = writing(result)
         image = dense(builder, source, self.order)
         arguments = [shape, image, weight, dense(builder, bias), target]
-        rows = self._rows(image, target, backward, tile or 1)
+        in_bands = function != "winograd_unpacked"
+        rows = self._rows(image, target, backward, tile or 1) if in_bands else None
         matrix = Matrix(target.buffer, result.size // size[1], size[1], self.is_product)
         builder.add(Call(function, arguments, self.work, matrix, extras, rows))
         return result

@@ -104,6 +104,8 @@ KERNEL(slide_weight_grad, conv_shape(s), s[17], t[0], t[1],
 KERNEL(winograd_pack, {conv_shape(s), s[17], !!s[18]}, t[0], t[1])
 KERNEL(winograd, {conv_shape(s), s[17], !!s[18]}, t[0], t[1], t[2], t[3],
        Collector{t[4], 0, s[s[18] ? 1 : 2]}.epilogue())
+KERNEL(winograd_unpacked, {conv_shape(s), s[17], !!s[18]}, t[0], t[1], t[2], t[3],
+       Collector{t[4], 0, s[s[18] ? 1 : 2]}.epilogue())
 KERNEL(winograd_weight_grad, {conv_shape(s), s[17], false}, t[0], t[1], t[2], t[3],
        Collector{t[4], 0, 9 * s[1]}.epilogue())
 KERNEL(attention_forward, attention_shape(s), heads(call, 0), heads(call, 1), heads(call, 2),

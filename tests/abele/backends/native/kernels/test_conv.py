@@ -81,6 +81,8 @@ def check(
             options = [False, tile, backward]
             kernels("winograd_pack", [*sizes, *options], [weight, packed], threads)
             compare("winograd", [source, packed, start], expected, options=options)
+            if tile == 4:
+                compare("winograd_unpacked", [source, weight, start], expected, options=options)
         shared = torch.full(
             (library.winograd_shared_size(tile, weight.shape, y.shape[:3]),), torch.nan
         )
@@ -146,7 +148,7 @@ def test_sliding_along_rows(kernels, inputs, outputs, groups):
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.parametrize(
     ("batch", "inputs", "outputs", "largest"),
-    [(1, 16, 16, 6), (3, 48, 80, 40), (2, 256, 144, 14), (4, 1024, 16, 14)],
+    [(1, 16, 16, 6), (3, 48, 80, 40), (2, 256, 144, 14), (4, 1024, 16, 14), (4, 48, 400, 9)],
 )
 def test_winograds_algorithm(kernels, tile, batch, inputs, outputs, largest):
     draw = random.Random(tile * inputs)
