@@ -35,6 +35,8 @@ FIVE_MILLION = ("mobilenet-v3", "efficientnet-b0", "deit-tiny")
 ROUNDED = ("mobilenet-v3", "convnext-atto", "deit-tiny", "bert-small")
 """The models that are run at lower precision, unless others are named."""
 BATCH, TOKENS, NEW_TOKENS = 4, 128, 32
+WARM_CALLS = 16
+"""Five of an executor's first calls compare its weights with the module's, and few later ones do."""
 
 
 class Logits(nn.Module):
@@ -144,7 +146,10 @@ def training(name: str, cache: str, source: str | None = None, precision: str = 
 def inference(name: str, cache: str) -> Call:
     poptorch = native(cache)
     options = poptorch.Options().showCompilationProgressBar(False)
-    return partial(poptorch.inferenceModel(network(name).eval(), options), batch(name, 1)[0])
+    call = partial(poptorch.inferenceModel(network(name).eval(), options), batch(name, 1)[0])
+    for _ in range(WARM_CALLS):
+        call()
+    return call
 
 
 def onnx_runtime(path: str, x: np.ndarray) -> Call:

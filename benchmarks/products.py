@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from abele.backends.native.kernels import library
+from abele.ir import interface
 
 LAYERS = [(8, 64, 64), (16, 784, 256), (256, 128, 512), (333, 555, 777), (512, 512, 2048)]
 """Rows, input features and output features."""
@@ -38,7 +39,7 @@ def build(folder: Path) -> ctypes.CDLL:
 def contenders(kernels: ctypes.CDLL, a: Tensor, b: Tensor) -> dict[str, Repeat]:
     """Each library's way to compute `a @ b` a number of times, with ours checked."""
     threads, c = torch.get_num_threads(), torch.empty(len(a), b.shape[1])
-    scratch = torch.empty(threads, library.THREAD_SCRATCH)
+    scratch = torch.empty(threads, interface.THREAD_SCRATCH)
     sizes = torch.tensor([*c.shape, len(b), *a.stride(), *b.stride()])
 
     def ours(repeats: int) -> None:
