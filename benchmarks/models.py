@@ -36,7 +36,7 @@ ROUNDED = ("mobilenet-v3", "convnext-atto", "deit-tiny", "bert-small")
 """The models that are run at lower precision, unless others are named."""
 BATCH, TOKENS, NEW_TOKENS = 4, 128, 32
 WARM_CALLS = 16
-"""Five of an executor's first calls compare its weights with the module's, and few later ones do."""
+"""Five of an executor's first calls compare its weights with the module's. Few later ones do."""
 
 
 class Logits(nn.Module):

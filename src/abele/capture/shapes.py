@@ -83,7 +83,7 @@ def _from_miniature(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
         return stand_in(tuple(min(side, 2) for side in tensor.shape), tensor.dtype)
 
     try:
-        result = infer(operator, *map_tensors(miniature, (args, kwargs)), may_run=True)
+        result = infer(operator, map_tensors(miniature, args), map_tensors(miniature, kwargs), True)
     except Exception:
         return None  # The error should speak of the real shapes.
     fits = isinstance(result, Tensor) and [*result.shape] == [min(side, 2) for side in shape]

@@ -18,9 +18,9 @@ ABELE_INLINE vf log10(vf x) {
   return logarithm(x, fma(n, splat(0.30078125f), fma(f, splat(0.434294482f), n * 2.48745664e-4f)));
 }
 
-ABELE_OUTLINE vf exp2(vf x) {
+ABELE_INLINE vf exp2(vf x) {
   const vf limited = clamp(x, -160.0f, 130.0f), n = round(limited);
-  return scale(exp((limited - n) * 0.693147181f), n);
+  return scale(small_expm1((limited - n) * 0.693147181f) + 1.0f, n);
 }
 
 ABELE_OUTLINE vf tan(vf x) {

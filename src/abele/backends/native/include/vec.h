@@ -122,15 +122,19 @@ ABELE_DEFAULT vf clamp(vf x, float low, float high) {
 // log(2) in two parts, the first short enough that its products with small integers are exact.
 constexpr float kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
 
-// Returns f and sets n so that e^x = 2^n (1 + f).
-ABELE_INLINE vf exp_parts(vf x, vf& n) {
-  constexpr float kWhole = 0x1.8p23f;
-  n = fma(x, splat(1.44269504f), splat(kWhole)) - kWhole;
-  const vf r = fma(n, splat(-kLog2Low), fma(n, splat(-kLog2High), x));
+// e^r - 1, for r within log(2) / 2 of zero.
+ABELE_INLINE vf small_expm1(vf r) {
   // In pairs of terms, since the length of the chain limits speed more than the count does.
   const vf z = r * r;
   const vf high = fma(polynomial(r, 1.f / 5040, 1.f / 720), z, polynomial(r, 1.f / 120, 1.f / 24));
   return fma(high, z * z, fma(polynomial(r, 1.f / 6, 0.5f), z, r));
+}
+
+// Returns f and sets n so that e^x = 2^n (1 + f).
+ABELE_INLINE vf exp_parts(vf x, vf& n) {
+  constexpr float kWhole = 0x1.8p23f;
+  n = fma(x, splat(1.44269504f), splat(kWhole)) - kWhole;
+  return small_expm1(fma(n, splat(-kLog2Low), fma(n, splat(-kLog2High), x)));
 }
 
 ABELE_INLINE vf exp(vf x) {

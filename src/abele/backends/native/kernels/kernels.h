@@ -209,6 +209,16 @@ void attention_backward(const Team& team, const Attention& shape, HeadsIn d_out,
                         HeadsIn k, HeadsIn v, HeadsIn mask, HeadsIn out, const float* logsumexp,
                         HeadsOut dq, HeadsOut dk, HeadsOut dv);
 
+// ---- Transposition ------------------------------------------------------------------------------
+
+// Of matrices [batch, rows, columns], whose rows are adjacent in x and whose columns are in y.
+struct Transposition {
+  i64 batch, rows, columns;
+  i64 x_batch, x_column, y_batch, y_row;
+};
+
+void transpose_matrices(const Team& team, const Transposition& shape, const float* x, float* y);
+
 // ---- Rows in order. T is float, double, int or i64, and tensors are dense -----------------------
 
 struct Scan {

@@ -31,6 +31,7 @@ _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
     "gemm_grouped": (*_GEMM, "grouped"),
+    "transpose_matrices": ("pack",),
     "gemm_double": ("gemm_double",),
     WIDENING: (WIDENING,),
     BFLOAT16: (BFLOAT16,),

@@ -93,6 +93,17 @@ void copy_matrix(const float* from, i64 from_row, i64 from_column, i64 rows, i64
   copy<false>(from, from_row, from_column, rows, columns, to, to_row);
 }
 
+void transpose_matrices(const Team& team, const Transposition& s, const float* x, float* y) {
+  constexpr i64 kRows = 32, kColumns = 1024;
+  const i64 down = ceil_div(s.rows, kRows), across = ceil_div(s.columns, kColumns);
+  for (Range mine = team.share(s.batch * down * across); mine.size(); ++mine.begin) {
+    const i64 batch = mine.begin / across / down;
+    const i64 i = mine.begin / across % down * kRows, j = mine.begin % across * kColumns;
+    copy_matrix(x + batch * s.x_batch + j * s.x_column + i, 1, s.x_column, min(kRows, s.rows - i),
+                min(kColumns, s.columns - j), y + batch * s.y_batch + i * s.y_row + j, s.y_row);
+  }
+}
+
 void pack_taps(const float* from, i64 from_source, i64 from_result, i64 sources, i64 results,
                i64 taps, float* to) {
   const i64 stride = round_up(results, kLanes);

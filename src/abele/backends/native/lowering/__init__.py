@@ -35,6 +35,7 @@ from abele.backends.native.lowering import (
 )
 from abele.backends.native.lowering.table import lowering_of
 from abele.backends.native.tasks import Dense, Fallback, Task
+from abele.backends.native.transposes import as_transposition
 from abele.backends.native.values import Strided, Value
 from abele.ir.graph import (
     calls,
@@ -116,7 +117,7 @@ def lower(
                 _share(builder, result)
     results = {node: values[node] for node in outputs(graph)}
     _write_slots(builder, results, outputs(graph), [pieces[i] for i in segment.writes])
-    return without_copies(_needed(builder.tasks))
+    return list(map(as_transposition, without_copies(_needed(builder.tasks))))
 
 
 def _piece(index: int, slot: Slot, segment: Segment, constant: bool, replicated: bool) -> Buffer:
