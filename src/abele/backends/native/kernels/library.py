@@ -26,7 +26,7 @@ SLIDING_DEPTHWISE, SLIDING_MIXING = "sliding_depthwise", "sliding_mixing"
 WIDENING, BFLOAT16 = "widening", "bfloat16"
 """These count as called by a product that widens a factor, or that multiplies pairs."""
 
-_GEMM = ("tile", "pack", "gemm")
+_GEMM = ("tile", "pack", "gemm", "gemm_dots")
 _SOURCES = {
     "gemm": _GEMM,
     "gemm_pack": _GEMM,
