@@ -75,7 +75,7 @@ def work_of_update(workload: Workload) -> Work:
     batch = [tensor[: workload.micro_batch] for tensor in workload.batch()]
     tensors = 1 if workload.optimizer == "SGD" else 3
     traffic = 2 * tensors * sum(weight.nbytes for weight in workload.model().parameters())
-    return Work(_products(lambda: workload.model()(*batch).backward()), traffic)
+    return Work(count_products(lambda: workload.model()(*batch).backward()), traffic)
 
 
 def work_of_call(job: Job) -> Work:
@@ -88,12 +88,13 @@ def work_of_call(job: Job) -> Work:
                 updated.extend([weight, *optimizer.state[weight].values()])
 
     with register_optimizer_step_post_hook(note):
-        flops = _products(lambda: list(islice(job.loop(job.step), job.calls)))
+        flops = count_products(lambda: list(islice(job.loop(job.step), job.calls)))
     flops *= 1 + any(tensor.dtype == torch.float64 for tensor in updated)
     return Work(flops / job.calls, 2 * sum(tensor.nbytes for tensor in updated) / job.calls)
 
 
-def _products(run: Callable[[], object]) -> int:
+def count_products(run: Callable[[], object]) -> int:
+    """The operations in the matrix products and convolutions of `run`, done plainly."""
     plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     grouped = {torch.ops.aten.convolution_backward: _convolution_backward}
     counter = FlopCounterMode(display=False, custom_mapping=grouped)

@@ -202,7 +202,24 @@ def check(name: str, results: Mapping[str, Result], expected: Any, tolerance: fl
             sys.exit(f"{name}: {contender} is off by {error:.1e} of the largest result")
 
 
-def report(title: str, measured: dict[str, dict[str, float]], over: dict[str, list[str]]) -> None:
+def shares_of_limit(measured: dict[str, dict[str, float]], trains: bool) -> list[str]:
+    """Abele's rate in each model's products, over the best rate of one large product."""
+    import limits  # It loads poptorch, which a baseline's process must take from elsewhere.
+
+    rate, shares = limits.measure_limits().flops, []
+    for name, times in measured.items():
+        run = eager_training(name) if trains else partial(network(name).eval(), batch(name, 1)[0])
+        flops = limits.count_products(run) / (2 if trains else 1)  # A first call makes two updates.
+        shares.append(f"{flops / rate / (times['Abele'] / 1e3):.0%}")
+    return [f"Share of {rate / 1e9:.0f} GFLOP/s", *shares, ""]
+
+
+def report(
+    title: str,
+    measured: dict[str, dict[str, float]],
+    over: dict[str, list[str]],
+    last_column: Sequence[str] = (),
+) -> None:
     """Print times, and for each contender in `over` its speed over the best of those listed."""
     if not measured:
         return
@@ -214,6 +231,8 @@ def report(title: str, measured: dict[str, dict[str, float]], over: dict[str, li
         heading.append(label)
         for row, ratio in zip(rows, [*ratios, statistics.geometric_mean(ratios)], strict=True):
             row.append(f"{ratio:.2f}x")
+    for row, cell in zip([heading, *rows], last_column, strict=False):
+        row.append(cell)
     print_table(title, [heading, *rows])
     sys.stdout.flush()
 
@@ -235,7 +254,8 @@ class Parts:
             measured[name] = _milliseconds(results)
         peers = ["Eager", *list(self.sources)[1:]]
         over = {f"Over {peer.lower()}": ["Abele", peer] for peer in peers}
-        report(f"Milliseconds per update of {BATCH} samples", measured, over)
+        shares = shares_of_limit(measured, trains=True)
+        report(f"Milliseconds per update of {BATCH} samples", measured, over, shares)
 
     def infer(self) -> None:
         peers = {"ONNX Runtime": onnx_runtime}
@@ -251,7 +271,9 @@ class Parts:
             results = compete(entries, self.rounds, 0.15)
             check(name, results, expected, 1e-3)
             measured[name] = _milliseconds(results)
-        report("Milliseconds for one sample", measured, {"Over the faster": ["Abele", *peers]})
+        over = {"Over the faster": ["Abele", *peers]}
+        shares = shares_of_limit(measured, trains=False)
+        report("Milliseconds for one sample", measured, over, shares)
 
     def precision(self) -> None:
         measured, kinds = {}, ("float32", "autocast", "half")
