@@ -45,7 +45,7 @@ def test_a_popart_checkpoint_from_another_thread_is_of_one_update(backend):
     training, seen = ArtTally(2, 2, 1), set()
     with restless_threads(1) as pool:
         running = pool.submit(lambda: [training.run() for _ in range(100)])
-        while not running.done():
+        while not (seen and running.done()):
             training.fetch()
             seen.add(training.fetched())
         running.result()

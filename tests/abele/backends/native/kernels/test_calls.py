@@ -32,6 +32,7 @@ CASES = {
         lambda x, w, b: F.conv2d(x, w, b, padding=(1, 0)) * 2,
         *(real(3, 64, 19, 22), real(48, 64, 3, 3), real(48)),
     ),
+    "winograd on a large image": (F.conv2d, real(1, 32, 90, 70), real(32, 32, 3, 3)),
     "transposed winograd": (F.conv_transpose2d, real(3, 64, 20, 20), real(64, 48, 3, 3), real(48)),
     "one dimension": (
         lambda x, w: F.conv1d(x, w, None, 2, 3, 2, groups=6),
@@ -77,12 +78,19 @@ def test_results_and_gradients_match_eager(outcomes, name):
     assert_matches_eager(outcomes[name].results, with_gradients(function), arguments, slack=8)
 
 
-@pytest.mark.parametrize("name", ["winograd", "transposed winograd"])
-def test_winograds_algorithm_serves_all_three_passes(name):
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("winograd", {"winograd_unpacked"}),
+        ("winograd on a large image", {"winograd_pack", "winograd"}),
+        ("transposed winograd", {"winograd_unpacked", "winograd_pack", "winograd"}),
+    ],
+)
+def test_winograds_algorithm_serves_all_three_passes(name, expected):
     function, *arguments = CASES[name]
     program, _ = plan([(with_gradients(function), arguments)])
-    calls = set(native.generate(program).library_calls)
-    assert calls == {"winograd_pack", "winograd", "winograd_weight_grad"}
+    calls = set(native.generate(program).library_calls) - {"transpose_matrices"}
+    assert calls == {*expected, "winograd_weight_grad"}
 
 
 def test_packed_weights_follow_the_model(monkeypatch):
