@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from math import prod
 from operator import getitem
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, fx
@@ -48,6 +48,8 @@ class Recorder(torch_private.DispatchMode):
 
     device = torch.device("cpu")
     """Where the tensors that are being made say that they are. The graph does not know."""
+    eager_strides: ClassVar[bool] = False
+    """Whether large results must have eager's strides, which also order its random numbers."""
 
     def __init__(self, *rules: Rules) -> None:
         super().__init__()
@@ -252,7 +254,7 @@ class Recorder(torch_private.DispatchMode):
     def _record(
         self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: bool
     ) -> Any:
-        layouts = shapes.infer(target, args, kwargs, may_run)
+        layouts = shapes.infer(target, args, kwargs, may_run, self.eager_strides)
         copies = target in (aten.clone.default, aten._to_copy.default)
         if copies and layouts.dtype == args[0].dtype:
             return self._wrap(View(layouts, self._node(args[0])))

@@ -15,6 +15,8 @@ aten = torch.ops.aten
 _LARGEST_TRIAL = 1 << 21
 _DEAR_TO_TRY = aten.convolution_backward.default
 """Nor need it be, since the forward pass has had its arguments checked."""
+_LARGEST_TRIAL_OF_STRIDES = 1 << 30
+_ALWAYS_CONTIGUOUS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _REMEMBERED = 20_000
 _ABOUT_VALUES = re.compile(
     "ZeroDivisionError|singular|positive|allocated size|sum (of|to)|offsets|Pivots|pivots passed"
@@ -32,19 +34,25 @@ def geometry(tensor: Tensor) -> Geometry:
     return Geometry(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: bool) -> Any:
+def infer(
+    operator: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    may_run: bool,
+    eager_strides: bool = False,
+) -> Any:
     """The result of `operator`, as meta tensors that the caller must not change.
 
     If `may_run`, a small case is tried on zeros first. That is many times quicker than torch's
-    Python shape functions, and gives exactly the strides and the errors of eager PyTorch.
+    Python shape functions, and gives exactly the strides and the errors of eager PyTorch. With
+    `eager_strides` a large case is tried too, if the shape functions may choose other strides.
     """
-    key = (operator, frozen((args, kwargs), geometry), torch.get_default_dtype())
+    key = (operator, frozen((args, kwargs), geometry), torch.get_default_dtype(), eager_strides)
     if key in _known:
         return _known[key]
     if may_run and (result := _from_miniature(operator, args, kwargs)) is not None:
         return _remembered(key, result)
-    small = sum(tensor.numel() for tensor in tensors_of((args, kwargs))) <= _LARGEST_TRIAL
-    tried = may_run and small and operator is not _DEAR_TO_TRY
+    tried = may_run and _is_worth_trying(operator, [*tensors_of((args, kwargs))], eager_strides)
     first, second = ("cpu", "meta") if tried else ("meta", "cpu")
     try:
         result = _run_on(first, operator, args, kwargs)
@@ -58,6 +66,14 @@ def infer(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], may_run: b
                 raise error from None
             raise
     return _remembered(key, result) if may_run else result
+
+
+def _is_worth_trying(operator: Any, tensors: Sequence[Tensor], eager_strides: bool) -> bool:
+    size = sum(tensor.numel() for tensor in tensors)
+    is_certain = operator in _ALWAYS_CONTIGUOUS or getattr(operator, "is_view", False)
+    if eager_strides and not is_certain and not all(map(_is_plain, tensors)):
+        return size <= _LARGEST_TRIAL_OF_STRIDES
+    return size <= _LARGEST_TRIAL and operator is not _DEAR_TO_TRY
 
 
 def _remembered(key: Any, result: Any) -> Any:

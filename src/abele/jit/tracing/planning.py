@@ -25,7 +25,7 @@ from abele.jit.tracing.results import Results
 from abele.jit.tracing.routines import routine
 from abele.report.memory import ACTIVATIONS, GRADIENTS, STREAMS
 
-MODES = "grad mode, autocast or another of torch's modes"
+MODES = "grad mode, autocast, the number of threads or another of torch's modes"
 _WORTH_REUSING = 1 << 15
 """The bytes from which finding that an old gradient is unused beats allocating a new one."""
 

@@ -83,6 +83,8 @@ class Past(NamedTuple):
 class StepRecorder(Recorder):
     """`shared` has the stretches of memory in which tensors that are written overlap others."""
 
+    eager_strides = True
+
     def __init__(self, attempt: Attempt, shared: Sequence[tuple[int, int]], *rules: Rules) -> None:
         super().__init__(*rules)
         self.attempt = attempt
