@@ -227,7 +227,7 @@ class Compiled:
                 raise
             cause = error if isinstance(error, CompilerError) else repr(error)
             candidate.refusal = Reason(f"It has no native code. {cause}")
-        pace.build_seconds += perf_counter() - start
+        pace.waited_seconds += perf_counter() - start
         return candidate if candidate.ready else None
 
     def _run_chosen(

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from statistics import median
 
 CAPTURE_SHARE, BUILD_SHARE = 0.2, 0.2
+WAIT_WHEN_SLOWED = 4.0
+"""The wait for the compiler, as a multiple of what calls lose to it. Where they keep every core
+busy, it slows them and yet gets little time, so waiting for it costs less."""
 MISS_SHARE = 0.01
 """The share for looking for a variant, while none is found."""
 TIMED_CALLS = 8
@@ -19,15 +22,16 @@ class Pace:
     eager_seconds: float = 0.0
     """Without the first, which is slow for reasons that compiling would not cure."""
     capture_seconds: float = 0.0
-    build_seconds: float = 0.0
-    """What the caller has waited for the compiler, or been slowed by it."""
+    waited_seconds: float = 0.0
+    slowed_seconds: float = 0.0
+    """What calls have lost to a compiler that ran beside them."""
     _quickest: float = float("inf")
     _last_capture: float = 0.0
 
     def ran_eagerly(self, seconds: float, usual: float | None) -> None:
         """`usual` is what the call would have taken, if the compiler was running beside it."""
         if usual is not None:
-            self.build_seconds, seconds = self.build_seconds + seconds - usual, usual
+            self.slowed_seconds, seconds = self.slowed_seconds + seconds - usual, usual
         self.eager_seconds += seconds if self.calls else 0
         self.calls, self._quickest = self.calls + 1, min(self._quickest, seconds)
 
@@ -46,7 +50,8 @@ class Pace:
     @property
     def may_wait(self) -> float:
         """The seconds that may go to the compiler now."""
-        return BUILD_SHARE * self.eager_seconds - self.build_seconds
+        earned = BUILD_SHARE * self.eager_seconds + WAIT_WHEN_SLOWED * max(self.slowed_seconds, 0)
+        return earned - self.waited_seconds
 
 
 @dataclass

@@ -136,7 +136,7 @@ def explain(step: Any) -> Explanation:
         sorted(function.history.varying),
         sum(pace.eager_seconds for pace in paces),
         sum(pace.capture_seconds for pace in paces),
-        sum(pace.build_seconds for pace in paces),
+        sum(pace.waited_seconds + pace.slowed_seconds for pace in paces),
     )
 
 

@@ -57,13 +57,15 @@ def test_shapes_that_never_repeat_are_never_captured_and_take_bounded_room(clock
     assert len(step.shapes) <= 1024
 
 
-def test_time_lost_to_the_compiler_counts_against_its_share():
+def test_a_compiler_that_slows_calls_is_waited_for_longer():
     pace = pacing.Pace()
     for _ in range(11):
         pace.ran_eagerly(1.0, None)
     assert pace.may_wait == pytest.approx(10 * pacing.BUILD_SHARE)
     pace.ran_eagerly(2.5, usual=1.0)
-    assert pace.may_wait == pytest.approx(11 * pacing.BUILD_SHARE - 1.5)
+    pace.waited_seconds += 0.5
+    earned = 11 * pacing.BUILD_SHARE + 1.5 * pacing.WAIT_WHEN_SLOWED
+    assert pace.may_wait == pytest.approx(earned - 0.5)
 
 
 @pytest.mark.parametrize(("seconds", "lost"), [(0.9, False), (1.05, False), (1.5, True)])
