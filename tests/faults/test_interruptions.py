@@ -152,6 +152,7 @@ def test_a_handler_on_a_timer_sees_the_training_go_on(tally, backend, autocast):
 
 def interrupt_a_long_call(number, call):
     """Send a signal once the call has used some processor time, and return how much more it did."""
+    gc.collect()  # Python drops an interrupt that comes in a finalizer of earlier tests' garbage.
     start, sent = time.process_time(), []
 
     def send():

@@ -142,6 +142,7 @@ def test_ctrl_c_ends_a_long_repeat_between_two_calls(backend):
 
     step.repeat(6)
     main = threading.main_thread().ident
+    gc.collect()  # Python drops an interrupt that comes in a finalizer of earlier tests' garbage.
     timer = threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()

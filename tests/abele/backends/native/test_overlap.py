@@ -1,5 +1,6 @@
 """Replicas and pipeline stages that run at the same time give the bits of running in turn."""
 
+import gc
 import json
 import math
 import os
@@ -143,6 +144,7 @@ def test_an_interrupt_comes_between_two_updates():
     model, batch = Net(), batch_for(100, 7)
     trainer = trainer_for(model, 100, 7)
     trainer(*batch)
+    gc.collect()  # Python drops an interrupt that comes in a finalizer of earlier tests' garbage.
     timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()
