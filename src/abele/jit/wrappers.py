@@ -14,6 +14,11 @@ def call_watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def call_back(function: Any, /, *args: Any) -> Any:
+    """Call a function for C code, such as the key of `sorted`."""
+    return function(*args)
+
+
 def call_property(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call an object whose `__call__` is a property."""
     kind: Any = type(function)
@@ -56,6 +61,13 @@ def drained(iterable: Iterable[Any]) -> list[Any]:
     for item in iterable:
         items.append(item)
     return items
+
+
+def paired(pairs: Iterable[Any]) -> dict[Any, Any]:
+    table = {}
+    for key, value in pairs:
+        table[key] = value
+    return table
 
 
 def chained(iterables: Iterable[Iterable[Any]]) -> Iterator[Any]:

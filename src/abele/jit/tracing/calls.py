@@ -10,6 +10,7 @@ import itertools
 import operator
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
@@ -39,7 +40,7 @@ from abele.jit.tracing.distributed import Distributed
 from abele.jit.tracing.heap import Known
 from abele.jit.tracing.kinds import Kind, class_attribute, kind_of
 from abele.jit.tracing.numbers import Array, is_symbol, map_symbols, symbols_in
-from abele.jit.wrappers import call_property, call_watched, chained, drained
+from abele.jit.wrappers import call_back, call_property, call_watched, chained, drained, paired
 
 Thunk = Callable[[], Any]
 
@@ -222,6 +223,8 @@ class Calls:
             return self._aside(self._arithmetic, function, args)
         if function == itertools.chain.from_iterable:
             return lambda: chained(*args)
+        if function in (dict, OrderedDict) and [*map(type, args)] == [types.GeneratorType]:
+            return lambda: real(paired(*args), **kwargs)  # Its values are not looked at.
         if not purity.is_pure(function, module, name):
             self.attempt.refuse(f"{_qualified(function, name)} is called, which cannot be followed")
         for item in (*args, *kwargs.values()):
@@ -234,6 +237,8 @@ class Calls:
             or (function is iter and len(args) == 2)
         ):
             given, options = tuple(map(_watched, args)), {k: _watched(x) for k, x in kwargs.items()}
+            if function not in purity.MAPPING:
+                heap.use((given, options))
             return lambda: real(*given, **options)
         return None
 
@@ -317,7 +322,8 @@ class Calls:
         elif kind is Kind.CONTAINER and defined_by is not object:
             containers.call_method(heap, owner, name, args, kwargs)
             if name == "sort" and "key" in kwargs:
-                return lambda: method(owner, **kwargs | {"key": _watched(kwargs["key"])})
+                heap.use(key := _watched(kwargs["key"]))
+                return lambda: method(owner, **kwargs | {"key": key})
         elif defined_by is object and name in (
             "__reduce_ex__",
             "__reduce__",
@@ -419,4 +425,4 @@ def _qualified(function: Any, name: str) -> str:
 def _watched(item: Any) -> Any:
     """C code would call a function that is written in C unseen."""
     is_function = callable(item) and (isinstance(item, type) or not hasattr(item, "__iter__"))
-    return functools.partial(call_watched, item) if is_function else item
+    return functools.partial(call_back, item) if is_function else item

@@ -145,17 +145,18 @@ class Handlers:
             self.heap.compare(operands[number])
             self.heap.use_key(operands[number])
 
-    def _yield(self, operands: Operands) -> None:
-        """A generator that C code is draining hands that code what it yields."""
-        consumer = operands.frame.f_back
-        known = consumer and self.plans.get(id(consumer.f_code))
-        planned = consumer and known and known[1].get(consumer.f_lasti)
-        if planned and planned[0] is Handlers._call:
-            item = operands[1]
-            self.heap.use_key(item)
-            for part in item if type(item) is tuple else (item,):
-                if kind_of(part) is Kind.CONTAINER:
-                    self.heap.use(part, deep=False)
+    def _hand_over(self, operands: Operands) -> None:
+        """A frame yields or returns an item, perhaps to C code that will look at it."""
+        frame, heap = operands.frame, self.heap
+        source = stack.variable(frame, 0) if _gives_items(frame.f_code) else frame
+        if type(source) is types.CellType:
+            source = source.cell_contents
+        if id(frame) in heap.sources or id(source) in heap.sources:
+            heap.use(operands[1])
+            heap.compare(operands[1])
+
+    def _fill_set(self, operands: Operands) -> None:
+        self.heap.use(operands[1])
 
     def _test(self, operands: Operands) -> None:
         item = operands[1]
@@ -379,10 +380,11 @@ _HANDLERS: dict[Handler, str] = {
     Handlers._load_special: "BEFORE_WITH LOAD_SPECIAL",
     Handlers._store_attribute: "STORE_ATTR DELETE_ATTR",
     Handlers._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND "
-    "SET_UPDATE DICT_MERGE DICT_UPDATE GET_LEN",
+    "DICT_MERGE DICT_UPDATE GET_LEN",
     Handlers._hash: "SET_ADD MAP_ADD",
     Handlers._build_table: "BUILD_MAP BUILD_SET",
-    Handlers._yield: "YIELD_VALUE",
+    Handlers._fill_set: "SET_UPDATE",
+    Handlers._hand_over: "YIELD_VALUE",
     Handlers._test: "TO_BOOL UNARY_NOT",
     Handlers._unary: "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT",
     Handlers._identical: "IS_OP",
@@ -404,6 +406,7 @@ _POISONED: tuple[Handler, ...] = (
     Handlers._binary,
 )
 _POISONED += (Handlers._subscript, Handlers._load_special, Handlers._iterate, Handlers._test)
+_POISONED += (Handlers._fill_set,)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -415,6 +418,8 @@ def _plan(code: CodeType) -> Plan:
         handler = _BY_NAME.get(name)
         if "_IF_" in name:
             handler = None if name.endswith("NONE") else Handlers._test
+        elif name == "RETURN_VALUE" and _gives_items(code):
+            handler = Handlers._hand_over
         elif (
             handler is None and name != "MAKE_FUNCTION" and not name.startswith(_HARMLESS_PREFIXES)
         ):
@@ -425,6 +430,12 @@ def _plan(code: CodeType) -> Plan:
             plan[offset] = handler, instruction
         maker = instruction if name in ("MAKE_FUNCTION", "MAKE_CELL") else None
     return plan
+
+
+def _gives_items(code: CodeType) -> bool:
+    """Whether C code may run `code` to get items from its first argument."""
+    is_method = code.co_argcount > 0 and code.co_name in ("__iter__", "__next__", "__getitem__")
+    return is_method or code is wrappers.call_back.__code__
 
 
 def _after_making(maker: Instruction, handler: Handler | None) -> Handler:

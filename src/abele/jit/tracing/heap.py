@@ -4,6 +4,7 @@ Each read adds a line to the checks, which follows the same path again, so a var
 the user's objects and serves any that are alike. Each write is undone when the capture ends.
 """
 
+import functools
 import gc
 import types
 import weakref
@@ -20,6 +21,7 @@ from abele.jit.script import listed
 from abele.jit.tracing import kinds
 from abele.jit.tracing.kinds import NUMBERS, Kind, UnreadTexts, is_value, kind_of, same
 from abele.jit.tracing.numbers import MARK, TEXT, Array, Numbers, Symbol, is_symbol
+from abele.jit.wrappers import call_back
 
 MOST_CHECKS = 200_000
 _MOST_ITEMS = 10_000
@@ -70,6 +72,8 @@ class Heap:
         """The cells, functions and classes that the step made. Any other is from outside."""
         self.afterwards: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         """The calls that only show something, which are made once the program has run."""
+        self.sources: dict[int, Any] = {}
+        """The generators' frames, iterable objects and callbacks whose items C code looks at."""
         self._tables: dict[type, Any] = {}
         self._kept: list[Any] = []  # So that no `id` is used again.
 
@@ -391,6 +395,8 @@ class Heap:
             self.attempt.refuse("A class's __dict__ is read")
         elif type(item) is Array and deep:
             self.attempt.refuse("NumPy computes with a tensor's values", "Compute it in torch.")
+        if deep and (source := _source(item, kind)) is not None:
+            self.sources[id(source)] = source
         seen = set() if seen is None else seen
         if deep and id(item) not in seen and (parts := _parts(item, kind)):
             seen.add(id(item))
@@ -489,9 +495,22 @@ def _parts(item: Any, kind: Kind) -> list[Any]:
         return [
             part
             for part in gc.get_referents(item)
-            if not callable(part) or hasattr(part, "__iter__")
+            if not callable(part) or hasattr(part, "__iter__") or _is_callback(part)
         ]
     return []
+
+
+def _is_callback(item: Any) -> bool:
+    return type(item) is functools.partial and item.func is call_back
+
+
+def _source(item: Any, kind: Kind) -> Any:
+    """What marks the frames of Python that would give C code more to look at, through `item`."""
+    if type(item) is types.GeneratorType:
+        return item.gi_frame
+    if _is_callback(item):
+        return item.args[0]
+    return item if kind is Kind.OBJECT else None
 
 
 def _collide(written: Known, other: Known) -> bool:

@@ -57,7 +57,9 @@ SETTING_UP: set[Any] = set()
 """Frameworks' classes that a step makes once, in a call that is eager with no warning."""
 MOVES: set[Any] = set()
 """Frameworks' methods that only move their object's tensors to a device, and return the object."""
-CALLS_BACK = {map, filter, functools.reduce, itertools.starmap, itertools.accumulate}
+MAPPING = {map, functools.reduce, itertools.starmap, itertools.accumulate}
+"""These call a function, and hand on its results without looking at them."""
+CALLS_BACK = {*MAPPING, filter, *_named(itertools, "filterfalse takewhile dropwhile groupby")}
 ARITHMETIC = {abs, round, pow, min, max}
 FORMATTING = {str, repr, format, str.format, Tensor.__format__, Tensor.__repr__}
 PADDING = _named(str, "ljust rjust center strip lstrip rstrip upper lower zfill")
